@@ -1,0 +1,55 @@
+"""Run Dask on HPC batch systems."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import (
+    BatchSystemError,
+    LibraryLoadError,
+    LibraryNotFoundError,
+    SubmissionError,
+    UnreachableError,
+    WorkerStartError,
+)
+
+if TYPE_CHECKING:
+    from .adaptive import Adaptive
+    from .cluster import DRMAACluster
+    from .connection import connect
+    from .raw_session import get_session
+    from .sge import SGECluster
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Adaptive",
+    "BatchSystemError",
+    "DRMAACluster",
+    "LibraryLoadError",
+    "LibraryNotFoundError",
+    "SGECluster",
+    "SubmissionError",
+    "UnreachableError",
+    "WorkerStartError",
+    "connect",
+    "get_session",
+]
+
+# These import Dask, which the keeper, a starting job and `--help` must not pay for.
+_LAZY = {
+    "Adaptive": "adaptive",
+    "DRMAACluster": "cluster",
+    "SGECluster": "sge",
+    "connect": "connection",
+    "get_session": "raw_session",
+}
+
+if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any name
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

@@ -1,0 +1,102 @@
+"""The scheduler's tasks that could run now: what they need, and how to fail them."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable
+from itertools import islice
+
+from distributed import Scheduler
+from distributed.scheduler import TaskPrefix, TaskState
+
+from .jobs import Job
+from .kinds import Needs
+from .policy import Work
+
+#: Tasks looked at in one turn of the event loop.
+_TURN = 2000
+
+
+def needs_of(task: TaskState) -> Needs:
+    return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
+
+
+async def _in_turns(tasks: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
+    remaining = iter(list(tasks))
+    while turn := list(islice(remaining, _TURN)):
+        yield turn
+        await asyncio.sleep(0)
+
+
+async def runnable(scheduler: Scheduler) -> list[tuple[Needs, Work]]:
+    """Running tasks, and those that wait only for a worker."""
+    # Dask queues only tasks without needs, and there may be millions, so a sample will do.
+    sample = list(islice(scheduler.queued, _TURN))
+    sampled = Counter((task.prefix, ()) for task in sample)
+    counts: Counter[tuple[TaskPrefix, Needs]] = Counter(
+        {key: count * len(scheduler.queued) // len(sample) for key, count in sampled.items()}
+    )
+    # A task that has seceded holds no thread.
+    assigned = [each.processing - each.long_running for each in scheduler.workers.values()]
+    async for turn in _in_turns(set(scheduler.unrunnable).union(*assigned)):
+        # No new worker can help a task that is tied to others.
+        counts.update((task.prefix, needs_of(task)) for task in turn if not _is_tied(task))
+    return [
+        (needs, Work(count, _seconds(prefix), prefix.duration_average >= 0))
+        for (prefix, needs), count in counts.items()
+    ]
+
+
+def _is_tied(task: TaskState) -> bool:
+    return bool(task.worker_restrictions) and not task.loose_restrictions
+
+
+def _seconds(prefix: TaskPrefix) -> float:
+    seen = prefix.duration_average >= 0
+    return float(prefix.duration_average if seen else max(0, prefix.max_exec_time))
+
+
+def blocked(scheduler: Scheduler) -> int:
+    """Tasks that wait for other tasks."""
+    return sum(group.states["waiting"] for group in scheduler.task_groups.values())
+
+
+def longest_task(scheduler: Scheduler) -> float:
+    return max((_seconds(group.prefix) for group in scheduler.task_groups.values()), default=0)
+
+
+def load(scheduler: Scheduler, job: Job) -> tuple[int, int]:
+    workers = [scheduler.workers[address] for address in job.addresses]
+    return sum(len(each.processing) for each in workers), sum(each.nbytes for each in workers)
+
+
+def needed_by_extensions(scheduler: Scheduler) -> set[str]:
+    """Addresses of idle workers that must stay all the same, as for a shuffle or an actor."""
+    free = [each for each in scheduler.workers.values() if not each.actors]
+    for plugin in scheduler.plugins.values():
+        if choose := getattr(plugin, "valid_workers_downscaling", None):
+            free = choose(scheduler, free)
+    return set(scheduler.workers) - {each.address for each in free}
+
+
+async def stranded(scheduler: Scheduler) -> set[Needs]:
+    """The needs of tasks that no connected worker can run."""
+    found: set[Needs] = {()} if scheduler.queued and not scheduler.workers else set()
+    async for turn in _in_turns(scheduler.unrunnable):
+        found.update(map(needs_of, turn))
+    return found
+
+
+async def fail(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
+    """Raise ``error`` in whoever waits for a stranded task with these needs."""
+    exception, stimulus = pickle.dumps(error), "drmaa-no-workers"
+    queued = () if scheduler.workers else scheduler.queued
+    async for turn in _in_turns([*scheduler.unrunnable, *queued]):
+        for task in turn:
+            if task.state in ("no-worker", "queued") and needs_of(task) == needs:
+                following = scheduler.transition(
+                    task.key, "erred", stimulus, exception=exception, cause=task.key
+                )
+                scheduler.transitions(following, stimulus)

@@ -1,0 +1,147 @@
+"""Checks for single values. Each returns the value in its one internal form, or raises."""
+
+import contextlib
+import math
+import operator
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .errors import suggestion
+
+Check = Callable[[Any], Any]
+
+
+def apply(
+    checks: Mapping[str, Check], values: Mapping[str, Any], what: str = "keyword"
+) -> dict[str, Any]:
+    """Check each value by its name. None stands for "not set"."""
+    checked = {}
+    for name, value in values.items():
+        if name not in checks:
+            raise TypeError(f"Unknown {what} {name!r}. {suggestion(name, checks)}")
+        try:
+            checked[name] = None if value is None else checks[name](value)
+        except ValueError as error:
+            # An environment may hold passwords.
+            shown = name if checks[name] is environment else f"{name}={value!r}"
+            raise ValueError(f"Bad {shown}: {error}") from None
+    return checked
+
+
+def count(value: Any, least: int = 0) -> int:
+    with contextlib.suppress(TypeError, ValueError):
+        whole = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
+        number = int(value) if whole else operator.index(value)
+        if number >= least and not isinstance(value, bool):
+            return number
+    raise ValueError(f"give a whole number, {least} or more")
+
+
+def positive(value: Any) -> int:
+    return count(value, least=1)
+
+
+def flag(value: Any) -> bool:
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower())
+    if value not in (True, False):
+        raise ValueError("give True or False")
+    return bool(value)
+
+
+def one_of(*valid: str) -> Check:
+    def check(value: Any) -> str:
+        if value not in valid:
+            raise ValueError(f"there is no such choice. {suggestion(value, valid)}")
+        return str(value)
+
+    return check
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bytes | os.PathLike):
+        value = os.fsdecode(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"give text, not {type(value).__name__}")
+    if "\0" in str(value):
+        raise ValueError("a NUL character cannot be passed to a job")
+    return str(value)
+
+
+def word(value: Any) -> str:
+    """Text that goes into a native option, where a space or quote would start another."""
+    if not re.fullmatch(r"[\w.,:@/*+=-]+", text(value)) or text(value).startswith("-"):
+        raise ValueError("give one word, of letters, digits and . , : @ / * + = _ -")
+    return text(value)
+
+
+def name(value: Any) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", text(value), re.ASCII):
+        raise ValueError("give a name of letters, digits and . + _ -")
+    return text(value)
+
+
+def path(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(text(value)))
+
+
+def existing_file(value: Any) -> str:
+    if not os.path.isfile(path(value)):
+        raise ValueError(f"there is no file {path(value)}")
+    return path(value)
+
+
+def lines(value: Any) -> tuple[str, ...]:
+    """A list of texts. One text counts as a list of one."""
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return tuple(map(text, value if many else [value]))
+
+
+def words(value: Any) -> tuple[str, ...]:
+    """A list of arguments. One text is split as a shell would."""
+    return lines(shlex.split(value) if isinstance(value, str) else value)
+
+
+def command(value: Any) -> tuple[str, ...]:
+    arguments = lines(value) if isinstance(value, str) and os.path.isfile(value) else words(value)
+    if not arguments:
+        raise ValueError("give a program to run")
+    return (os.path.expanduser(arguments[0]), *arguments[1:])
+
+
+def directives(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):  # the form that HTCondor's submit commands take
+        value = [f"{key} = {setting}" for key, setting in value.items()]
+    return lines(value)
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"give a dict, not {type(value).__name__}")
+    return dict(value)
+
+
+def environment(value: Any) -> dict[str, str]:
+    variables = {}
+    for key, setting in mapping(value).items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(key), re.ASCII):
+            raise ValueError(f"{key!r} cannot be the name of an environment variable")
+        try:
+            variables[key] = text(setting)
+        except ValueError as error:
+            raise ValueError(f"for {key}, {error}") from None
+    return variables
+
+
+def resources(value: Any) -> dict[str, float]:
+    amounts = {}
+    for key, amount in mapping(value).items():
+        with contextlib.suppress(TypeError, ValueError):
+            if re.fullmatch(r"[^\s,=]+", key) and 0 <= float(amount) < math.inf:
+                amounts[key] = float(amount)
+                continue
+        raise ValueError('give one-word names and their amounts, such as {"GPU": 1}')
+    return amounts

@@ -1,0 +1,149 @@
+"""``dask-drmaa doctor``: follow one real job, and stop at the first step that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import textwrap
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import distributed
+
+from .. import __version__, checks, failures, units
+from ..cluster import DRMAACluster
+from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, connection_advice
+from ..jobs import Job, Reason, State
+
+_STEPS = (
+    "library",
+    "session",
+    "submission",
+    "job start",
+    "shared folder",
+    "connection back",
+    "matching versions",
+    "cancellation",
+)
+#: A file written on a node can take this long to show here.
+_FILE_SYSTEM_SECONDS = 30
+
+
+class Fault(Exception):
+    """What is wrong, and the fix."""
+
+
+def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
+    seconds = checks.apply({"timeout": units.timeout}, {"timeout": timeout})["timeout"]
+    print(f"dask-drmaa {__version__}, distributed {distributed.__version__}, ", end="")
+    print(f"Python {platform.python_version()}, {platform.node()} ({platform.platform()})")
+    with contextlib.ExitStack() as stack:
+        findings = _examine(stack, keywords, seconds)
+        for step in _STEPS:
+            try:
+                print(f"ok      {step}: {next(findings)}", flush=True)
+            except (BatchSystemError, Fault) as fault:
+                print(f"FAILED  {step}\n{textwrap.indent(str(fault), '        ')}", flush=True)
+                return 1
+    return 0
+
+
+def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float) -> Iterator[str]:
+    """What each step found."""
+    try:
+        cluster = stack.enter_context(DRMAACluster(**{**keywords, "n_workers": 0}))
+    except (LibraryLoadError, LibraryNotFoundError):
+        raise
+    except BatchSystemError:
+        yield "found, or not needed"
+        raise
+    site, cluster._notices.muted = cluster._runtime.site, True
+    yield site.library or site.warning or f"not needed by the {site.backend} backend"
+    yield site.system
+
+    [job_id] = cluster.start_workers(1)
+    cluster._main.pools[0].retries.array_limit = 0  # no replacement
+    job = cluster.jobs[job_id]
+    yield f"job {job_id}"
+    yield _start(job, queue)
+    yield _shared_folder(job)
+    yield _connection(cluster, job)
+    yield _versions(cluster)
+    yield _cancellation(cluster, job)
+
+
+def _start(job: Job, seconds: float) -> str:
+    if not _until(lambda: not job.waits, seconds):
+        raise Fault(
+            f"The job is still {job.state}: {job.detail or 'no reason is given'}.\n"
+            "Try another --queue or a smaller job, or wait longer with --timeout."
+        )
+    if job.started_at is None and job.exit_status is None:
+        raise Fault(
+            f"{failures.summary(job)}\nThe usual cause is that the node cannot write "
+            f"{job.stderr}. Give a shared folder with --log-directory."
+        )
+    return f"on {job.host}" if job.host else "started"
+
+
+def _shared_folder(job: Job) -> str:
+    def has_written() -> bool:
+        return f"Job {job.job_id} started" in (failures.tail(job.stderr, 10_000) or "")
+
+    if not _until(has_written, 3 if job.state is State.ENDED else _FILE_SYSTEM_SECONDS):
+        raise Fault(
+            f"The job did not write to {job.stderr}, or could not read its script.\n"
+            "Give a folder that the nodes share with this host, with --log-directory."
+        )
+    return f"the job read its script and wrote {job.stderr}"
+
+
+def _connection(cluster: DRMAACluster, job: Job) -> str:
+    address = cluster._runtime.addresses.advertised
+    # The cluster ends a job that does not connect, so this needs no deadline of its own.
+    _until(lambda: bool(job.addresses or job.reason), float("inf"))
+    if not job.addresses:
+        log = textwrap.indent(failures.tail(job.stderr, 15) or "", "    ")
+        ended = job.exit_status is not None
+        fix = "Mend what the log shows." if ended else connection_advice(address)
+        raise Fault(f"{failures.summary(job)} End of its log:\n{log}\n{fix}")
+    with cluster.get_client() as client:
+        try:
+            client.submit(abs, -1).result(60)
+        except Exception as error:
+            raise Fault(
+                f"The worker connected, but no result came from {job.addresses} ({error!r}).\n"
+                "Choose a network with --interface, or open ports with "
+                "--worker-extra-args=--worker-port=9000:9100."
+            ) from None
+    return f"a worker reached {address}, and ran a task"
+
+
+def _versions(cluster: DRMAACluster) -> str:
+    with cluster.get_client() as client:
+        try:
+            client.get_versions(check=True, packages=["dask_drmaa"])
+        except ValueError as error:
+            raise Fault(
+                f"{error}\nInstall the same versions, or name a Python with --python."
+            ) from None
+    return "the same here and on the node"
+
+
+def _cancellation(cluster: DRMAACluster, job: Job) -> str:
+    cluster._change(cluster._main.pools[0].abandon, time.monotonic(), 0)
+    # An end that we merely gave up waiting for would come later than this.
+    if not _until(lambda: job.state is State.ENDED, 25) or job.reason is not Reason.STOPPED:
+        command = cluster._runtime.drafter.dialect.cancel_command
+        raise Fault(f"The job did not leave the queue. Try: {command} {job.job_id}")
+    return f"job {job.job_id} has left the queue"
+
+
+def _until(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True

@@ -1,0 +1,139 @@
+"""The spellings of dask-drmaa 0.2 and dask-jobqueue, turned into ours. No other file knows them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from distributed.deploy import Cluster
+
+from . import checks, units
+
+_RENAMED = {
+    "preexec_commands": "job_script_prologue",
+    "env_extra": "job_script_prologue",
+    "job_extra": "job_extra_directives",
+    "extra": "worker_extra_args",
+    "header_skip": "job_directives_skip",
+    "project": "account",
+}
+_OF_SCHEDULER = {
+    "ip": "host",
+    "hostname": "contact_address",
+    "scheduler_port": "port",
+    "dashboard_address": "dashboard_address",
+    "protocol": "protocol",
+}
+_LACKING = {
+    "shebang": "the job script is bash; use job_script_prologue= for what a login shell would do",
+    "config_name": "defaults come from the drmaa: section of Dask's configuration",
+    "shared_temp_directory": "use log_directory=, where the credentials are kept too",
+    "worker_command": "use script=, or --worker-class in worker_extra_args=",
+    "scheduler_cls": "use scheduler_options=",
+    "job_cls": "use backend=",
+    "submit_command": "put a wrapper of that name on the PATH",
+    "cancel_command": "put a wrapper of that name on the PATH",
+    "submit_command_extra": "use job_extra_directives=",
+    "cancel_command_extra": "put a wrapper for the cancel command on the PATH",
+    "disk": "use job_extra_directives={'request_disk': ...}",
+    "ncpus": "use cores=",
+    "mem": "use memory=",
+    "lsf_units": "memory is requested with its unit, so leave it out",
+    "use_stdin": "jobs go through libdrmaa, so leave it out",
+}
+
+
+def job_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    keywords = dict(given)
+    for name in keywords.keys() & _LACKING.keys():
+        raise TypeError(f"There is no keyword {name!r} here: {_LACKING[name]}.")
+    for old, new in _RENAMED.items():
+        if value := keywords.pop(old, None):
+            if keywords.get(new):
+                raise TypeError(f"{old!r} is another name for {new!r}. Give only one of them.")
+            keywords[new] = value
+    if spec := keywords.pop("resource_spec", None):
+        _extend(keywords, "job_extra_directives", f"-l {spec}")
+
+    # These two set the request apart from what the workers use.
+    sizes = {"job_cpu": checks.positive, "job_mem": units.size, "memory": units.size}
+    sizes |= {"cores": checks.positive, "processes": checks.positive}
+    size = checks.apply(sizes, {name: keywords.get(name) for name in sizes})
+    processes = size["processes"] or 1
+    if keywords.pop("job_cpu", None):
+        keywords["cores"] = max(size["job_cpu"], processes)
+        if size["cores"]:
+            _extend(keywords, "worker_extra_args", f"--nthreads={size['cores'] // processes}")
+    if keywords.pop("job_mem", None):
+        keywords["memory"] = size["job_mem"]
+        if size["memory"] and size["memory"] < size["job_mem"]:
+            _extend(keywords, "worker_extra_args", f"--memory-limit={size['memory'] // processes}")
+    return keywords
+
+
+def cluster_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
+    keywords = job_keywords(given)
+    keywords.pop("cleanup_interval", None)  # ended jobs are noticed as they end
+    if not keywords.pop("copy_script", True) and keywords.get("script"):
+        script = checks.apply({"script": checks.existing_file}, {"script": keywords.pop("script")})
+        keywords["template"] = {
+            "remoteCommand": script["script"],
+            **(keywords.get("template") or {}),
+        }
+
+    of_scheduler = {new: keywords.pop(old, None) for old, new in _OF_SCHEDULER.items()}
+    if "diagnostics_port" in keywords:
+        port = keywords.pop("diagnostics_port")
+        of_scheduler["dashboard"] = port is not None
+        of_scheduler["dashboard_address"] = f"127.0.0.1:{port or 0}"
+    if of_scheduler := {k: v for k, v in of_scheduler.items() if v is not None and v != ""}:
+        keywords["scheduler_options"] = {
+            **of_scheduler,
+            **(keywords.get("scheduler_options") or {}),
+        }
+    if str(of_scheduler.get("protocol")).startswith("tcp"):
+        keywords.setdefault("security", False)
+    return keywords
+
+
+def sge_overrides(positional: tuple[Any, ...], given: Mapping[str, Any]) -> dict[str, Any]:
+    """``SGECluster.start_workers(n, nativeSpecification, cpus, memory, memory_fraction)``."""
+    names = ("nativeSpecification", "cpus", "memory", "memory_fraction")
+    if len(positional) > len(names):
+        raise TypeError(f"After n, start_workers() takes at most {', '.join(names)} by position.")
+    keywords = {**dict(zip(names, positional, strict=False)), **given}
+    # In 0.2, memory was always a number and was always split.
+    splits = "memory_fraction" in keywords or isinstance(keywords.get("memory"), Real)
+    fraction = keywords.pop("memory_fraction", 0.5)
+    if "cpus" in keywords:
+        keywords["cores"] = keywords.pop("cpus")
+    if not isinstance(fraction, Real) or not 0 <= float(fraction) < 1:
+        raise ValueError(f"Bad memory_fraction={fraction!r}: give a number from 0 to below 1.")
+    if keywords.get("memory") is None:
+        keywords.pop("memory", None)
+    elif splits:
+        memory = checks.apply({"memory": units.size}, {"memory": keywords["memory"]})["memory"]
+        memory /= keywords.get("processes") or 1
+        keywords["resources"] = {**keywords.get("resources", {}), "memory": memory * fraction}
+        _extend(keywords, "args", f"--memory-limit={int(memory * (1 - float(fraction)))}")
+    return keywords
+
+
+def adaptive_arguments(
+    first: Any, others: tuple[Any, ...], given: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """0.2 took a cluster and its scheduler in either order, and counted its interval in ms."""
+    unused = ("scheduler", "startup_cost", "scale_factor", "worker_key")
+    keywords = {name: value for name, value in given.items() if name not in unused}
+    if isinstance(keywords.get("interval"), int) and keywords["interval"] >= 100:
+        keywords["interval"] /= 1000
+    clusters = [each for each in (first, *others) if isinstance(each, Cluster)]
+    if not clusters or len(others) > 1:
+        raise TypeError("Adaptive takes a DRMAACluster, and then keywords.")
+    return clusters[0], keywords
+
+
+def _extend(keywords: dict[str, Any], name: str, item: str) -> None:
+    split = checks.directives if name == "job_extra_directives" else checks.words
+    keywords[name] = [item, *split(keywords.get(name) or ())]

@@ -1,0 +1,49 @@
+"""Connection files, with which another process of the same user joins a cluster."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from distributed import Client, Security
+
+from . import credentials
+from .folders import write_owner_only
+
+_FORMAT = 1
+
+
+def write(path: Path, address: str, security: Security) -> None:
+    tls = credentials.of_role(security, "client") if credentials.uses_tls(security) else None
+    write_owner_only(path, json.dumps({"format": _FORMAT, "address": address, "tls": tls}).encode())
+
+
+def check_free(path: Path) -> None:
+    """The file is deleted at close, so it must not be one that holds anything else."""
+    if os.path.lexists(path):
+        raise ValueError(
+            f"Bad connection_file: {path} exists. If no running cluster owns it, delete it; "
+            "otherwise give another path."
+        )
+    if not os.access(path.parent, os.W_OK):
+        raise ValueError(f"Bad connection_file: cannot write to the folder {path.parent}.")
+
+
+def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
+    """A client of the cluster that wrote this connection file. Keywords go to ``Client``."""
+    try:
+        saved = json.loads(Path(path).expanduser().read_text())
+        version = saved["format"]
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"There is no connection file {path}. A cluster deletes its file when it closes."
+        ) from None
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{path} is not a dask_drmaa connection file.") from None
+    if version != _FORMAT:
+        raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
+    tls = saved["tls"] or {}
+    security = credentials.for_every_role(tls.get("ca_file"), tls.get("cert"), tls.get("key"))
+    return Client(saved["address"], security=security, **keywords)

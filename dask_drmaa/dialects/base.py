@@ -1,0 +1,236 @@
+"""What all dialects share: reading native options, and letting the user's win."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+from ..errors import ArraySizeError, LimitError, SubmissionError
+
+if TYPE_CHECKING:
+    from ..options import JobOptions
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a session found out about its batch system."""
+
+    backend: str
+    dialect: str
+    system: str
+    #: Which libdrmaa, if any.
+    library: str = ""
+    #: Grid Engine's parallel environments that keep a job on one host. None if unknown.
+    environments: tuple[str, ...] | None = None
+    #: Grid Engine's requestable resources, and whether each is consumable: YES, JOB or NO.
+    resources: Mapping[str, str] = field(default_factory=dict)
+    #: What the user should hear about how the backend was chosen.
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class Option:
+    """One native option. Two with the same key ask for the same thing."""
+
+    key: str
+    flag: str
+    values: tuple[str, ...] = ()
+
+    @property
+    def value(self) -> str:
+        return " ".join(self.values)
+
+
+Options = Mapping[str, Option]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A job's native options, and the limits that they really ask for."""
+
+    native: str
+    walltime: float | None
+    memory: int | None
+    warnings: tuple[str, ...]
+
+
+class Dialect:
+    #: Matches the start of ``drmsInfo``.
+    drms_info: ClassVar[str] = ""
+    #: The job's id, as a shell in the job spells it.
+    job_id: ClassVar[str]
+    #: The job's id in a log path. Without one, the script opens its own logs.
+    log_id: ClassVar[str] = ""
+    #: The paths that the batch system takes as they are.
+    plain_path: ClassVar[str] = r"[A-Za-z0-9_/.+-]+"
+    #: Whether the job's files travel with it.
+    transfers_files: ClassVar[bool] = False
+    cancel_command: ClassVar[str]
+    #: Refusals that may pass, and refusals of an array's size with the limit as a group.
+    passing: ClassVar[str] = r"(?!)"
+    too_large: ClassVar[str] = r"(?!)"
+    #: Keys that would change what a job's id is.
+    reserved: ClassVar[tuple[str, ...]] = ()
+    #: Other spellings of a key.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    #: Flags whose value is a list of separate requests, and what stands between those.
+    lists: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    def request(self, job: JobOptions, native: Iterable[str]) -> Request:
+        """Generate options for ``job``, and lay the user's ``native`` ones over them."""
+        given = self._by_key(native)
+        for key in given.keys() & self.reserved:
+            raise ValueError(f"The native option {given[key].flag} is the cluster's to set.")
+
+        generated = [
+            line
+            for line in self.generate(job, given)
+            if not any(skip and skip in line for skip in job.job_directives_skip)
+        ]
+        options = {**self._by_key(generated), **given}
+        limits = [size for size in (job.memory, self.memory(options, job)) if size]
+        warnings = []
+        if self.spans_nodes(options):
+            warnings.append(
+                "The native options ask for several nodes, but a job's workers use only the "
+                "first. Ask for one node, and scale to more jobs."
+            )
+        return Request(
+            self.render(options.values()),
+            self.walltime(options, job),
+            min(limits, default=None),
+            tuple(warnings),
+        )
+
+    @classmethod
+    def refusal(cls, words: str) -> SubmissionError:
+        """The error for a refusal in the batch system's own ``words``."""
+        message = f"The batch system refused the submission: {words.strip()}"
+        if match := re.search(cls.too_large, words, re.IGNORECASE):
+            error = ArraySizeError(message)
+            error.limit = int(match[1]) if match.lastindex else None
+            return error
+        if re.search(cls.passing, words, re.IGNORECASE):
+            return LimitError(message)
+        return SubmissionError(message)
+
+    # What each batch system says in its own way
+
+    def generate(self, job: JobOptions, given: Options) -> Iterator[str]:
+        """Native options for ``job``. The ``given`` ones will replace those with their keys."""
+        return iter(())
+
+    def walltime(self, options: Options, job: JobOptions) -> float | None:
+        return None
+
+    def memory(self, options: Options, job: JobOptions) -> int | None:
+        """Bytes that the whole job is granted, where the options tell."""
+        return None
+
+    def spans_nodes(self, options: Options) -> bool:
+        return False
+
+    def check_name(self, job_name: str) -> None:
+        """Raise if jobs cannot have this name."""
+
+    # Reading and writing options
+
+    def parse(self, line: str) -> Iterator[Option]:
+        groups: list[list[str]] = []
+        for word in self.split(re.sub(r"^\s*#(\$|SBATCH|PBS|BSUB)", "", line)):
+            if re.match(r"--?[A-Za-z]", word):
+                groups.append([word])
+            elif groups:
+                groups[-1].append(word)
+            else:
+                raise ValueError("it does not start with a flag")
+        for flag, *values in groups:
+            if flag not in self.lists:
+                yield Option(self.aliases.get(flag, flag), flag, tuple(values))
+                continue
+            for name, item in self.items(flag, " ".join(values)):
+                key = f"{flag} {name}"
+                yield Option(self.aliases.get(key, key), flag, (item,))
+
+    def split(self, line: str) -> list[str]:
+        return shlex.split(line)
+
+    def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
+        """The requests in the value of one of ``lists``, each after its name."""
+        for item in text.split(self.lists[flag]):
+            yield re.split("[=:]", item)[0], item
+
+    def render(self, options: Iterable[Option]) -> str:
+        words = []
+        listed: dict[str, list[str]] = {}
+        for option in options:
+            if option.flag in self.lists:
+                listed.setdefault(option.flag, []).append(option.value)
+            else:
+                words.append(self.spell(option.flag, option.values))
+        words += [self.spell(flag, (self.join(flag, items),)) for flag, items in listed.items()]
+        return " ".join(words)
+
+    def join(self, flag: str, items: list[str]) -> str:
+        return self.lists[flag].join(items)
+
+    def spell(self, flag: str, values: tuple[str, ...]) -> str:
+        return " ".join([flag, *map(self.quote, values)])
+
+    def quote(self, word: str) -> str:
+        """For Grid Engine's and LSF's libraries, which know both quotes and no escapes."""
+        if re.fullmatch(r"""[^\s'"]+""", word):
+            return word
+        for mark in "\"'":
+            if mark not in word:
+                return f"{mark}{word}{mark}"
+        raise ValueError(f"A native option cannot hold both kinds of quote: {word!r}")
+
+    def _by_key(self, native: Iterable[str]) -> dict[str, Option]:
+        options = {}
+        for line in "\n".join(native).splitlines():
+            try:
+                options.update({option.key: option for option in self.parse(line)})
+            except ValueError as error:
+                raise ValueError(f"Bad native option {line!r}: {error}") from None
+        return options
+
+
+class Local(Dialect):
+    """Processes on this machine. Requests meant for a batch system are left out."""
+
+    job_id = "$$"
+    cancel_command = "kill"
+
+    def parse(self, line: str) -> Iterator[Option]:
+        return iter(())
+
+
+def value(options: Options, key: str) -> str:
+    return options[key].value if key in options else ""
+
+
+def setting(options: Options, key: str) -> str:
+    """What follows the name in a listed ``name=value``, or nothing."""
+    return value(options, key).partition("=")[2]
+
+
+def read_clock(text: str, last_unit: int = 1) -> float | None:
+    """Seconds in ``[[H:]M:]S``, or with ``last_unit`` 60 in ``[H:]M``. None for no limit."""
+    if not re.fullmatch(r"\d*(:\d*){0,2}", text):
+        return None
+    parts = reversed(text.split(":"))
+    return sum(int(part or 0) * 60**place for place, part in enumerate(parts)) * last_unit or None
+
+
+def unquoted(word: str) -> str:
+    """For libraries that split native options at every space."""
+    if re.search(r"\s", word):
+        raise ValueError(f"This libdrmaa cannot take a native option with a space: {word!r}")
+    return word

@@ -1,0 +1,54 @@
+"""What can go wrong. Each message names the cause and the next step."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BatchSystemError(Exception):
+    """Base of every error that comes from the batch system or its jobs."""
+
+
+class LibraryNotFoundError(BatchSystemError):
+    """There is no libdrmaa in any of the usual places."""
+
+
+class LibraryLoadError(BatchSystemError):
+    """There is a libdrmaa, but it cannot be used."""
+
+
+class UnreachableError(BatchSystemError):
+    """The batch system gave no answer, so a request may or may not have taken effect."""
+
+
+class SubmissionError(BatchSystemError):
+    """The batch system refused a submission, and would refuse it again."""
+
+
+class LimitError(SubmissionError):
+    """The batch system refused a submission for now. Later, or with fewer jobs, it may not."""
+
+
+class ArraySizeError(SubmissionError):
+    """The array was larger than the site allows. ``limit`` is the most, where that is known."""
+
+    limit: int | None = None
+
+
+class WorkerStartError(BatchSystemError):
+    """Jobs keep ending before they do any work, so no more are submitted."""
+
+
+def suggestion(word: object, valid: Iterable[str]) -> str:
+    """The sentence that follows a complaint about an unknown ``word``."""
+    by_lower = {name.lower(): name for name in valid}
+    if nearest := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[nearest[0]]!r}?"
+    return f"Choose from: {', '.join(sorted(by_lower.values()))}."
+
+
+def connection_advice(address: str) -> str:
+    return (
+        f"No worker reached the scheduler at {address}. If the nodes know its host by another "
+        'name, set scheduler_options={"contact_address": ...}; if a firewall is in the way, set '
+        'scheduler_options={"port": ...}; to use another network, set interface=.'
+    )

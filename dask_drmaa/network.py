@@ -1,0 +1,103 @@
+"""Start the scheduler, and work out the addresses at which others reach it."""
+
+from __future__ import annotations
+
+import inspect
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+from distributed import Scheduler, Security
+from distributed.comm.addressing import get_address_host_port, parse_host_port, unparse_host_port
+from distributed.utils import format_dashboard_link, get_ip_interface, parse_ports
+
+from . import credentials
+from .errors import suggestion
+
+_EVERYWHERE = ("0.0.0.0", "::", "")
+
+
+@dataclass(frozen=True)
+class Addresses:
+    local: str  # for clients on this host
+    advertised: str  # for workers, and for clients elsewhere
+
+
+def check(options: Mapping[str, Any]) -> None:
+    known = set(inspect.signature(Scheduler).parameters) - {"kwargs", "security", "loop"}
+    for name in options.keys() - known:
+        raise TypeError(f"Unknown scheduler_options key {name!r}. {suggestion(name, known)}")
+    interfaces = psutil.net_if_addrs()
+    if (interface := options.get("interface")) and interface not in interfaces:
+        raise ValueError(
+            f"Bad scheduler_options interface {interface!r}: this host has none of that name. "
+            + suggestion(interface, interfaces)
+        )
+
+
+async def start_scheduler(
+    options: Mapping[str, Any], security: Security, workers_interface: str | None
+) -> tuple[Scheduler, Addresses]:
+    keywords = dict(options)
+    contact = keywords.pop("contact_address", None)
+    protocol = keywords.setdefault("protocol", "tls" if credentials.uses_tls(security) else "tcp")
+    keywords.setdefault("dashboard", True)
+    if keywords.get("dashboard_address") is None:
+        keywords["dashboard_address"] = f"127.0.0.1:{8787 if _is_free(8787) else 0}"
+    if keywords.get("port"):
+        keywords["port"] = _first_free(keywords["port"])
+
+    scheduler = Scheduler(security=security, **keywords)
+    try:
+        await scheduler
+    except RuntimeError as error:
+        raise OSError(
+            f"The scheduler cannot listen as scheduler_options says: {error.__cause__ or error}"
+        ) from error
+
+    host, port = get_address_host_port(scheduler.listen_address)
+    if contact:
+        public = parse_host_port(contact.rpartition("://")[2], port)
+    elif host not in _EVERYWHERE:
+        public = host, port
+    elif workers_interface in psutil.net_if_addrs():
+        public = get_ip_interface(workers_interface), port
+    else:
+        # The batch system already needs the nodes to resolve this name. The address of the default
+        # route, which Dask would take, is often a login node's public one.
+        public = socket.gethostname(), port
+    local = "127.0.0.1" if host in _EVERYWHERE else host, port
+    scheme = protocol.removesuffix("://")
+    return scheduler, Addresses(*(f"{scheme}://{unparse_host_port(*at)}" for at in (local, public)))
+
+
+def dashboard_link(scheduler: Scheduler) -> str:
+    """Dask would name the scheduler's host, where a dashboard on loopback is not."""
+    server = scheduler.services["dashboard"]
+    host = socket.gethostname() if server.address in _EVERYWHERE else server.address
+    return str(format_dashboard_link(host, server.port))
+
+
+def _first_free(ports: Any) -> int:
+    try:
+        candidates = parse_ports(ports)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'Bad scheduler_options port {ports!r}: give a number, or a range as "9000:9100".'
+        ) from None
+    for port in candidates:
+        if port is not None and _is_free(port):
+            return int(port)
+    raise OSError(f"The scheduler's port {ports} is in use. Give another, or a range of them.")
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True

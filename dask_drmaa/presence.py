@@ -1,0 +1,88 @@
+"""Tell the pools when the workers of their jobs come and go."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+from distributed.scheduler import WorkerState
+
+from .fleet import Fleet
+from .jobs import Job
+
+_NANNY_SECONDS = 5
+
+
+class Presence(SchedulerPlugin):
+    def __init__(self, scheduler: Scheduler, fleet: Fleet, on_loss: Callable[[], None]) -> None:
+        self._scheduler, self._fleet, self._on_loss = scheduler, fleet, on_loss
+        #: Both by worker address.
+        self.job_ids: dict[str, str] = {}
+        self._nannies: dict[str, str | None] = {}
+        #: By worker address: when it connected, ahead of the answer to its submission.
+        self._early: dict[str, float] = {}
+        self._checks: set[asyncio.Task[None]] = set()
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._early[worker] = monotonic()
+        self._attach(scheduler.workers[worker])
+
+    def attach_early(self) -> None:
+        for address in list(self._early):
+            self._attach(self._scheduler.workers[address])
+
+    def _attach(self, worker: WorkerState) -> None:
+        if found := self._fleet.find(worker.extra.get("job_id", worker.name)):
+            pool, job = found
+            now = monotonic()
+            age = worker.extra.get("job_age", 0) + now - self._early.pop(worker.address)
+            self.job_ids[worker.address] = job.job_id
+            self._nannies[worker.address] = worker.nanny
+            pool.connected(job, worker.address, age, now)
+            job.host = worker.extra.get("job_host", worker.host)
+
+    def remove_worker(
+        self, scheduler: Scheduler, worker: str, *, stimulus_id: str = "", **_: Any
+    ) -> None:
+        self._early.pop(worker, None)
+        job_id, nanny = self.job_ids.pop(worker, ""), self._nannies.pop(worker, None)
+        if not (found := self._fleet.find(job_id)):
+            return
+        pool, job = found
+        if stimulus_id.startswith("retire-workers") and job.addresses == (worker,):
+            pool.stop(job, monotonic())  # someone retired it on purpose, so it is not replaced
+        pool.disconnected(job, worker, monotonic())
+        self._on_loss()
+        if _awaits_restart(job):
+            check = asyncio.ensure_future(self._look_for_restart(job_id, nanny))
+            self._checks.add(check)
+            check.add_done_callback(self._checks.discard)
+
+    async def _look_for_restart(self, job_id: str, nanny: str | None) -> None:
+        """A batch system can take minutes to notice a dead node. A nanny answers at once."""
+        while (found := self._fleet.find(job_id)) and _awaits_restart(found[1]):
+            if not (nanny and await self._answers(nanny)):
+                found[0].silent(found[1], monotonic())
+                return
+            await asyncio.sleep(1)
+
+    async def _answers(self, address: str) -> bool:
+        try:
+            await asyncio.wait_for(self._scheduler.rpc(address).identity(), _NANNY_SECONDS)
+        except (OSError, RuntimeError, asyncio.TimeoutError):
+            return False
+        return True
+
+    def forget_all(self) -> None:
+        """A scheduler that closes does not tell of each worker."""
+        for check in self._checks:
+            check.cancel()
+        for address in list(self.job_ids):
+            self.remove_worker(self._scheduler, address)
+
+
+def _awaits_restart(job: Job) -> bool:
+    return not job.addresses and job.reason is None

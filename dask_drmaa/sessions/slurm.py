@@ -1,0 +1,137 @@
+"""A session through sbatch, squeue and scancel: one command for any number of jobs."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+
+from ..dialects import Site
+from ..dialects.slurm import Slurm
+from ..errors import ArraySizeError, SubmissionError, UnreachableError
+from ..jobs import VANISHED, Reason, Report, State, indices, spans
+from .base import Submission, ask, is_held, log_path, refuse_others, run, unanswered, user
+
+_SILENCE = r"Unable to contact|timed out|Zero Bytes|Communication|Connection re|Protocol auth"
+_ENDINGS = {
+    "COMPLETED": None,
+    "FAILED": None,
+    "OUT_OF_MEMORY": None,
+    "NODE_FAIL": None,
+    "BOOT_FAIL": None,
+    "CANCELLED": Reason.KILLED,
+    "PREEMPTED": Reason.KILLED,
+    "DEADLINE": Reason.WALLTIME,
+    "TIMEOUT": Reason.WALLTIME,
+}
+
+
+class Commands:
+    """What a session through slurm-drmaa uses too."""
+
+    def __init__(self) -> None:
+        # Settings that narrow these commands down could hide our jobs from us.
+        for name in [name for name in os.environ if name.startswith(("SQUEUE_", "SCANCEL_"))]:
+            del os.environ[name]
+        try:
+            self.config = dict(
+                re.findall(r"(?m)^(\w+)\s*= (.*)", ask("scontrol", "show", "config"))
+            )
+        except UnreachableError as error:
+            raise UnreachableError(f"{error} Check that squeue works on this host.") from None
+
+    def mark(self, submission: Submission) -> str:
+        return f"--comment={submission.tag}"
+
+    def complete(self, refusal: SubmissionError) -> None:
+        if isinstance(refusal, ArraySizeError) and self.config.get("MaxArraySize", "").isdigit():
+            refusal.limit = int(self.config["MaxArraySize"]) - 1  # our indices start at 1
+
+    def find(self, submission: Submission) -> list[str] | None:
+        if "--comment" in submission.template["nativeSpecification"]:  # the user's replaced ours
+            return None
+        return [
+            job_id for ids, (tag,) in _queue("Comment") if tag == submission.tag for job_id in ids
+        ]
+
+    def states(self, job_ids: Sequence[str]) -> dict[str, Report]:
+        reports = {}
+        for ids, fields in _queue("State", "exit_code", "NodeList", "Reason"):
+            reports.update(dict.fromkeys(ids, _report(*fields)))
+        return {job_id: reports.get(job_id, VANISHED) for job_id in job_ids}
+
+    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+        targets = [
+            array if array in whole else f"{array}_[{','.join(f'{a}-{b}' for a, b in runs)}]"
+            for array, runs in spans(job_ids).items()
+        ]
+        done = run("scancel", *targets)
+        # Its exit status says little: it can be 0 after a timeout, and not after an ended job.
+        complaints = [line for line in done.stderr.splitlines() if "error" in line]
+        if any(not re.search("Invalid job id|already complet", line) for line in complaints):
+            raise unanswered(done)
+
+
+class SlurmSession(Commands):
+    def __init__(self) -> None:
+        super().__init__()
+        self.site = Site("slurm", "slurm", f"Slurm {self.config.get('SLURM_VERSION', '')}")
+
+    def submit(self, submission: Submission) -> list[str]:
+        refuse_others(submission, "jobSubmissionState", "joinFiles")
+        template = submission.template
+        done = run(
+            "sbatch",
+            "--parsable",
+            f"--array=1-{submission.count}",
+            f"--job-name={template['jobName']}",
+            f"--chdir={template['workingDirectory']}",
+            f"--output={log_path(submission, 'outputPath', '%a')}",
+            f"--error={log_path(submission, 'errorPath', '%a')}",
+            self.mark(submission),
+            *["--hold"] * is_held(submission),
+            *shlex.split(template["nativeSpecification"]),
+            *template["args"],
+        )
+        if answer := re.search(r"(?m)^(\d+)(;\S+)?$", done.stdout):
+            return [f"{answer[1]}_{index}" for index in range(1, submission.count + 1)]
+        if done.returncode <= 0 or re.search(_SILENCE, done.stderr):
+            raise unanswered(done)
+        refusal = Slurm.refusal(done.stderr)
+        self.complete(refusal)
+        raise refusal
+
+    def close(self) -> None:
+        pass
+
+
+def _queue(*fields: str) -> Iterator[tuple[list[str], list[str]]]:
+    """The user's array jobs, recently ended ones too: each line's ids, and its ``fields``."""
+    columns = ",".join(f"{field}:|" for field in ("JobArrayID", *fields))
+    # Without SLURM_BITSTR_LEN, a long list of waiting tasks is cut short.
+    listing = ask("squeue", "-ah", "-tall", f"-u{user()}", f"-O{columns}", SLURM_BITSTR_LEN="0")
+    for line in listing.splitlines():
+        label, *values = (value.strip() for value in line.split("|"))
+        if match := re.fullmatch(r"(\d+)_\[?([\d,:-]+)(%\d+)?\]?", label):
+            yield [f"{match[1]}_{index}" for index in indices(match[2])], values[: len(fields)]
+
+
+def _report(state: str, wait_status: str, host: str, reason: str) -> Report:
+    detail = "" if reason in ("None", "NonZeroExitCode") else reason
+    if state in _ENDINGS:
+        code = int(wait_status) if wait_status.isdigit() else 0
+        status = 128 + (code & 127) if code & 127 else code >> 8
+        launched = bool(host) and "LaunchFailure" not in reason
+        if state not in ("COMPLETED", "FAILED", "CANCELLED"):
+            detail = state
+        return Report(
+            State.ENDED, host or None, status if launched else None, _ENDINGS[state], detail
+        )
+    if re.search("(?i)launch.failed", reason):
+        return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=reason)
+    if "Held" in reason or "HOLD" in state or state in ("SUSPENDED", "STOPPED", "SPECIAL_EXIT"):
+        return Report(State.HELD, detail=detail or state)
+    if state in ("PENDING", "CONFIGURING", "REQUEUED"):
+        return Report(State.QUEUED, detail=detail)
+    return Report(State.RUNNING, host or None)

@@ -1,0 +1,71 @@
+"""Extra arguments for the workers, which are those of ``dask worker``."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from distributed.cli.dask_worker import main as dask_worker
+
+from . import checks
+from .errors import suggestion
+
+# A name must lead back to its job, and keys must stay out of process listings.
+_RESERVED = {
+    "--name": "workers are named after their jobs",
+    "--nworkers": "use processes=",
+    "--nprocs": "use processes=",
+    "--scheduler-file": "the cluster gives the scheduler's address",
+    "--pid-file": "use job_script_prologue=",
+    **dict.fromkeys(["--tls-ca-file", "--tls-cert", "--tls-key"], "use security="),
+}
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    """Keywords for ``Nanny`` or ``Worker``, much as ``dask worker`` would make them."""
+    return dict(dask_worker.make_context("dask worker", list(arguments)).params)
+
+
+def check(given: Any) -> tuple[str, ...]:
+    """Refuse here what would otherwise fail on a node, after the wait in the queue."""
+    arguments = [part for word in checks.words(given) for part in _apart(word)]
+    known = [flag for each in dask_worker.params for flag in (*each.opts, *each.secondary_opts)]
+    # A preload may add options of its own, and may exist only on the nodes.
+    preloads = value(arguments, "--preload") is not None
+    for argument in arguments:
+        flag = argument.partition("=")[0]
+        if flag in _RESERVED:
+            raise ValueError(f"{flag} cannot be set: {_RESERVED[flag]}")
+        if flag.startswith("--") and flag not in known and not preloads:
+            raise ValueError(f"dask worker has no option {flag}. {suggestion(flag, known)}")
+    try:
+        if not preloads:
+            parse(["scheduler", *arguments])
+    except click.ClickException as error:
+        raise ValueError(error.format_message()) from None
+    read_resources(value(arguments, "--resources") or "")
+    return tuple(arguments)
+
+
+def _apart(argument: str) -> list[str]:
+    """People write ``["--nthreads 2"]`` for ``["--nthreads", "2"]``."""
+    match = re.fullmatch(r"(--[\w-]+) +(.*)", argument)
+    return [match[1], match[2].strip("'\"")] if match else [argument]
+
+
+def value(arguments: Sequence[str], flag: str) -> str | None:
+    """The last value given to ``flag``."""
+    found = None
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        if argument == flag:
+            found = following
+        elif argument.startswith(f"{flag}="):
+            found = argument.partition("=")[2]
+    return found
+
+
+def read_resources(text: str) -> dict[str, float]:
+    """The value of ``--resources``, such as ``GPU=1,MEM=4e9``."""
+    return checks.resources(
+        dict(pair.partition("=")[::2] for pair in text.replace(",", " ").split())
+    )

@@ -1,0 +1,76 @@
+"""A personal HTCondor pool on loopback."""
+
+import contextlib
+
+from .base import SLOTS, Cell, free_ports, wait_until
+
+
+class HTCondor(Cell):
+    programs = ("condor_master", "condor_submit")
+
+    def start(self):
+        root = self.root
+        self.env = {"CONDOR_CONFIG": str(root / "config")}
+        for folder in ("log", "spool", "execute", "lock"):
+            (root / folder).mkdir()
+        (root / "config").write_text(f"""
+            RELEASE_DIR = /usr
+            LIBEXEC = /usr/libexec/condor
+            LOCAL_DIR = {root}
+            LOCK = {root}/lock
+            RUN = {root}/lock
+            DAEMON_LIST = MASTER COLLECTOR NEGOTIATOR SCHEDD STARTD
+            CONDOR_HOST = 127.0.0.1
+            COLLECTOR_HOST = 127.0.0.1:{free_ports(1)[0]}
+            NETWORK_INTERFACE = 127.0.0.1
+            BIND_ALL_INTERFACES = false
+            USE_SHARED_PORT = false
+            SEC_DEFAULT_AUTHENTICATION_METHODS = FS
+            ALLOW_READ = *
+            ALLOW_WRITE = *
+            ALLOW_DAEMON = *
+            ALLOW_NEGOTIATOR = *
+            ALLOW_ADMINISTRATOR = *
+            NEGOTIATOR_INTERVAL = 1
+            NEGOTIATOR_MIN_INTERVAL = 1
+            NEGOTIATOR_CYCLE_DELAY = 1
+            SCHEDD_MIN_INTERVAL = 1
+            UPDATE_INTERVAL = 2
+            BASE_CGROUP =
+            RUNBENCHMARKS = false
+            NUM_CPUS = {SLOTS}
+            MEMORY = 64000
+            use feature : PartitionableSlot
+        """)
+        self.spawn("master", "condor_master", "-f")
+        wait_until(lambda: "slot1" in self.run("condor_status", check=False))
+        wait_until(lambda: self.run("condor_q", check=False))
+
+    @contextlib.contextmanager
+    def full(self):
+        """Jobs are accepted, and none starts."""
+        config = self.root / "config"
+        before = config.read_text()
+        try:
+            self._reconfigure(config, before + "\nMAX_JOBS_RUNNING = 0\n")
+            wait_until(lambda: self._running_limit() == "0")
+            yield
+        finally:
+            self._reconfigure(config, before)
+
+    def _reconfigure(self, config, text):
+        config.write_text(text)
+        self.run("condor_reconfig", "-schedd")
+
+    def _running_limit(self):
+        return self.run("condor_config_val", "-schedd", "MAX_JOBS_RUNNING").strip()
+
+    def queue(self):
+        rows = (line.split() for line in self.run("condor_q", "-af:j", "JobStatus").splitlines())
+        return {id: {"1": "queued", "5": "held"}.get(code, "running") for id, code in rows}
+
+    def cancel(self, *ids):
+        self.run("condor_rm", *ids, check=False)
+
+    def describe(self, job_id):
+        return self.run("condor_q", "-long", job_id)

@@ -1,0 +1,92 @@
+"""A private Slurm cluster of one node, with its own munge daemon."""
+
+import contextlib
+import os
+
+from .base import SLOTS, Cell, free_ports, wait_until
+
+
+class Slurm(Cell):
+    programs = ("slurmctld", "slurmd", "munged", "sbatch")
+
+    def start(self):
+        root = self.root
+        self.env = {"SLURM_CONF": str(root / "slurm.conf")}
+        (root / "key").touch(0o600)
+        (root / "key").write_bytes(os.urandom(128))
+        self.spawn(
+            "munge",
+            "munged",
+            "--foreground",
+            "--force",
+            *(f"--{kind}-file={root / kind}" for kind in ("key", "pid", "seed")),
+            f"--socket={root}/munge",
+        )
+        wait_until((root / "munge").exists)
+
+        controller_port, node_port = free_ports(2)
+        (root / "slurm.conf").write_text(f"""
+            ClusterName=private
+            SlurmctldHost={self.host.split(".")[0]}(127.0.0.1)
+            SlurmctldPort={controller_port}
+            SlurmdPort={node_port}
+            SlurmUser={self.user}
+            SlurmdUser={self.user}
+            AuthInfo=socket={root}/munge
+            StateSaveLocation={root}/state
+            SlurmdSpoolDir={root}/spool
+            SlurmctldPidFile={root}/controller.pid
+            SlurmdPidFile={root}/node.pid
+            ProctrackType=proctrack/linuxproc
+            TaskPlugin=task/none
+            MpiDefault=none
+            MailProg=/bin/true
+            SelectType=select/cons_tres
+            SelectTypeParameters=CR_Core_Memory
+            DefMemPerCPU=1000
+            SlurmdParameters=config_overrides
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1
+            MaxArraySize=1001
+            MaxJobCount=50000
+            KillWait=5
+            ReturnToService=2
+            GresTypes=gpu
+            NodeName=node NodeAddr=127.0.0.1 CPUs={SLOTS} RealMemory=64000 Gres=gpu:4
+            PartitionName=all.q Nodes=node Default=YES
+            PartitionName=other.q Nodes=node
+        """)
+        # Slurm hands out any device file as a GPU.
+        (root / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
+        (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self._is_new() else "")
+        self.start_controller()
+        self.spawn("node", "slurmd", "-D", "-N", "node")
+        wait_until(lambda: self.run("sinfo", "-h", "-o", "%T", check=False).strip() == "idle")
+
+    def _is_new(self):
+        return int(self.run("slurmd", "-V").split()[1].split(".")[0]) >= 24
+
+    def start_controller(self):
+        self.spawn("controller", "slurmctld", "-D")
+        wait_until(lambda: "UP" in self.run("scontrol", "ping", check=False))
+
+    @contextlib.contextmanager
+    def full(self):
+        """Jobs are accepted, and none starts."""
+        self.run("scontrol", "update", "PartitionName=all.q", "State=DOWN")
+        try:
+            yield
+        finally:
+            self.run("scontrol", "update", "PartitionName=all.q", "State=UP")
+
+    def queue(self):
+        rows = (line.split() for line in self.run("squeue", "-hr", "-o", "%i %t %r").splitlines())
+        return {
+            id: "running" if code != "PD" else "held" if "Held" in why else "queued"
+            for id, code, why, *_ in rows
+        }
+
+    def cancel(self, *ids):
+        self.run("scancel", *ids, check=False)
+
+    def describe(self, job_id):
+        return self.run("scontrol", "show", "job", job_id)

@@ -1,0 +1,172 @@
+"""Fixtures that give a test a real batch system, and check that it is left clean."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import dask.config
+import psutil
+import pytest
+from cells import GridEngine, HTCondor, Local, Slurm, wait_until
+
+import dask_drmaa
+
+SLURM_DRMAA = os.environ.get("TEST_SLURM_DRMAA")
+#: For each system: its cell, and the backend that reaches it.
+SYSTEMS = {
+    "gridengine": (GridEngine, "drmaa"),
+    "slurm": (Slurm, "slurm"),
+    "slurm-drmaa": (Slurm, "drmaa"),
+    "htcondor": (HTCondor, "htcondor"),
+    "local": (Local, "local"),
+}
+GROUPS = {
+    "all": list(SYSTEMS),
+    "batch": ["gridengine", "slurm", "slurm-drmaa", "htcondor"],
+    "slurms": ["slurm", "slurm-drmaa"],
+}
+ON_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+
+
+def pytest_addoption(parser):
+    usual = "gridengine,slurm,local" + (",slurm-drmaa" if SLURM_DRMAA else "")
+    parser.addoption("--systems", default=usual, help=f"of {', '.join(SYSTEMS)}; default: {usual}")
+
+
+def pytest_generate_tests(metafunc):
+    """A test runs on Grid Engine, or on the systems that its ``on`` mark names."""
+    if "system" in metafunc.fixturenames:
+        mark = metafunc.definition.get_closest_marker("on")
+        names = mark.args if mark else ["gridengine"]
+        systems = [system for name in names for system in GROUPS.get(name, [name])]
+        metafunc.parametrize("system", systems, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("systems").split(",")
+    if unknown := set(chosen) - set(SYSTEMS):
+        raise pytest.UsageError(f"--systems has no {unknown}")
+
+    def is_chosen(item):
+        return "system" not in item.fixturenames or item.callspec.params["system"] in chosen
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
+    items[:] = filter(is_chosen, items)
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
+def cells():
+    with contextlib.ExitStack() as stack:
+        started = {}
+
+        def get(kind):
+            if missing := kind.missing():
+                pytest.fail(f"{kind.__name__} is not installed ({missing[0]}). Run scripts/test.")
+            if kind not in started:
+                started[kind] = stack.enter_context(kind())
+            return started[kind]
+
+        yield get
+
+
+class System:
+    """A cell, and ways to start clusters on it."""
+
+    def __init__(self, name, cell, stack):
+        self.name, self.cell, self.stack = name, cell, stack
+
+    def cluster(self, kind=None, **keywords):
+        return self.stack.enter_context((kind or dask_drmaa.DRMAACluster)(**keywords))
+
+    def running(self, n, **keywords):
+        """A cluster with ``n`` workers, and its client."""
+        cluster = self.cluster(**keywords)
+        cluster.scale(n)
+        client = self.client(cluster)
+        cluster.wait_for_workers(n, timeout=90)
+        return cluster, client
+
+    def client(self, cluster):
+        return self.stack.enter_context(cluster.get_client())
+
+    def spawn(self, *command, **keywords):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        process = psutil.Popen(command, text=True, start_new_session=True, **pipes, **keywords)
+        self.stack.enter_context(process)
+        self.stack.callback(lambda: process.poll() is None and process.kill())
+        return process
+
+    def driver(self, code):
+        """Run ``code`` in a Python of its own."""
+        preamble = "import sys, time; from dask_drmaa import *\n"
+        return self.spawn(sys.executable, "-u", "-c", preamble + textwrap.dedent(code))
+
+    def queue(self):
+        return self.cell.queue()
+
+
+@pytest.fixture
+def system(request, cells, monkeypatch):
+    kind, backend = SYSTEMS[request.param]
+    cell = cells(kind)
+    env = {**cell.env, "DASK_DRMAA__BACKEND": backend}
+    env["DASK_DRMAA__SCHEDULER_OPTIONS"] = repr(ON_LOOPBACK)
+    if request.param == "slurm-drmaa":
+        env["DRMAA_LIBRARY_PATH"] = SLURM_DRMAA or pytest.fail("Set TEST_SLURM_DRMAA.")
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    settings = {"drmaa": {"backend": backend, "scheduler_options": dict(ON_LOOPBACK)}}
+    with dask.config.set(settings), contextlib.ExitStack() as stack:
+        yield System(request.param, cell, stack)
+    try:
+        wait_until(lambda: not cell.queue(), 30)
+    except AssertionError:
+        left = cell.queue()
+        cell.cancel(*left)
+        pytest.fail(f"Jobs were left behind: {left}")
+
+
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    """Put a shell script in front of a command, which it has as ``$real``."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    path = os.environ["PATH"]
+    monkeypatch.setenv("PATH", f"{folder}:{path}")
+
+    def replace(name, script):
+        real = shutil.which(name, path=path)
+        (folder / name).write_text(f"#!/bin/bash\nreal={real}\n{script}\n")
+        (folder / name).chmod(0o755)
+
+    return replace
+
+
+@pytest.fixture
+def calls(commands, tmp_path):
+    """The batch system's commands that keepers have run so far."""
+    log = tmp_path / "calls"
+    log.touch()
+    record = f'grep -qa sessions.keeper /proc/$PPID/cmdline && echo "${{0##*/}}" >> {log}'
+    for name in ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_submit", "condor_q", "condor_rm"]:
+        commands(name, f'{record}\nexec $real "$@"')
+    return lambda: log.read_text().split()
+
+
+@pytest.fixture
+def warned(caplog):
+    """Our warnings so far that contain some text."""
+    return lambda text="": [
+        record.getMessage()
+        for record in caplog.records
+        if record.name == "dask_drmaa" and text in record.getMessage()
+    ]

@@ -1,0 +1,127 @@
+"""Leaving workers lose nothing that could be kept."""
+
+import time
+from collections import Counter
+
+import dask
+import pytest
+from cells import wait_until
+from helpers import address_of, gated, names, states, stays
+
+pytestmark = pytest.mark.on("gridengine", "slurm")
+
+
+@pytest.fixture(autouse=True)
+def no_task_may_be_interrupted():
+    with dask.config.set({"distributed.scheduler.allowed-failures": 0}):
+        yield
+
+
+@pytest.mark.core
+@pytest.mark.on("batch")
+def test_four_busy_workers_shrink_to_one_without_loss(system):
+    cluster, client = system.running(4)
+    data = client.scatter(list(range(8)))
+    task, starts, finish = gated("gate")
+    futures = client.map(task, range(12))
+    wait_until(lambda: len(starts()) == 4)
+
+    cluster.scale(1)
+    wait_until(lambda: states(cluster) == ["draining"] * 3 + ["running"])
+    leaving = [job for job in cluster.workers.values() if job.state == "draining"]
+    for job in leaving:  # each hands back the task that it has not started
+        wait_until(lambda job=job: len(client.processing()[address_of(cluster, job.job_id)]) == 1)
+    finish()
+
+    assert client.gather(futures) == starts() == list(range(12))
+    wait_until(lambda: len(system.queue()) == len(cluster.workers) == 1)
+    assert client.gather(data) == list(range(8))
+    assert [job.exit_status for job in leaving] == [0, 0, 0]
+
+
+@pytest.mark.on("batch")
+def test_queued_jobs_go_first_and_then_idle_ones(system, calls):
+    cluster, client = system.running(2)
+    busy, idle = cluster.workers
+    task, starts, finish = gated("gate")
+    future = client.submit(task, 1, workers=[busy], allow_other_workers=True)
+    wait_until(starts)
+    held = cluster.start_workers(40, jobSubmissionState="drmaa_hold")
+
+    cluster.scale(12)
+    wait_until(lambda: set(system.queue()) == {busy, idle, *held[:10]})
+    assert sum(map(calls().count, ["qdel", "scancel", "condor_rm"])) == 1
+    cluster.scale(1)
+    wait_until(lambda: set(system.queue()) == {busy})
+    finish()
+    assert future.result() == 1
+
+
+@pytest.mark.on("gridengine")
+def test_a_stopped_worker_waits_for_a_job_that_can_take_its_data(system):
+    cluster, client = system.running(1)
+    [leaving] = cluster.workers
+    data = client.scatter(7)
+    with system.cell.full():
+        [coming] = cluster.start_workers()
+        cluster.stop_workers(leaving)
+        stays(lambda: leaving in names(cluster), 2)
+    wait_until(lambda: set(cluster.workers) == {coming})
+    assert data.result() == 7
+
+
+@pytest.mark.on("gridengine")
+def test_scale_zero_does_not_wait_for_ever_and_says_what_is_lost(system, warned, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.drain.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("dask_drmaa.pool.EXIT_SECONDS", 2)
+    cluster, client = system.running(1)
+    data = client.scatter([1, 2])
+    task, starts, _ = gated("gate")
+    future = client.submit(task, 1)
+    wait_until(starts)
+    cluster.scale(0)
+    wait_until(lambda: not cluster.workers and not system.queue())
+    assert warned("2 result(s) and 1 running task(s) will be lost")
+    assert (future.status, len(data)) == ("pending", 2)
+
+
+def test_a_computation_outlives_its_workers_walltime(system, tmp_path, warned):
+    walltime = "40s" if system.name == "gridengine" else "1m"  # Slurm counts whole minutes
+    cluster, client = system.running(2, walltime=walltime)
+    first = list(cluster.workers.values())
+    data = client.scatter(list(range(8)))
+
+    def task(number):
+        with open(tmp_path / "starts", "a") as starts:
+            starts.write(f"{number}\n")
+        time.sleep(2)
+        return number
+
+    assert client.gather(client.map(task, range(80))) == list(range(80))
+    assert Counter(map(int, (tmp_path / "starts").read_text().split())) == Counter(range(80))
+    assert client.gather(data) == list(range(8))
+    assert [(job.reason, job.exit_status) for job in first] == [("walltime", 0)] * 2
+    assert not warned()
+
+
+@pytest.mark.on("gridengine", "htcondor")
+def test_a_lone_workers_data_reaches_its_successor(system):
+    cluster, client = system.running(1, walltime="30s")
+    [first] = cluster.workers.values()
+    data = client.scatter(7)
+    wait_until(lambda: first.state == "ended")
+    assert (first.reason, first.exit_status) == ("walltime", 0)
+    assert data.result() == 7
+
+
+@pytest.mark.on("gridengine")
+def test_a_successor_that_cannot_start_in_time_brings_a_warning(system, warned):
+    cluster, client = system.running(1, walltime="20s")
+    [first] = cluster.workers.values()
+    with system.cell.full():
+        data = client.scatter([1, 2, 3])
+        wait_until(lambda: warned("3 result(s)"))
+        assert client.gather(data) == [1, 2, 3]  # there is still time to save them
+        wait_until(lambda: first.state == "ended")
+        assert (first.reason, first.exit_status) == ("walltime", 137)
+        assert states(cluster) == ["queued"]
