@@ -61,13 +61,14 @@ class Adaptive(distributed.Adaptive):
             self._adapting = False
 
     def _adapt(self, work: list[tuple[Needs, Work]]) -> None:
-        every_need = {needs for needs, _ in work}
-        self.cluster._provide_for(every_need, self._group)
-        routes = {needs: self._route(needs) for needs in every_need}
+        self.cluster._provide_for({needs for needs, _ in work}, self._group)
+        routed: dict[Pool | None, list[tuple[Needs, Work]]] = {}
+        for needs, each in work:
+            routed.setdefault(self._route(needs), []).append((needs, each))
         pools = self._group.pools
         self._policies = {pool: self._policies.get(pool) or self._new_policy() for pool in pools}
         for pool in pools:
-            mine = [(each, pool.kind.slots(needs)) for needs, each in work if routes[needs] is pool]
+            mine = [(each, pool.kind.slots(needs)) for needs, each in routed.get(pool, ())]
             situation = self._situation(pool, mine, others=[p for p in pools if p is not pool])
             if decision := self._policies[pool].decide(situation, time.monotonic()):
                 self._carry_out(pool, decision)

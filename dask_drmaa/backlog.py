@@ -81,6 +81,10 @@ def needed_by_extensions(scheduler: Scheduler) -> set[str]:
     return set(scheduler.workers) - {each.address for each in free}
 
 
+def nannies_are_registering(scheduler: Scheduler) -> bool:
+    return bool(scheduler._starting_nannies)
+
+
 async def stranded(scheduler: Scheduler) -> set[Needs]:
     """The needs of tasks that no connected worker can run."""
     found: set[Needs] = {()} if scheduler.queued and not scheduler.workers else set()

@@ -328,11 +328,11 @@ class DRMAACluster(Cluster):
 
     @property
     def script(self) -> str:
-        """The path of the job script. It is deleted at close."""
+        """The path of the job script, or of the user's own. Our copy is deleted at close."""
         draft = self._runtime.drafter.draft(self._main.kind, self.template)
         if self.status == Status.running:
             self._runtime.folders.store(draft.files)
-        return str(draft.template["args"][0])
+        return draft.program
 
     def job_script(self) -> str:
         """What the next submission would run, after its template attributes as comments."""

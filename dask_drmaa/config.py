@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import json
+import os
 from collections.abc import Mapping
 from typing import Any
 
 import dask.config
 from distributed import Security
 
-from . import checks, credentials, options
+from . import checks, credentials, options, template
 from .errors import suggestion
 
 #: Meaningless or harmful on a worker.
@@ -47,17 +48,25 @@ def _defaults() -> dict[str, Any]:
             value = _respelt(name, value)
         try:
             checks.apply(options.CHECKS, {name: value})
-        except ValueError as error:
+            if name == "template":
+                template.checked(value or {})
+        except (TypeError, ValueError) as error:
             raise ValueError(f"{where}: {error}") from None
         keywords[name] = value
     return keywords
 
 
 def _respelt(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
-    """Dask takes hyphens and underscores in keys for the same thing."""
-    if name in ("scheduler_options", "env"):
+    """Dask takes hyphens for underscores, and lowers the keys that come from the environment."""
+    spelling = {attribute.lower(): attribute for attribute in template.CHECKS}
+    if name == "template":
+        return {spelling.get(key, key): value for key, value in section.items()}
+    if name == "scheduler_options":
         return {str(key).replace("-", "_"): value for key, value in section.items()}
-    return dict(section)
+    prefix = f"DASK_DRMAA__{name.upper()}__"
+    given = [each.removeprefix(prefix) for each in os.environ if each.startswith(prefix)]
+    spelling = {key.lower(): key for key in given}
+    return {spelling.get(str(key).replace("-", "_"), key): value for key, value in section.items()}
 
 
 def snapshot() -> dict[str, Any]:

@@ -35,7 +35,8 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
     """A client of the cluster that wrote this connection file. Keywords go to ``Client``."""
     try:
         saved = json.loads(Path(path).expanduser().read_text())
-        version = saved["format"]
+        if (version := saved["format"]) == _FORMAT:
+            address, tls = saved["address"], saved["tls"] or {}
     except FileNotFoundError:
         raise FileNotFoundError(
             f"There is no connection file {path}. A cluster deletes its file when it closes."
@@ -44,6 +45,5 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
         raise ValueError(f"{path} is not a dask_drmaa connection file.") from None
     if version != _FORMAT:
         raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
-    tls = saved["tls"] or {}
     security = credentials.for_every_role(tls.get("ca_file"), tls.get("cert"), tls.get("key"))
-    return Client(saved["address"], security=security, **keywords)
+    return Client(address, security=security, **keywords)

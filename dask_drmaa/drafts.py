@@ -36,6 +36,8 @@ class Draft:
     #: What the session is given. Its one argument is the job script.
     template: Mapping[str, Any]
     script: str
+    #: The path of the user's own script, or else of ours.
+    program: str
     #: For the private folder. A name follows from the content, so equal drafts share files.
     files: Mapping[str, bytes]
     batch: Batch
@@ -64,9 +66,10 @@ class Drafter:
         job = kind.options
         defaults = {"jobName": "dask", "workingDirectory": os.getcwd(), **self.usual_logs()}
         attributes = template.combined({**defaults, **template.checked(stored)}, kind.attributes)
-        self.dialect.check_name(attributes["jobName"])
         native = [*job.job_extra_directives, attributes["nativeSpecification"]]
         request = self.dialect.request(job, native)
+        attributes.update(template.checked(request.attributes))
+        self.dialect.check_name(attributes["jobName"])
         directory = attributes["workingDirectory"]
         logs, redirects = self._place_logs(attributes)
 
@@ -79,6 +82,8 @@ class Drafter:
             job, self.dialect.job_id, private, directory, env, redirects, run
         ).text()
 
+        copies = [str(self.folders.private / name) for name in files if name.endswith("-script")]
+        theirs = attributes.get("remoteCommand") or "".join(copies)
         attributes.update(
             remoteCommand="/bin/bash",
             args=[str(self.folders.private / _add(files, "job.sh", os.fsencode(text)))],
@@ -92,7 +97,7 @@ class Drafter:
                 "that it reserves. Raise cores=, or leave out --nthreads.",
             )
         batch = Batch(job.processes, request.walltime, logs[1], logs[2])
-        return Draft(attributes, text, files, batch, warnings)
+        return Draft(attributes, text, theirs or attributes["args"][0], files, batch, warnings)
 
     def _command(
         self,

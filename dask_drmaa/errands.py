@@ -115,18 +115,18 @@ class Errands:
 
     async def run(self) -> None:
         """One round. An errand that keeps failing does not hold up the others."""
-        trouble = None
+        troubled = False
         for errand in (self._terminate, self._settle, self._submit, self._poll, self._revive):
             try:
                 await errand()
             except BatchSystemError as error:
-                trouble = error
+                troubled = True
+                self._notice_outage(str(error))
                 for pool in list(self._tickets):
                     self._answer(pool, error)
         for pool in [pool for pool in self._tickets if not pool.missing()]:
             self._answer(pool)
-        if trouble:
-            self._notice_outage(str(trouble))
+        if troubled:
             self._outage.wait()
         else:
             self._notices.clear("outage")

@@ -119,7 +119,8 @@ class Policy:
 
     def _for_unseen(self, at: Situation) -> float:
         unseen = [(work, slots) for work, slots in at.work if not work.seen]
-        return min(math.ceil(_width(unseen)), max(_ON_TRUST, _effort(unseen) / self._horizon))
+        on_trust = _FIRST_STEP if at.maximum == math.inf else _ON_TRUST
+        return min(math.ceil(_width(unseen)), max(on_trust, _effort(unseen) / self._horizon))
 
     def _for_seen(self, at: Situation) -> float:
         """A new job helps only with what is left when it has come through the queue."""

@@ -158,9 +158,8 @@ class Pool:
         self.retries.accepted(all_submitted=not self.missing())
 
     def terminated(self, job: Job, now: float) -> None:
+        """It ends when the batch system says so. Even one that was queued may just have started."""
         job.terminated_at = now
-        if job.waits:
-            self._end(job, now)
 
     def reported(self, job: Job, report: Report, now: float) -> None:
         if job.addresses:  # it connected while we were asking

@@ -26,7 +26,7 @@ logger = logging.getLogger("dask_drmaa")
 
 _TICK_SECONDS = 0.25
 #: At close: for workers to exit by themselves, and for the whole of it.
-_GRACE_SECONDS = 3
+_GRACE_SECONDS = 5
 _CLOSE_SECONDS = 20
 
 
@@ -88,7 +88,7 @@ class Reconciler:
         self._closing = True
         for drain in self._drains.values():
             drain.cancel()
-        deadline = monotonic() + _CLOSE_SECONDS
+        began = monotonic()
         for pool in self._fleet.pools:
             pool.abandon(monotonic(), _GRACE_SECONDS)
         self.errands.hurry()
@@ -96,9 +96,14 @@ class Reconciler:
         try:
             if self._fleet.live() and not self._scheduler.workers and self._round:
                 await asyncio.wait([self._round], timeout=0.5)  # nothing else is urgent
+            # A nanny that loses the scheduler while it registers hangs until it is killed.
+            while backlog.nannies_are_registering(self._scheduler) and self._scheduler.workers:
+                if monotonic() > began + _GRACE_SECONDS / 2:
+                    break
+                await asyncio.sleep(0.02)
             await self._scheduler.close()
             self.presence.forget_all()
-            while self.errands.unfinished() and monotonic() < deadline:
+            while self.errands.unfinished() and monotonic() < began + _CLOSE_SECONDS:
                 self.wake()
                 await asyncio.sleep(0.02)
         finally:

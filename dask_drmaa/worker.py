@@ -14,6 +14,8 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from . import __version__
+
 if TYPE_CHECKING:
     from distributed import Worker
 
@@ -29,6 +31,7 @@ def introduction(job_id: str, started: float) -> dict[str, Any]:
     return {
         "job_id": partial(_constant, job_id),
         "job_host": partial(_constant, socket.gethostname()),
+        "dask_drmaa": partial(_constant, __version__),
         "job_age": partial(_age, started),
     }
 

@@ -28,6 +28,7 @@ GROUPS = {
     "batch": ["gridengine", "slurm", "slurm-drmaa", "htcondor"],
     "slurms": ["slurm", "slurm-drmaa"],
 }
+COMMANDS = ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_q", "condor_rm"]
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
@@ -157,7 +158,7 @@ def calls(commands, tmp_path):
     log = tmp_path / "calls"
     log.touch()
     record = f'grep -qa sessions.keeper /proc/$PPID/cmdline && echo "${{0##*/}}" >> {log}'
-    for name in ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_submit", "condor_q", "condor_rm"]:
+    for name in COMMANDS:
         commands(name, f'{record}\nexec $real "$@"')
     return lambda: log.read_text().split()
 

@@ -140,13 +140,15 @@ def test_a_job_on_hold_is_no_error(system):
 @pytest.mark.on("gridengine")
 def test_a_job_in_grid_engines_error_state_counts_as_a_failed_start(system):
     cluster = system.cluster()
-    with system.cell.configured(prolog=Path("exit100").absolute()):
-        Path("exit100").write_text("#!/bin/sh\nexit 100\n")
-        Path("exit100").chmod(0o755)
-        cluster.scale(1)
-        with pytest.raises(WorkerStartError, match="prolog"):
-            cluster.wait_for_workers(1, timeout=120)
-        wait_until(lambda: not system.queue())
+    prolog = Path("exit100").absolute()
+    prolog.write_text("#!/bin/sh\nexit 100\n")
+    prolog.chmod(0o755)
+    system.cell.run("qconf", "-mattr", "queue", "prolog", prolog, "all.q")
+    system.stack.callback(system.cell.run, "qconf", "-mattr", "queue", "prolog", "NONE", "all.q")
+    cluster.scale(1)
+    with pytest.raises(WorkerStartError, match="prolog"):
+        cluster.wait_for_workers(1, timeout=120)
+    wait_until(lambda: not system.queue())
 
 
 @pytest.mark.on("gridengine")

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import signal
 
+import distributed
 import psutil
 import pytest
 from cells import wait_until
-from helpers import arrays, is_alive, keeper_of, names, states, stays
+from helpers import arrays, gated, is_alive, keeper_of, names, states, stays
 
 from dask_drmaa import SubmissionError, UnreachableError
 
@@ -53,10 +55,11 @@ def test_a_job_on_a_dead_node_is_replaced_before_the_batch_system_notices(system
         for process in guard.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        wait_until(lambda: names(cluster) - {lost.job_id})
+        wait_until(lambda: set(system.queue()) - {lost.job_id})
         assert lost.reason == "lost contact"
     finally:
-        guard.resume()
+        guard.resume()  # the cell has no other node
+    wait_until(lambda: names(cluster) - {lost.job_id})
 
 
 @pytest.mark.core
@@ -158,7 +161,6 @@ def test_a_broken_session_costs_only_a_keeper(system, fault):
     data = client.scatter(7)
     keeper = keeper_of()
     keeper.send_signal(fault)
-    cluster.template["jobEnvironment"]["BASH_ENV"] = ""
     if system.name == "local" and fault == signal.SIGSTOP:
         # A lost submission cannot be looked for here, so it is reported and not repeated.
         cluster.scale(2)
@@ -170,8 +172,9 @@ def test_a_broken_session_costs_only_a_keeper(system, fault):
     cluster.wait_for_workers(2, timeout=90)
     assert not is_alive(keeper)
     assert data.result() == 7
-    busy = client.map(lambda _: __import__("time").sleep(600), range(2))  # so they must be killed
-    wait_until(lambda: all(client.processing().values()) and busy)
+    task, starts, _ = gated("gate")
+    distributed.fire_and_forget(client.map(task, range(2)))  # so that the jobs must be killed
+    wait_until(lambda: len(starts()) == 2)
     cluster.close()
     wait_until(lambda: not system.queue(), 10)
 
@@ -220,10 +223,11 @@ def test_an_array_beyond_the_sites_limit_is_split(system, warned):
 def test_libdrmaa_alone_is_enough(system, tmp_path, monkeypatch):
     """As on LSF and PBS, where no command helps the library."""
     (tmp_path / "bare").mkdir()
+    for program in ("date", "mkdir", "mktemp", "rm"):  # Slurm's jobs inherit this PATH
+        (tmp_path / "bare" / program).symlink_to(shutil.which(program))
     with monkeypatch.context() as patch:
         patch.setenv("PATH", str(tmp_path / "bare"))
-        cluster = system.cluster(env={"PATH": "/usr/bin:/bin"})
-    cluster.template["jobEnvironment"]["PATH"] = "/usr/bin:/bin"
+        cluster = system.cluster()
     held = cluster.start_workers(8, jobSubmissionState="drmaa_hold")
     wait_until(lambda: states(cluster) == ["held"] * 8)
     cluster.stop_workers(held[:7], sync=True)

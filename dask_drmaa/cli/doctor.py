@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import distributed
+from distributed.versions import get_versions
 
 from .. import __version__, checks, failures, units
 from ..cluster import DRMAACluster
@@ -108,6 +109,8 @@ def _connection(cluster: DRMAACluster, job: Job) -> str:
         ended = job.exit_status is not None
         fix = "Mend what the log shows." if ended else connection_advice(address)
         raise Fault(f"{failures.summary(job)} End of its log:\n{log}\n{fix}")
+    if _mismatches(cluster):  # a task could fail for that reason alone
+        return f"a worker reached {address}"
     with cluster.get_client() as client:
         try:
             client.submit(abs, -1).result(60)
@@ -120,14 +123,24 @@ def _connection(cluster: DRMAACluster, job: Job) -> str:
     return f"a worker reached {address}, and ran a task"
 
 
+def _mismatches(cluster: DRMAACluster) -> list[str]:
+    ours = {**get_versions()["packages"], "dask_drmaa": __version__}
+    return [
+        f"{name}: {ours.get(name)} here, {version} on the node"
+        for worker in list(cluster.scheduler.workers.values())[:1]
+        for name, version in {
+            **worker.versions["packages"],
+            "dask_drmaa": worker.extra["dask_drmaa"],
+        }.items()
+        if version != ours.get(name)
+    ]
+
+
 def _versions(cluster: DRMAACluster) -> str:
-    with cluster.get_client() as client:
-        try:
-            client.get_versions(check=True, packages=["dask_drmaa"])
-        except ValueError as error:
-            raise Fault(
-                f"{error}\nInstall the same versions, or name a Python with --python."
-            ) from None
+    if lines := _mismatches(cluster):
+        raise Fault(
+            "\n".join([*lines, "Install the same versions, or name a Python with --python."])
+        )
     return "the same here and on the node"
 
 

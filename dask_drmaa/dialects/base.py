@@ -55,6 +55,8 @@ class Request:
     walltime: float | None
     memory: int | None
     warnings: tuple[str, ...]
+    #: Template attributes that the user has given as native options.
+    attributes: Mapping[str, str]
 
 
 class Dialect:
@@ -76,6 +78,12 @@ class Dialect:
     reserved: ClassVar[tuple[str, ...]] = ()
     #: Other spellings of a key.
     aliases: ClassVar[Mapping[str, str]] = {}
+    #: Keys that say what a template attribute says. They become that, and so they win.
+    attributes: ClassVar[Mapping[str, str]] = {
+        "-N": "jobName",
+        "-o": "outputPath",
+        "-e": "errorPath",
+    }
     #: Flags whose value is a list of separate requests, and what stands between those.
     lists: ClassVar[Mapping[str, str]] = {}
 
@@ -88,6 +96,9 @@ class Dialect:
         for key in given.keys() & self.reserved:
             raise ValueError(f"The native option {given[key].flag} is the cluster's to set.")
 
+        attributes = {
+            name: given.pop(key).value for key, name in self.attributes.items() if key in given
+        }
         generated = [
             line
             for line in self.generate(job, given)
@@ -106,6 +117,7 @@ class Dialect:
             self.walltime(options, job),
             min(limits, default=None),
             tuple(warnings),
+            attributes,
         )
 
     @classmethod

@@ -22,6 +22,7 @@ class HTCondor(Dialect):
     passing = r"MAX_JOBS_PER_OWNER|MAX_JOBS_SUBMITTED"
     too_large = r"MAX_JOBS_PER_SUBMISSION"
     reserved = ("executable", "arguments", "log")
+    attributes = {"batch_name": "jobName", "output": "outputPath", "error": "errorPath"}
     aliases = {f"request{name}": f"request_{name}" for name in ("cpus", "memory", "gpus")}
 
     def generate(self, job: JobOptions, given: Options) -> Iterator[str]:

@@ -21,6 +21,7 @@ class LSF(Dialect):
     cancel_command = "bkill"
     passing = r"Pending job threshold|enough job slots|LSF is down|Connection refused"
     too_large = r"array index too large"
+    attributes = {"-J": "jobName", "-o": "outputPath", "-e": "errorPath"}
     # The library keeps only the last -R, so all of them are joined into one.
     lists = {"-R": " "}
 

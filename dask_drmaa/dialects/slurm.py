@@ -20,7 +20,8 @@ class Slurm(Dialect):
     job_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
     log_id = "%A_$drmaa_incr_ph$"
     cancel_command = "scancel"
-    passing = r"MaxSubmit|SubmitJobs?Limit|job submit limit|temporarily un|try again|queue full"
+    # slurm-drmaa has one text for all limits of policy, passing or not, so those count as final.
+    passing = r"MaxSubmit|SubmitJobs?Limit|temporarily un|try again|queue full"
     too_large = r"Invalid job array specification"
     reserved = ("--array", "--clusters", "--wrap", "--wait")
     aliases = {
@@ -31,7 +32,9 @@ class Slurm(Dialect):
         "-W": "--wait",
         "-a": "--array",
         "-c": "--cpus-per-task",
+        "-e": "--error",
         "-n": "--ntasks",
+        "-o": "--output",
         "-p": "--partition",
         "-t": "--time",
         "--requeue": "--no-requeue",
@@ -40,6 +43,7 @@ class Slurm(Dialect):
         **dict.fromkeys(["--mem-per-cpu", "--mem-per-gpu"], "--mem"),
         **dict.fromkeys(["-G", "--gpus", "--gpus-per-node", "--gpus-per-task"], "--gres gpu"),
     }
+    attributes = {"--job-name": "jobName", "--output": "outputPath", "--error": "errorPath"}
     lists = {"--gres": ","}
 
     def generate(self, job: JobOptions, given: Options) -> Iterator[str]:
@@ -86,6 +90,17 @@ class Slurm(Dialect):
             joined = re.fullmatch(r"(--[\w-]+)=(.*)|(-[A-Za-z])(.+)", word, re.DOTALL)
             words += [part for part in joined.groups() if part is not None] if joined else [word]
         return words
+
+    def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
+        return super().items(flag, re.sub(r"\bgres[:/]", "", text))
+
+    def join(self, flag: str, items: list[str]) -> str:
+        """slurm-drmaa hands --gres to the controller as it is, without the prefix that sbatch adds."""
+        release = re.search(r"\d\d\.\d\d", self.site.system)
+        if self.site.backend != "drmaa" or not release or release[0] < "21.08":
+            return super().join(flag, items)
+        prefix = "gres:" if release[0] < "23.11" else "gres/"
+        return super().join(flag, [prefix + item for item in items])
 
     def spell(self, flag: str, values: tuple[str, ...]) -> str:
         if flag.startswith("--") and values:

@@ -16,16 +16,14 @@ _AUTO = ("drmaa", "slurm", "htcondor")
 
 async def open_session(link: Link, orders: Orders) -> Site:
     """Settle ``orders.backend``, which ``link`` must give to its keepers."""
-    site: Site
     if orders.backend != "auto":
-        site = await link.call("site")
-        return site
+        return await _site(link)
 
     errors: dict[str, BatchSystemError] = {}
     for backend in _AUTO:
         orders.backend = backend
         try:
-            site = await link.call("site")
+            site = await _site(link)
         except BatchSystemError as error:
             errors[backend] = error
             await link.discard()
@@ -43,3 +41,8 @@ async def open_session(link: Link, orders: Orders) -> Site:
         f"No batch system can be used from here.{tried}\n"
         'To run the workers on this machine instead, pass backend="local".'
     )
+
+
+async def _site(link: Link) -> Site:
+    site: Site = await link.call("site")
+    return site

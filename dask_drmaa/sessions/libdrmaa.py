@@ -151,6 +151,7 @@ class DrmaaSession:
         return None if status == "undetermined" else Report(_STATES.get(status, State.HELD))
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+        self._missed.update(job_ids)  # if they are gone, we know why
         parts = [job_id for job_id in job_ids if split_id(job_id)[0] not in whole]
         if self._commands and len(parts) > _ONE_BY_ONE:
             # Grid Engine's library accepts a range of tasks but ends only the first.

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -88,6 +89,8 @@ class Link:
         self.orders = orders
         #: Seconds that a call may take. A change applies to the running call too.
         self.patience = patience
+        #: Each timeout doubles a method's time, so that a call that is merely slow gets through.
+        self._timeouts: Counter[str] = Counter()
         self.process: Process | None = None
         # A later keeper must reach the same batch system, whatever os.environ has become.
         self._environ = keeper_environment(os.environ)
@@ -104,18 +107,19 @@ class Link:
             self.process.socket.setblocking(False)
             message = wire.encode(self.orders()) + message
 
-        process, began = self.process, time.monotonic()
+        process, began, stretch = self.process, time.monotonic(), 2 ** self._timeouts[method]
         exchange = asyncio.ensure_future(_exchange(process.socket, message))
         try:
-            while not exchange.done() and time.monotonic() < began + self.patience:
+            while not exchange.done() and time.monotonic() < began + stretch * self.patience:
                 await asyncio.wait([exchange], timeout=0.25)
         finally:
             timed_out = exchange.cancel()
             await asyncio.wait([exchange])
             if timed_out or exchange.exception():  # we are out of step with it
                 words = await self.discard()
+        self._timeouts[method] = min(self._timeouts[method] + 1, 4) if timed_out else 0
         if timed_out:
-            raise UnreachableError(f"The batch system gave no answer in {self.patience:g} s.")
+            raise UnreachableError(f"No answer came in {stretch * self.patience:g} s.")
         if exchange.exception():
             status = process.popen.returncode
             raise UnreachableError(f"The session's process ended with status {status}. {words}")

@@ -1,0 +1,183 @@
+"""The dask-drmaa command, run as people run it."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from distributed import Client
+
+import dask_drmaa
+from dask_drmaa.cli.arguments import parse
+
+COMMAND = str(Path(sys.executable).with_name("dask-drmaa"))
+
+
+def run(*arguments):
+    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=200)
+
+
+def read_until(process, pattern):
+    for line in process.stdout:
+        if match := re.search(pattern, line):
+            return match
+    raise AssertionError(f"{pattern} never came: {process.stderr.read()}")
+
+
+@pytest.mark.core
+@pytest.mark.on("all")
+def test_the_demo_computes_and_says_where(system):
+    done = run("demo")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "1,270,607 primes" in done.stdout
+    where = {"gridengine": "SGE", "htcondor": "HTCondor", "local": "local"}.get(
+        system.name, "Slurm"
+    )
+    assert f"two workers on {where}".lower() in done.stdout.lower()
+    assert len(re.findall(r"default +running", done.stdout)) == 2
+    assert not system.queue()
+
+
+def test_the_demo_falls_back_to_local_processes(monkeypatch, commands):
+    monkeypatch.setenv("DRMAA_LIBRARY_PATH", "/none")
+    for name in ("scontrol", "condor_q"):
+        commands(name, "exit 1")
+    done = run("demo")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert re.search(r"(?s)No batch system.*on local processes.*1,270,607", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("size", "number"), [(["2"], signal.SIGINT), (["--minimum=2", "--maximum=3"], signal.SIGTERM)]
+)
+def test_a_cluster_runs_until_it_is_interrupted(system, size, number):
+    server = system.spawn(COMMAND, *size, "--cores", "2", "--env", "A=b=c")
+    line = read_until(server, r"import dask_drmaa;.*")[0]
+    read_until(server, r"\d\.\d.* running on ")
+    program = f"{line}; client.wait_for_workers(2); print(*client.nthreads().values(), end=' ')"
+    program += "; import os; print(client.submit(os.getenv, 'A').result())"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "2 2 b=c\n"
+    assert Path("dask-drmaa.json").stat().st_mode & 0o777 == 0o600
+
+    lost = min(system.queue())
+    system.cell.cancel(lost)
+    read_until(server, f"{lost}  ended.*killed from outside")
+    server.send_signal(number)
+    assert server.wait(60) == 0
+    assert "Traceback" not in server.stderr.read()
+    assert not system.queue()
+    assert not Path("dask-drmaa.json").exists()
+
+
+def test_without_tls_an_address_is_enough(system):
+    server = system.spawn(COMMAND, "1", "--no-tls")
+    read_until(server, "Scheduler at tcp://127.0.0.1:8786")
+    with Client("127.0.0.1:8786") as client:
+        assert client.submit(abs, -1).result(90) == 1
+    server.terminate()
+    assert server.wait(60) == 0
+
+
+def test_a_cluster_whose_jobs_are_refused_exits_with_the_reason(system):
+    done = run("2", "--queue", "nowhere")
+    assert done.returncode == 1
+    assert done.stderr.count('unknown queue "nowhere"') == 1
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.on("all")
+def test_the_doctor_passes_a_healthy_site(system):
+    done = run("doctor")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert len(re.findall(r"(?m)^ok ", done.stdout)) == 8
+    assert len(list(Path().glob("dask-logs/*/*.err"))) == 1
+    assert not system.queue()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "env", "step", "fix"),
+    [
+        ([], {"DRMAA_LIBRARY_PATH": "/none"}, "library", "Correct the path"),
+        ([], {"SGE_CELL": "other"}, "session", "submit host"),
+        (["--queue=nowhere"], {}, "submission", "unknown queue"),
+        (["--job-extra-directives=-h", "--timeout=2s"], {}, "job start", "still held"),
+        (["--job-extra-directives=-e /dev/null"], {}, "shared folder", "--log-directory"),
+        (["--python=/no/python"], {}, "connection back", "/no/python: No such file"),
+        (["--contact-address=127.0.0.1:1", "--death-timeout=1"], {}, "connection back", "firewall"),
+        (
+            ["--worker-extra-args=--preload=import dask_drmaa; dask_drmaa.__version__ = '0'"],
+            {},
+            "matching versions",
+            "--python",
+        ),
+    ],
+)
+def test_the_doctor_stops_at_the_first_fault(system, monkeypatch, arguments, env, step, fix):
+    with monkeypatch.context() as patch:
+        for name, value in env.items():
+            patch.setenv(name, value)
+        done = run("doctor", *arguments)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert fix in done.stdout.partition(f"FAILED  {step}\n")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "give either a number of workers"),
+        (["2", "--maximum=3"], "give either"),
+        (["docter"], "not a number of workers, demo or doctor"),
+        (["2", "--core", "4"], "Did you mean '--cores'"),
+        (["2", "--memory", "8"], '"8GiB"'),
+        (["2", "--env", "A"], "NAME=VALUE"),
+        (["--maximum", "many", "--backend", "local"], "maximum='many'"),
+        (["2", "--backend", "local", "--port", "http"], "give a number"),
+        (["demo", "--backend", "local", "--timeout", "soon"], "timeout='soon'"),
+    ],
+)
+def test_a_mistake_gives_one_line(arguments, message):
+    done = run(*arguments)
+    assert done.returncode in (1, 2)
+    [line] = done.stderr.splitlines()
+    assert message in line
+
+
+def test_help_and_version():
+    assert run("--version").stdout == f"dask-drmaa {dask_drmaa.__version__}\n"
+    assert all(word in run("--help").stdout for word in ("doctor", "--walltime", "--no-tls"))
+
+
+def test_repeated_flags_collect():
+    flags = ["--job-extra-directives=-V", "--job-extra-directives", "-l ssd=1", "--resources=GPU=1"]
+    _, own, keywords = parse(["0", *flags])
+    assert own == {"workers": 0}
+    assert keywords["job_extra_directives"] == ["-V", "-l ssd=1"]
+    assert keywords["resources"] == {"GPU": "1"}
+
+
+def test_a_connection_file_of_format_1_opens(system):
+    cluster, _ = system.running(1)
+    keys = {"ca_file": "tls_ca_file", "cert": "tls_client_cert", "key": "tls_client_key"}
+    tls = {name: getattr(cluster.security, field) for name, field in keys.items()}
+    saved = {"format": 1, "address": cluster.scheduler_address, "tls": tls}
+    Path("saved.json").write_text(json.dumps(saved))
+    with dask_drmaa.connect("saved.json") as client:
+        assert client.submit(abs, -1).result() == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is not a"),
+        ("[]", "is not a"),
+        ('{"format": 1}', "is not a"),
+        ('{"format": 2}', "newer"),
+    ],
+)
+def test_another_file_is_refused(text, message):
+    Path("other.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        dask_drmaa.connect("other.json")
