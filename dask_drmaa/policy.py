@@ -119,8 +119,10 @@ class Policy:
 
     def _for_unseen(self, at: Situation) -> float:
         unseen = [(work, slots) for work, slots in at.work if not work.seen]
-        on_trust = _FIRST_STEP if at.maximum == math.inf else _ON_TRUST
-        return min(math.ceil(_width(unseen)), max(on_trust, _effort(unseen) / self._horizon))
+        allowed = _FIRST_STEP if at.maximum == math.inf else _ON_TRUST
+        while allowed < _effort(unseen) / self._horizon:
+            allowed *= 2  # in few steps, since each is a submission
+        return min(math.ceil(_width(unseen)), allowed)
 
     def _for_seen(self, at: Situation) -> float:
         """A new job helps only with what is left when it has come through the queue."""

@@ -107,21 +107,18 @@ def test_the_doctor_passes_a_healthy_site(system):
         (["--job-extra-directives=-e /dev/null"], {}, "shared folder", "--log-directory"),
         (["--python=/no/python"], {}, "connection back", "/no/python: No such file"),
         (["--contact-address=127.0.0.1:1", "--death-timeout=1"], {}, "connection back", "firewall"),
-        (
-            ["--worker-extra-args=--preload=import dask_drmaa; dask_drmaa.__version__ = '0'"],
-            {},
-            "matching versions",
-            "--python",
-        ),
+        (["--env=PYTHONPATH=old"], {}, "matching versions", "toolz: .* here, 0.1 on the node"),
     ],
 )
 def test_the_doctor_stops_at_the_first_fault(system, monkeypatch, arguments, env, step, fix):
+    Path("old/toolz-0.1.dist-info").mkdir(parents=True)
+    Path("old/toolz-0.1.dist-info/METADATA").write_text("Name: toolz\nVersion: 0.1\n")
     with monkeypatch.context() as patch:
         for name, value in env.items():
             patch.setenv(name, value)
         done = run("doctor", *arguments)
     assert (done.returncode, done.stderr) == (1, "")
-    assert fix in done.stdout.partition(f"FAILED  {step}\n")[2]
+    assert re.search(fix, done.stdout.partition(f"FAILED  {step}\n")[2])
 
 
 @pytest.mark.parametrize(

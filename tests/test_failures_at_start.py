@@ -52,8 +52,8 @@ def test_a_bad_log_path_is_named(system):
     cluster = system.cluster(template={"errorPath": ":/proc/no/worker.err"}, n_workers=1)
     with pytest.raises(WorkerStartError, match=r"wrote nothing to /proc/no/worker\.err") as raised:
         cluster.wait_for_workers(1, timeout=120)
-    if system.name == "htcondor":
-        assert "standard error" in str(raised.value)  # the reason for the hold
+    own_words = {"gridengine": "can't open output file", "htcondor": "standard error"}
+    assert own_words.get(system.name, "JobLaunchFailure") in str(raised.value)
 
 
 @pytest.mark.on("gridengine", "slurm-drmaa")

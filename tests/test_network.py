@@ -64,13 +64,13 @@ def test_workers_exit_by_themselves_when_the_login_node_dies(system, node):
     driver = system.driver(
         f"""
         import dask
-        dask.config.set({{f"distributed.comm.timeouts.{{n}}": "3s" for n in ("tcp", "connect")}})
+        dask.config.set({{f"distributed.comm.timeouts.{{n}}": "11s" for n in ("tcp", "connect")}})
         cluster = DRMAACluster(python={node.python}, scheduler_options={{"host": "{node.ours}"}})
         cluster.scale(1); cluster.wait_for_workers(1)
         print("ready"); time.sleep(600)
         """
     )
-    assert driver.stdout.readline() == "ready\n"
+    assert driver.stdout.readline() == "ready\n", driver.stderr.read()
     keeper = keeper_of(driver)
     driver.suspend()
     ip(f"link set {node.link} down")  # so that not even a reset gets through

@@ -95,7 +95,7 @@ class Slurm(Dialect):
         return super().items(flag, re.sub(r"\bgres[:/]", "", text))
 
     def join(self, flag: str, items: list[str]) -> str:
-        """slurm-drmaa hands --gres to the controller as it is, without the prefix that sbatch adds."""
+        """slurm-drmaa passes --gres on as it is, without the prefix that sbatch adds."""
         release = re.search(r"\d\d\.\d\d", self.site.system)
         if self.site.backend != "drmaa" or not release or release[0] < "21.08":
             return super().join(flag, items)

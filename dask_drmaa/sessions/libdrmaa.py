@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import shutil
 import signal
 from collections.abc import Collection, Iterator, Sequence
@@ -48,6 +49,8 @@ class DrmaaSession:
         self._commands: gridengine.Commands | slurm.Commands | None = None
         if self.site.dialect == "gridengine" and shutil.which("qstat"):
             self._commands = gridengine.Commands()
+            # A job that cannot start then waits in the queue, where qstat can tell why.
+            os.environ["SGE_DRMAA_ALLOW_JOB_ERROR_STATE"] = "1"
             self.site = replace(self.site, **self._commands.survey())
         elif self.site.dialect == "slurm" and shutil.which("squeue"):
             self._commands = slurm.Commands()
