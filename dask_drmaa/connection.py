@@ -9,7 +9,7 @@ from typing import Any
 
 from distributed import Client, Security
 
-from . import credentials
+from . import credentials, openssl
 from .folders import write_owner_only
 
 _FORMAT = 1
@@ -45,5 +45,6 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
         raise ValueError(f"{path} is not a dask_drmaa connection file.") from None
     if version != _FORMAT:
         raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
+    openssl.isolate_errors()
     security = credentials.for_every_role(tls.get("ca_file"), tls.get("cert"), tls.get("key"))
     return Client(address, security=security, **keywords)

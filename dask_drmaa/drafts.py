@@ -15,7 +15,7 @@ from typing import Any
 import dask.config
 from distributed import Security
 
-from . import config, script, template
+from . import config, script, template, worker_args
 from .dialects import Dialect
 from .folders import Folders
 from .jobs import ID, Batch
@@ -114,8 +114,7 @@ class Drafter:
             return script.our_workers(job, self.address, memory, name, extra)
 
         # The preload tells the scheduler which job a worker is in, whatever its name.
-        preloads = dask.config.get("distributed.worker.preload", [], settings)
-        mine = {"distributed": {"worker": {"preload": [*preloads, "dask_drmaa.worker"]}}}
+        mine = {"distributed": {"worker": worker_args.with_our_preload()}}
         name = _add(files, "settings.json", json.dumps(dask.config.merge(settings, mine)).encode())
         files["dask"] = script.stand_in(job.python, "dask")
         files["dask-worker"] = script.stand_in(job.python, "distributed.cli.dask_worker")

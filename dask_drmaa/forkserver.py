@@ -40,12 +40,10 @@ def _fork(_python: object, arguments: Sequence[str], keep: Sequence[int]) -> int
     if pid := os.fork():
         return pid
     try:
-        # The server ends when its pipe's write end is closed everywhere, so it must not hold it.
-        pipes = {os.fstat(descriptor).st_ino for descriptor in keep}
-        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - set(keep):
-            with contextlib.suppress(OSError):
-                if os.fstat(descriptor).st_ino in pipes:
-                    os.close(descriptor)
+        # A pipe left open here would keep the server, or the job, from ever ending.
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
+            with contextlib.suppress(OSError):  # one of them was the listing's own
+                os.close(descriptor)
         position = arguments.index("-c")
         sys.argv = ["-c", *arguments[position + 2 :]]
         exec(arguments[position + 1], {})

@@ -11,7 +11,7 @@ from typing import Any
 
 from distributed import Scheduler
 
-from . import connection, credentials, network
+from . import connection, credentials, network, openssl
 from .dialects import DIALECTS
 from .drafts import Drafter
 from .errands import Errands
@@ -57,6 +57,7 @@ class Runtime:
         self, kind: Kind, template: Callable[[], dict[str, Any]], adapts: Callable[[Pool], bool]
     ) -> None:
         self._undo.push_async_callback(self._dismiss_keeper)
+        openssl.isolate_errors()
         self.folders.create()
         self.site = await open_session(self.link, self._orders)
         if self.site.warning:

@@ -68,8 +68,8 @@ def our_workers(
     every_gpu = ",".join(map(str, range(job.gpus))) if job.processes > 1 else ""
     gpus = f'"${{CUDA_VISIBLE_DEVICES:-{every_gpu}}}"' if job.gpus else "''"
     return [
-        f'{shlex.join(job.python)} -m dask_drmaa.worker "$DRMAA_JOB_START" {gpus} \\',
-        f'    {quote(address)} --name="$DRMAA_JOB_ID" --local-directory="$drmaa_scratch" \\',
+        f'{shlex.join(job.python)} -m dask_drmaa.worker "$DRMAA_JOB_ID" "$DRMAA_JOB_START" \\',
+        f'    {gpus} {quote(address)} --local-directory="$drmaa_scratch" \\',
         f'    {shlex.join(arguments)} < "$drmaa_private/{settings}"',
     ]
 

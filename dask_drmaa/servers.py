@@ -9,7 +9,7 @@ from typing import Any
 from distributed import Nanny
 from distributed.utils import import_term
 
-from . import worker, worker_args
+from . import worker_args
 from .errors import connection_advice
 
 
@@ -25,14 +25,14 @@ def share_of(gpus: list[str], index: int, processes: int) -> list[str]:
     return gpus[index::processes] or [gpus[index % len(gpus)]]
 
 
-def _servers(started: float, gpus: list[str], keywords: dict[str, Any]) -> list[Any]:
-    for unused in ("pid_file", "tls_ca_file", "tls_cert", "tls_key", "dashboard_prefix"):
+def _servers(job_id: str, gpus: list[str], keywords: dict[str, Any]) -> list[Any]:
+    for unused in ("name", "pid_file", "tls_ca_file", "tls_cert", "tls_key", "dashboard_prefix"):
         keywords.pop(unused, None)
-    address, job_id = keywords.pop("scheduler"), keywords.pop("name")
+    address = keywords.pop("scheduler")
     processes = int(keywords.pop("n_workers"))
     worker_class = import_term(keywords.pop("worker_class"))
     keywords["resources"] = worker_args.read_resources(keywords["resources"] or "")
-    keywords["startup_information"] = worker.introduction(job_id, started)
+    keywords.update(worker_args.with_our_preload(keywords["preload"], keywords["preload_argv"]))
     keywords["port"] = keywords.pop("nanny_port")
 
     if not keywords.pop("nanny"):
@@ -47,11 +47,11 @@ def _servers(started: float, gpus: list[str], keywords: dict[str, Any]) -> list[
     return nannies
 
 
-async def serve(started: float, gpus: list[str], arguments: list[str]) -> int:
+async def serve(job_id: str, gpus: list[str], arguments: list[str]) -> int:
     """The job's exit status."""
     keywords = worker_args.parse(arguments)
     address = keywords["scheduler"]
-    servers = _servers(started, gpus, keywords)
+    servers = _servers(job_id, gpus, keywords)
     for server in servers:
         print(f"Starting worker {server.name}", file=sys.stderr)
     try:

@@ -1,7 +1,8 @@
-"""What runs in a job: ``python -m dask_drmaa.worker STARTED GPUS <dask worker's arguments>``.
+"""What runs in a job: ``python -m dask_drmaa.worker JOB_ID STARTED GPUS ARGUMENTS``.
 
-Standard input holds the Dask configuration, credentials included. Unlike ``dask worker``, this
-keeps a name such as ``123_4`` as text, imports Dask once, and gives each process its own GPUs.
+The arguments are those of ``dask worker``, and standard input holds the Dask configuration,
+credentials included. Unlike that command, this keeps a name such as ``123_4`` as text, imports
+Dask once, and gives each process its own GPUs.
 """
 
 from __future__ import annotations
@@ -11,37 +12,24 @@ import os
 import socket
 import sys
 import time
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from . import __version__
+from . import __version__, openssl
 
 if TYPE_CHECKING:
     from distributed import Worker
 
 
 def dask_setup(worker: Worker) -> None:
-    """As a preload, for workers that a script of the user's starts."""
+    """A preload, with which each worker tells the scheduler which job it is in."""
+    openssl.isolate_errors()
     job_id, started = os.environ["DRMAA_JOB_ID"], float(os.environ["DRMAA_JOB_START"])
-    worker.startup_information.update(introduction(job_id, started))
-
-
-def introduction(job_id: str, started: float) -> dict[str, Any]:
-    """What a worker tells the scheduler. An age, unlike a time, is right on any host's clock."""
-    return {
-        "job_id": partial(_constant, job_id),
-        "job_host": partial(_constant, socket.gethostname()),
-        "dask_drmaa": partial(_constant, __version__),
-        "job_age": partial(_age, started),
-    }
-
-
-def _constant(value: str, _worker: object) -> str:
-    return value
-
-
-def _age(started: float, _worker: object) -> float:
-    return time.time() - started
+    worker.startup_information.update(
+        job_id=lambda _: job_id,
+        job_host=lambda _: socket.gethostname(),
+        job_age=lambda _: time.time() - started,  # unlike a time, right on any host's clock
+        dask_drmaa=lambda _: __version__,
+    )
 
 
 def unstarted(dask_worker: Worker) -> list[Any]:
@@ -77,7 +65,9 @@ def _configure(settings: dict[str, Any]) -> None:
 
 
 def main() -> int:
-    started, gpus, *arguments = sys.argv[1:]
+    job_id, started, gpus, *arguments = sys.argv[1:]
+    os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started)  # a wrapper may drop them
+    openssl.isolate_errors()
     _configure(json.load(sys.stdin))
 
     from distributed.compatibility import asyncio_run
@@ -85,13 +75,10 @@ def main() -> int:
 
     from .servers import serve
 
-    job = serve(float(started), gpus.split(",") if gpus else [], arguments)
+    job = serve(job_id, gpus.split(",") if gpus else [], arguments)
     status: int = asyncio_run(job, loop_factory=get_loop_factory())
     return status
 
 
 if __name__ == "__main__":
-    # Under its own name, so that worker processes can find what is pickled for them.
-    from dask_drmaa import worker
-
-    sys.exit(worker.main())
+    sys.exit(main())

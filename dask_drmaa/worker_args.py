@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import click
+import dask.config
 from distributed.cli.dask_worker import main as dask_worker
 
 from . import checks
@@ -24,6 +25,17 @@ _RESERVED = {
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     """Keywords for ``Nanny`` or ``Worker``, much as ``dask worker`` would make them."""
     return dict(dask_worker.make_context("dask worker", list(arguments)).params)
+
+
+def with_our_preload(preloads: Sequence[str] = (), arguments: Sequence[Any] = ()) -> dict[str, Any]:
+    """The given preloads, or else the configured ones, and then ours."""
+    preloads = preloads or dask.config.get("distributed.worker.preload")
+    arguments = arguments or dask.config.get("distributed.worker.preload-argv")
+    one_list_each = bool(arguments) and not isinstance(arguments[0], str)
+    return {
+        "preload": [*checks.lines(preloads), "dask_drmaa.worker"],
+        "preload_argv": [*arguments, *[[]] * one_list_each],
+    }
 
 
 def check(given: Any) -> tuple[str, ...]:
