@@ -36,6 +36,7 @@ class HTCondorSession:
 
     def submit(self, submission: Submission) -> list[str]:
         refuse_others(submission, "jobSubmissionState", "joinFiles")
+        self._events.touch(0o600)
         template = submission.template
         native = template["nativeSpecification"].splitlines()
         theirs = [line for line in native if line.lower().startswith("transfer_input_files ")]

@@ -1,0 +1,70 @@
+"""The manual's examples run, and its reference is complete."""
+
+import re
+import shlex
+from pathlib import Path
+
+import dask.config
+import pytest
+import yaml
+
+import dask_drmaa
+from dask_drmaa import config, options, template
+from dask_drmaa.cli.arguments import parse
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, block in enumerate(
+            re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
+        )
+    ]
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python_examples_run_without_noise(system, block):
+    driver = system.driver(block)
+    _, errors = driver.communicate(timeout=120)
+    assert (driver.returncode, errors) == (0, "")
+
+
+@pytest.mark.parametrize("block", blocks("yaml"))
+def test_configuration_examples_make_a_working_cluster(system, block):
+    with dask.config.set(dask.config.merge({"drmaa": config.combine({})}, yaml.safe_load(block))):
+        cluster, _ = system.running(1)
+    assert "h_rt=36000" in system.cell.describe(*cluster.workers)
+
+
+def test_the_example_script_runs(system):
+    [script] = [each.values[0] for each in blocks("sh") if each.values[0].startswith("#!")]
+    Path("worker.sh").write_text(script)
+    cluster, _ = system.running(1, script="worker.sh")
+    assert cluster.observed == set(cluster.workers)
+
+
+def test_command_line_examples_are_understood():
+    lines = re.findall(r"(?m)^dask-drmaa (.*)", "".join(page.read_text() for page in PAGES))
+    assert {parse(shlex.split(line))[0] for line in lines} == {"serve", "doctor"}
+
+
+def test_every_keyword_and_export_is_in_the_reference():
+    reference = (ROOT / "docs/options.md").read_text()
+    attributes = [name for name in template.CHECKS if not name.endswith("Limit")]
+    names = [*options.CHECKS, *attributes, *dask_drmaa.__all__]
+    assert [name for name in names if f"`{name}" not in reference] == []
+    assert [name for name in options.CHECKS if name not in dask_drmaa.DRMAACluster.__doc__] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
