@@ -1,20 +1,17 @@
-"""The cluster: its life, and its public verbs."""
+"""The cluster's public verbs."""
 
 from __future__ import annotations
 
 import asyncio
-import atexit
 import copy
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from time import monotonic
 from typing import Any, ClassVar
 
 import distributed
-from distributed import Scheduler, SchedulerPlugin, Status
-from distributed.core import rpc
-from distributed.deploy import Cluster
+from distributed import Scheduler, Status
 from distributed.utils import Log, Logs, NoOpAwaitable, sync
 
 from . import backlog, checks, compat, config, display, failures, network, options, units
@@ -24,13 +21,14 @@ from .display import JobTable
 from .fleet import Fleet
 from .jobs import Job, State
 from .kinds import Kind, Needs
+from .lifecycle import Lifecycle
 from .notices import Notices
 from .runtime import Runtime
 from .scaling import MAIN, WorkerPool, called_by_adaptive
 from .waiting import Wait
 
 
-class DRMAACluster(Cluster):
+class DRMAACluster(Lifecycle):
     """A Dask scheduler in this process, with workers in the jobs of a batch system.
 
     >>> with DRMAACluster(cores=4, memory="8GiB", walltime="2h") as cluster:
@@ -70,7 +68,6 @@ class DRMAACluster(Cluster):
         self._options, job = options.parse(config.combine({**self._fixed, **given}))
         self._fleet, self._notices = Fleet(), Notices()
         self._runtime = Runtime(self._options, self._fleet, self._notices)
-        self.security = self._runtime.security
         templates.checked(self._options.template)
         #: DRMAA job template attributes. A change applies to the next submission.
         self.template: dict[str, Any] = {
@@ -86,84 +83,19 @@ class DRMAACluster(Cluster):
         self._main.pools[0].wanted = -(-self._options.n_workers // job.processes)
         self._groups = {MAIN: self._main}
         self._decisions: deque[tuple[float, dict[str, Any]]] = deque(maxlen=100)
-        self._starting: asyncio.Future[None] | None = None
-        self._closing: asyncio.Future[None] | None = None
-        self._asynchronous, self._pid = asynchronous, os.getpid()
-
         name = self._options.name or self._runtime.folders.token
-        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=name)
-        if not asynchronous:
-            self._loop_runner.start()
-            try:
-                sync(self.loop, self._started)
-            except BaseException:
-                self.close()
-                raise
+        super().__init__(name, asynchronous, loop)
 
-    # Life
-
-    def __await__(self) -> Generator[Any, None, DRMAACluster]:
-        return self._started().__await__()
-
-    async def _started(self) -> DRMAACluster:
-        self._starting = self._starting or asyncio.ensure_future(self._start())
-        try:
-            await asyncio.shield(self._starting)
-        except BaseException:
-            if self.status != Status.running:
-                await self._close()
-            raise
-        return self
-
-    async def _start(self) -> None:
-        self._require_open()
-        self.status = Status.starting
-        atexit.register(self._close_at_exit)
-        runtime = self._runtime
-        await runtime.start(
+    async def _start_runtime(self) -> None:
+        await self._runtime.start(
             self._main.kind, lambda: self.template, lambda pool: self._groups[pool.kind.pool].adapts
         )
-        runtime.scheduler.add_plugin(_CloseWithScheduler(self), name="drmaa-close")
-        arguments = self.security.get_connection_args("client")
-        self.scheduler_comm = rpc(runtime.addresses.local, connection_args=arguments)
-        await super()._start()
-
-    async def _close(self) -> None:
-        self._closing = self._closing or asyncio.ensure_future(self._shut_down())
-        await asyncio.shield(self._closing)
 
     async def _shut_down(self) -> None:
-        if self._starting:
-            self._starting.cancel()
-            await asyncio.wait([self._starting])
-        self.status = Status.closing
         for group in self._groups.values():
             if group.adaptive:
                 group.adaptive.stop()
-        try:
-            await self._runtime.stop()
-        finally:
-            await super()._close()
-            atexit.unregister(self._close_at_exit)
-
-    def close(self, timeout: float | None = None) -> Any:
-        """End every job and the scheduler, and delete the credentials. Logs stay."""
-        if self._on_loop():
-            return self.sync(self._close, asynchronous=True, callback_timeout=timeout)
-        if self.status != Status.closed:
-            sync(self.loop, self._close, callback_timeout=timeout)
-        if not self._asynchronous:
-            self._loop_runner.stop()
-        return None
-
-    def _close_at_exit(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        if self._asyncio_loop.is_running():
-            self.close()
-        else:
-            self._runtime.stop_without_loop()
-            self.status = Status.closed
+        await super()._shut_down()
 
     # Scaling
 
@@ -354,10 +286,6 @@ class DRMAACluster(Cluster):
                     logs[job.job_id] = Log(text)
         return logs
 
-    def _update_worker_status(self, op: str, msg: Any) -> None:
-        if op != "remove" or msg in self.scheduler_info["workers"]:  # Dask would raise KeyError
-            super()._update_worker_status(op, msg)
-
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}({self.name!r}, {self.scheduler_address!r}, "
@@ -399,53 +327,8 @@ class DRMAACluster(Cluster):
         if self._runtime.reconciler and not called_by_adaptive():
             self._runtime.drafter.draft(kind, self.template)
 
-    def _change(self, action: Callable[..., object], *arguments: object) -> Any:
-        """Change what is wanted, on the event loop, which owns the pools."""
-        self._require_open()
-
-        def change() -> None:
-            action(*arguments)
-            self._wake()
-
-        async def change_on_loop() -> None:
-            change()
-
-        if self._on_loop():
-            change()
-            return NoOpAwaitable()
-        return sync(self.loop, change_on_loop)
-
-    def _wake(self) -> None:
-        if self._runtime.reconciler:
-            self._runtime.reconciler.wake()
-
     def _load(self, job: Job) -> tuple[int, int]:
         return backlog.load(self.scheduler, job)
-
-    def _require_open(self) -> None:
-        if self.status in (Status.closing, Status.closed):
-            raise RuntimeError("The cluster is closed. Make a new one.")
-
-    @property
-    def _asyncio_loop(self) -> Any:
-        return getattr(self.loop, "asyncio_loop", None)
-
-    def _on_loop(self) -> bool:
-        try:
-            return asyncio.get_running_loop() is self._asyncio_loop
-        except RuntimeError:
-            return False
-
-
-class _CloseWithScheduler(SchedulerPlugin):
-    """A scheduler also closes on ``idle_timeout``, or at a remote client's ``shutdown()``."""
-
-    def __init__(self, cluster: DRMAACluster) -> None:
-        self._cluster = cluster
-
-    async def before_close(self) -> None:
-        cluster = self._cluster
-        cluster._closing = cluster._closing or asyncio.ensure_future(cluster._shut_down())
 
 
 def _listed(workers: Any) -> list[str]:
