@@ -278,7 +278,7 @@ class DRMAACluster(Lifecycle):
         self, cluster: bool = True, scheduler: bool = True, workers: Any = True
     ) -> Logs:
         self._cluster_manager_logs = list(self._notices.history)
-        logs: Logs = await super()._get_logs(cluster, scheduler, workers)
+        logs: Logs = await super()._get_logs(cluster, scheduler, workers)  # type: ignore[no-untyped-call]
         if workers is True:
             silent = [job for job in self.jobs.values() if not job.addresses and not job.waits]
             for job in silent:

@@ -29,7 +29,7 @@ class Lifecycle(Cluster):
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
         self._asynchronous, self._pid = asynchronous, os.getpid()
-        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=name)
+        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=name)  # type: ignore[no-untyped-call]
         if not asynchronous:
             self._loop_runner.start()
             try:
@@ -63,7 +63,7 @@ class Lifecycle(Cluster):
         runtime.scheduler.add_plugin(_CloseWithScheduler(self), name="drmaa-close")
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(runtime.addresses.local, connection_args=arguments)
-        await super()._start()
+        await super()._start()  # type: ignore[no-untyped-call]
 
     async def _close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._shut_down())
@@ -77,7 +77,7 @@ class Lifecycle(Cluster):
         try:
             await self._runtime.stop()
         finally:
-            await super()._close()
+            await super()._close()  # type: ignore[no-untyped-call]
             atexit.unregister(self._close_at_exit)
 
     def close(self, timeout: float | None = None) -> Any:
@@ -101,7 +101,7 @@ class Lifecycle(Cluster):
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         if op != "remove" or msg in self.scheduler_info["workers"]:  # Dask would raise KeyError
-            super()._update_worker_status(op, msg)
+            super()._update_worker_status(op, msg)  # type: ignore[no-untyped-call]
 
     def _change(self, action: Callable[..., object], *arguments: object) -> Any:
         """Change what is wanted, on the event loop, which owns the pools."""
