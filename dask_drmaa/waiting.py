@@ -7,7 +7,7 @@ import sys
 from time import monotonic
 from typing import Any
 
-from distributed.exceptions import WorkerStartTimeoutError
+import distributed.exceptions
 
 from . import display
 from .fleet import Fleet
@@ -38,7 +38,7 @@ class Wait:
             raise RuntimeError("The cluster was closed during the wait for workers.")
         await self._check_pools(waited)
         if self._timeout and waited > self._timeout:
-            raise WorkerStartTimeoutError(have, self._n, self._timeout)
+            raise _timed_out(have, self._n, self._timeout)
         await asyncio.sleep(min(0.25, 0.01 + waited / 100))
         return False
 
@@ -72,6 +72,13 @@ class Wait:
     def _write(self, line: str) -> None:
         print(f"\r{line:{len(self._line)}}", end="", file=sys.stderr, flush=True)
         self._line = line
+
+
+def _timed_out(have: int, n: int, seconds: float) -> Exception:
+    """What Dask's own clusters raise, which older releases had no class for."""
+    if hasattr(distributed.exceptions, "WorkerStartTimeoutError"):
+        return distributed.exceptions.WorkerStartTimeoutError(have, n, seconds)
+    return asyncio.TimeoutError(f"Only {have}/{n} workers arrived after {seconds}")
 
 
 def _someone_watches() -> bool:

@@ -1,5 +1,6 @@
 """Jobs that are refused, wait in the queue, or end before they connect."""
 
+import asyncio
 import re
 import threading
 from pathlib import Path
@@ -7,7 +8,6 @@ from pathlib import Path
 import dask
 import pytest
 from cells import wait_until
-from distributed.exceptions import WorkerStartTimeoutError
 from helpers import names, states, stays
 
 from dask_drmaa import SubmissionError, WorkerStartError
@@ -124,7 +124,7 @@ def test_a_long_wait_is_no_error_and_shows_its_reason(system, warned):
     with system.cell.full():
         cluster.scale(1)
         wait_until(lambda: re.search("not available|PartitionDown", repr(cluster.jobs)))
-        with pytest.raises(WorkerStartTimeoutError):
+        with pytest.raises(asyncio.TimeoutError, match="Only 0/"):
             cluster.wait_for_workers(1, timeout=0.2)
         assert states(cluster) == ["queued"]
     cluster.wait_for_workers(1, timeout=90)

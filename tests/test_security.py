@@ -68,7 +68,7 @@ def test_by_default_only_tls_ports_are_open_beyond_loopback(system):
     }
     dashboard = cluster.scheduler.http_server.port
     assert listening[dashboard] == listening[worker.services["dashboard"]] == "127.0.0.1"
-    assert listening[cluster.scheduler.port] == "0.0.0.0"
+    assert listening[cluster.scheduler.port] in ("0.0.0.0", "::")  # it may be on both
     assert cluster.dashboard_link == f"http://127.0.0.1:{dashboard}/status"
 
 
