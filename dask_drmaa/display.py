@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import shutil
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from html import escape
 from time import monotonic
 from typing import Any
@@ -83,10 +83,15 @@ def _short(seconds: float) -> str:
     return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
 
 
-def _html_row(tag: str, cells: Iterable[str]) -> str:
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    style = "text-align: left; vertical-align: top; line-height: 1.4; padding: 2px 16px 2px 0"
+    styles = [f"{style}; white-space: nowrap"] * (len(cells) - 1) + [style]  # the note may wrap
     # Two dollar signs in a notebook's HTML would start a formula.
-    opening = f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align: left">'
-    return f"<tr>{''.join(f'{opening}{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+    columns = (
+        f'<{tag} class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(cell)}</{tag}>'
+        for cell, style in zip(cells, styles, strict=True)
+    )
+    return f"<tr>{''.join(columns)}</tr>"
 
 
 def counts(jobs: Collection[Job]) -> str:
@@ -111,7 +116,8 @@ def progress(have: int, n: int, jobs: Collection[Job], seconds: float) -> str:
 def cluster_html(title: str, facts: Mapping[str, str], dashboard: str, jobs: JobTable) -> str:
     lines = [f"<b>{escape(name)}:</b> {escape(text)}" for name, text in facts.items()]
     if dashboard:
-        link = escape(dashboard)
-        lines.append(f'<b>Dashboard:</b> <a href="{link}" target="_blank">{link}</a>')
+        link, style = escape(dashboard), "text-decoration: underline"
+        anchor = f'<a href="{link}" style="{style}" target="_blank">{link}</a>'
+        lines.append(f"<b>Dashboard:</b> {anchor}")
     body = f'<p style="line-height: 1.6">{"<br>".join(lines)}</p>'
     return f"<div><h3>{escape(title)}</h3>{body}{jobs._repr_html_()}</div>"
