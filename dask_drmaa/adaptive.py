@@ -38,7 +38,7 @@ class Adaptive(distributed.Adaptive):
         **keywords: Any,
     ) -> None:
         self.state = "inactive"  # Dask's __del__ reads it, even after an error here
-        cluster, keywords = compat.adaptive_arguments(cluster, legacy, keywords)
+        cluster, keywords = compat.adaptive_arguments(cluster, legacy, keywords, by_hand=not pool)
         values = {k: v for k, v in checks.apply(_CHECKS, keywords).items() if v is not None}
         if values.get("minimum", 0) > values.get("maximum", math.inf):
             raise ValueError(f"Bad minimum={values['minimum']}: it is above the maximum.")
@@ -91,31 +91,44 @@ class Adaptive(distributed.Adaptive):
     def _situation(
         self, pool: Pool, work: Sequence[tuple[Work, int]], others: list[Pool]
     ) -> Situation:
-        scheduler, processes = self.cluster.scheduler, pool.kind.options.processes
-        taken = sum(other.wanted * other.kind.options.processes for other in others)
-        minimum = math.ceil(max(0, self.minimum - taken) / processes)
-        maximum = math.inf
-        if self.maximum != math.inf:
-            # One job may have more workers than a maximum allows, and is better than none.
-            maximum = max((self.maximum - taken) // processes, int(self.maximum > taken), minimum)
+        scheduler = self.cluster.scheduler
+        minimum, maximum = self._bounds(pool, others, has_work=bool(work))
         staying = [job for job in pool.jobs.values() if job.reason is None]
         pinned = backlog.needed_by_extensions(scheduler)
         return Situation(
             work=work,
             blocked=backlog.blocked(scheduler) / pool.kind.slots(()),
             wanted=pool.wanted,
-            connected=[_view(scheduler, job, pinned) for job in staying if job.addresses],
+            connected=[_view(scheduler, j, pinned, bool(work)) for j in staying if j.addresses],
             starting=sum(job.state is State.STARTING for job in staying),
             queue_wait=pool.queue_wait(time.monotonic()),
-            minimum=minimum if pool is self._group.pools[0] else 0,
+            minimum=minimum,
             maximum=maximum,
             room_elsewhere=self._room_beside(pool),
         )
 
+    def _bounds(self, pool: Pool, others: list[Pool], has_work: bool) -> tuple[int, float]:
+        """In jobs, of one kind. All kinds of a named pool share its minimum and maximum."""
+        processes, is_first = pool.kind.options.processes, pool is self._group.pools[0]
+        taken = sum(other.wanted * other.kind.options.processes for other in others)
+        minimum = math.ceil(max(0, self.minimum - taken) / processes) if is_first else 0
+        if self.maximum == math.inf:
+            return minimum, math.inf
+
+        def room(workers: int) -> int:
+            # One job may have more workers than a maximum allows, and is better than none.
+            return max(int(self.maximum - workers) // processes, int(self.maximum > workers))
+
+        # Tasks that only an added kind can run get a job even at the maximum. Another job makes
+        # way when that is up, and so can take its data.
+        present = sum(len(job.addresses) for other in others for job in other.counted())
+        needed = int(has_work and not is_first and self.maximum > 0)
+        return minimum, max(room(taken), min(pool.wanted, room(present)), needed, minimum)
+
     def _room_beside(self, pool: Pool) -> float:
         """A precious job should not live on only to hold data, nor be handed any."""
         views = [
-            _view(self.cluster.scheduler, job, set())
+            _view(self.cluster.scheduler, job, set(), has_work=True)
             for other in self.cluster._fleet.pools
             if other is not pool and pool.kind.special and not other.kind.special
             for job in other.jobs.values()
@@ -144,15 +157,15 @@ def _preference(pool: Pool) -> tuple[float, ...]:
     return bool(pool.retries.paused_by), options.gpus, sum(options.worker_resources.values())
 
 
-def _view(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
+def _view(scheduler: Scheduler, job: Job, pinned: set[str], has_work: bool) -> Connected:
     workers = [scheduler.workers[address] for address in job.addresses]
+    # Dask's count of bytes can be far too low, so a worker that pauses at work is full. One that
+    # pauses with no data shows that more like it would pause too.
+    full = [each for each in workers if has_work and each.nbytes and each.status == Status.paused]
     return Connected(
         job.job_id,
         busy=any(each.processing or each.address in pinned for each in workers),
-        # A paused worker is full, whatever it is full of.
-        data=sum(
-            each.memory_limit if each.status == Status.paused else each.nbytes for each in workers
-        ),
+        data=sum(each.memory_limit if each in full else each.nbytes for each in workers),
         memory=sum(each.memory_limit or math.inf for each in workers),
     )
 

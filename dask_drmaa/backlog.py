@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from itertools import islice
 
-from distributed import Scheduler
+from distributed import Scheduler, Status
 from distributed.scheduler import TaskPrefix, TaskState
 
 from .jobs import Job
@@ -83,6 +83,13 @@ def needed_by_extensions(scheduler: Scheduler) -> set[str]:
 
 def nannies_are_registering(scheduler: Scheduler) -> bool:
     return bool(scheduler._starting_nannies)
+
+
+def all_paused(scheduler: Scheduler) -> bool:
+    """Whether tasks wait, and lack of memory has stopped every worker that could take them."""
+    paused = [each for each in scheduler.workers.values() if each.status == Status.paused]
+    waiting = scheduler.queued or scheduler.unrunnable or any(each.processing for each in paused)
+    return bool(paused and waiting and not scheduler.running)
 
 
 async def stranded(scheduler: Scheduler) -> set[Needs]:

@@ -38,10 +38,10 @@ class DRMAACluster(Lifecycle):
     Every keyword is optional, and has a default under ``drmaa:`` in Dask's configuration.
 
     Size of a job
-        cores, processes, memory, walltime, gpus
+        cores, processes, memory, walltime, gpus, and job_cpu, job_mem to request other amounts
     Placement
-        queue, account, job_name, job_extra_directives, job_directives_skip, and for Grid Engine
-        parallel_environment, memory_resource, gpu_resource
+        queue, account, project, job_name, resource_spec, job_extra_directives,
+        job_directives_skip, and for Grid Engine parallel_environment, memory_resource, gpu_resource
     Inside the job
         env, job_script_prologue, job_script_epilogue, python, script, worker_extra_args,
         resources, interface, local_directory, nanny, death_timeout, start_timeout

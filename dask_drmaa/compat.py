@@ -16,7 +16,6 @@ _RENAMED = {
     "job_extra": "job_extra_directives",
     "extra": "worker_extra_args",
     "header_skip": "job_directives_skip",
-    "project": "account",
 }
 _OF_SCHEDULER = {
     "ip": "host",
@@ -44,6 +43,13 @@ _LACKING = {
 }
 
 
+def advice(name: str) -> str | None:
+    """What to use in the place of another library's keyword."""
+    if name in _OF_SCHEDULER:
+        return f"use {_OF_SCHEDULER[name]} in scheduler_options="
+    return f"use {_RENAMED[name]}=" if name in _RENAMED else _LACKING.get(name)
+
+
 def job_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(given)
     for name in keywords.keys() & _LACKING.keys():
@@ -53,22 +59,6 @@ def job_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
             if keywords.get(new):
                 raise TypeError(f"{old!r} is another name for {new!r}. Give only one of them.")
             keywords[new] = value
-    if spec := keywords.pop("resource_spec", None):
-        _extend(keywords, "job_extra_directives", f"-l {spec}")
-
-    # These two set the request apart from what the workers use.
-    sizes = {"job_cpu": checks.positive, "job_mem": units.size, "memory": units.size}
-    sizes |= {"cores": checks.positive, "processes": checks.positive}
-    size = checks.apply(sizes, {name: keywords.get(name) for name in sizes})
-    processes = size["processes"] or 1
-    if keywords.pop("job_cpu", None):
-        keywords["cores"] = max(size["job_cpu"], processes)
-        if size["cores"]:
-            _extend(keywords, "worker_extra_args", f"--nthreads={size['cores'] // processes}")
-    if keywords.pop("job_mem", None):
-        keywords["memory"] = size["job_mem"]
-        if size["memory"] and size["memory"] < size["job_mem"]:
-            _extend(keywords, "worker_extra_args", f"--memory-limit={size['memory'] // processes}")
     return keywords
 
 
@@ -92,8 +82,8 @@ def cluster_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
             **of_scheduler,
             **(keywords.get("scheduler_options") or {}),
         }
-    if str(of_scheduler.get("protocol")).startswith("tcp"):
-        keywords.setdefault("security", False)
+    if str(of_scheduler.get("protocol")).startswith("tcp") and keywords.get("security") is None:
+        keywords["security"] = False
     return keywords
 
 
@@ -116,24 +106,23 @@ def sge_overrides(positional: tuple[Any, ...], given: Mapping[str, Any]) -> dict
         memory = checks.apply({"memory": units.size}, {"memory": keywords["memory"]})["memory"]
         memory /= keywords.get("processes") or 1
         keywords["resources"] = {**keywords.get("resources", {}), "memory": memory * fraction}
-        _extend(keywords, "args", f"--memory-limit={int(memory * (1 - float(fraction)))}")
+        limit = f"--memory-limit={int(memory * (1 - float(fraction)))}"
+        keywords["args"] = [limit, *checks.words(keywords.get("args") or ())]
     return keywords
 
 
 def adaptive_arguments(
-    first: Any, others: tuple[Any, ...], given: Mapping[str, Any]
+    first: Any, others: tuple[Any, ...], given: Mapping[str, Any], by_hand: bool
 ) -> tuple[Any, dict[str, Any]]:
-    """0.2 took a cluster and its scheduler in either order, and counted its interval in ms."""
+    """0.2 took a cluster and its scheduler in either order, and counted its interval in ms.
+
+    Its programs made their Adaptive by hand, not with ``adapt()``.
+    """
     unused = ("scheduler", "startup_cost", "scale_factor", "worker_key")
     keywords = {name: value for name, value in given.items() if name not in unused}
-    if isinstance(keywords.get("interval"), int) and keywords["interval"] >= 100:
+    if by_hand and isinstance(keywords.get("interval"), int) and keywords["interval"] >= 100:
         keywords["interval"] /= 1000
     clusters = [each for each in (first, *others) if isinstance(each, Cluster)]
     if not clusters or len(others) > 1:
         raise TypeError("Adaptive takes a DRMAACluster, and then keywords.")
     return clusters[0], keywords
-
-
-def _extend(keywords: dict[str, Any], name: str, item: str) -> None:
-    split = checks.directives if name == "job_extra_directives" else checks.words
-    keywords[name] = [item, *split(keywords.get(name) or ())]

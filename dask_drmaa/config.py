@@ -5,17 +5,21 @@ from __future__ import annotations
 import copy
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import dask.config
 from distributed import Security
 
-from . import checks, credentials, options, template
+from . import checks, compat, credentials, options, template
 from .errors import suggestion
 
 #: Meaningless or harmful on a worker.
 _DRIVER_ONLY = {"drmaa", "scheduler", "scheduler-address", "tls", "require-encryption"}
+_NO_NUMBERS = {"walltime", "queue", "account", "project", "job_name", "name"}
+#: Paths that a site's file can give for each user.
+_EXPANDED = {"log_directory", "connection_file", "python", "script"}
 
 
 def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -36,24 +40,48 @@ def _defaults() -> dict[str, Any]:
     keywords = {}
     for key, value in section.items():
         name = str(key).replace("-", "_")
-        where = f"In Dask's configuration, drmaa.{key}"
-        if name not in options.CHECKS:
-            raise ValueError(f"{where} is unknown. {suggestion(name, options.CHECKS)}")
-        if name == "walltime" and isinstance(value, int | float):
-            raise ValueError(
-                f"{where} is the bare number {value}. YAML makes a number of an unquoted 10:00:00; "
-                'write "10:00:00" in quotes, or 10h.'
-            )
-        if isinstance(value, Mapping):
-            value = _respelt(name, value)
         try:
+            value = _as_meant(name, value)
             checks.apply(options.CHECKS, {name: value})
             if name == "template":
                 template.checked(value or {})
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{where}: {error}") from None
+            raise ValueError(f"In Dask's configuration, drmaa.{key}: {error}") from None
         keywords[name] = value
     return keywords
+
+
+def _as_meant(name: str, value: Any) -> Any:
+    """Undo what YAML and Dask have made of the text, or raise where that cannot be done."""
+    if name not in options.CHECKS:
+        hint = compat.advice(name) or suggestion(name, options.CHECKS)
+        raise ValueError(f"there is no such key; {hint}")
+    if isinstance(value, Mapping):
+        value = _respelt(name, value)
+    if name == "env" and isinstance(value, Mapping):
+        return {key: _spelt(f"env__{key}", each, float) for key, each in value.items()}
+    if name in _EXPANDED:
+        return dask.config.expand_environment_variables(_with_known_variables(value))
+    return _spelt(name, value, int, float) if name in _NO_NUMBERS else value
+
+
+def _spelt(name: str, value: Any, *doubtful: type) -> Any:
+    if type(value) not in doubtful:
+        return value
+    text = os.environ.get(f"DASK_DRMAA__{name.upper()}")
+    if text is not None and dask.config.interpret_value(text) == value:
+        return text
+    raise ValueError(
+        f"{value} is a bare number, which may not be what you wrote: YAML reads 10:00:00 as "
+        "36000, 0123 as 83 and 3.10 as 3.1. Put it in quotes."
+    )
+
+
+def _with_known_variables(value: Any) -> Any:
+    for variable in re.findall(r"\$\{?(\w+)", str(value)):
+        if variable not in os.environ:
+            raise ValueError(f"the variable ${variable} is not set.")
+    return value
 
 
 def _respelt(name: str, section: Mapping[str, Any]) -> dict[str, Any]:

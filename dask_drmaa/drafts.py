@@ -66,8 +66,11 @@ class Drafter:
         job = kind.options
         defaults = {"jobName": "dask", "workingDirectory": os.getcwd(), **self.usual_logs()}
         attributes = template.combined({**defaults, **template.checked(stored)}, kind.attributes)
-        native = [*job.job_extra_directives, attributes["nativeSpecification"]]
-        request = self.dialect.request(job, native)
+        native = [f"-l {job.resource_spec}"] if job.resource_spec else []
+        native += [*job.job_extra_directives, attributes["nativeSpecification"]]
+        requested = job.as_requested()
+        request = self.dialect.request(requested, native)
+        memory = min(filter(None, (job.memory, request.memory)), default=None)
         attributes.update(template.checked(request.attributes))
         self.dialect.check_name(attributes["jobName"])
         directory = attributes["workingDirectory"]
@@ -76,7 +79,7 @@ class Drafter:
         settings = dask.config.merge(self._first_config, config.snapshot(), self._credentials)
         env = {**_dask_environment(settings), **job.env, **attributes.pop("jobEnvironment", {})}
         files: dict[str, bytes] = {}
-        run = self._command(kind, attributes, request.memory, {**settings, "job-env": env}, files)
+        run = self._command(kind, attributes, memory, {**settings, "job-env": env}, files)
         private = None if self.dialect.transfers_files else str(self.folders.private)
         text = script.Script(
             job, self.dialect.job_id, private, directory, env, redirects, run
@@ -91,10 +94,10 @@ class Drafter:
             workingDirectory=directory if self._is_plain(directory) else "/",
         )
         warnings = request.warnings
-        if job.threads * job.processes > job.cores:
+        if job.threads * job.processes > requested.cores:
             warnings += (
-                f"Each job runs {job.threads * job.processes} threads on the {job.cores} core(s) "
-                "that it reserves. Raise cores=, or leave out --nthreads.",
+                f"Each job runs {job.threads * job.processes} threads on the {requested.cores} "
+                "core(s) that it reserves. Raise cores=, or leave out --nthreads.",
             )
         batch = Batch(job.processes, request.walltime, logs[1], logs[2])
         return Draft(attributes, text, theirs or attributes["args"][0], files, batch, warnings)

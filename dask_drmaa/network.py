@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from . import credentials
 from .errors import suggestion
 
 _EVERYWHERE = ("0.0.0.0", "::", "")
+_ADDRESS = r"(\w+://)?([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?"
 
 
 @dataclass(frozen=True)
@@ -25,10 +27,15 @@ class Addresses:
     advertised: str  # for workers, and for clients elsewhere
 
 
-def check(options: Mapping[str, Any]) -> None:
+def check(options: Mapping[str, Any], security: Security) -> None:
     known = set(inspect.signature(Scheduler).parameters) - {"kwargs", "security", "loop"}
     for name in options.keys() - known:
         raise TypeError(f"Unknown scheduler_options key {name!r}. {suggestion(name, known)}")
+    if str(options.get("protocol")).startswith("tcp") and security.require_encryption:
+        raise ValueError("Bad scheduler_options protocol: to do without TLS, give security=False.")
+    for name in ("contact_address", "dashboard_address"):
+        if (address := options.get(name)) and not re.fullmatch(_ADDRESS, str(address)):
+            raise ValueError(f'Bad scheduler_options {name} {address!r}: give "host:port".')
     interfaces = psutil.net_if_addrs()
     if (interface := options.get("interface")) and interface not in interfaces:
         raise ValueError(
@@ -49,12 +56,12 @@ async def start_scheduler(
     if keywords.get("port"):
         keywords["port"] = _first_free(keywords["port"])
 
-    scheduler = Scheduler(security=security, **keywords)
     try:
-        await scheduler
-    except RuntimeError as error:
+        scheduler = await Scheduler(security=security, **keywords)
+    except (OSError, OverflowError, RuntimeError) as error:
         raise OSError(
-            f"The scheduler cannot listen as scheduler_options says: {error.__cause__ or error}"
+            f"The scheduler cannot listen as scheduler_options says ({dict(options)}): "
+            f"{error.__cause__ or error}"
         ) from error
 
     host, port = get_address_host_port(scheduler.listen_address)
@@ -77,7 +84,10 @@ def dashboard_link(scheduler: Scheduler) -> str:
     """Dask would name the scheduler's host, where a dashboard on loopback is not."""
     server = scheduler.services["dashboard"]
     host = socket.gethostname() if server.address in _EVERYWHERE else server.address
-    return str(format_dashboard_link(host, server.port))
+    try:
+        return str(format_dashboard_link(host, server.port))
+    except KeyError:  # the link template wants a variable that only JupyterHub sets
+        return f"http://{unparse_host_port(host, server.port)}/status"
 
 
 def _first_free(ports: Any) -> int:
@@ -90,7 +100,9 @@ def _first_free(ports: Any) -> int:
     for port in candidates:
         if port is not None and _is_free(port):
             return int(port)
-    raise OSError(f"The scheduler's port {ports} is in use. Give another, or a range of them.")
+    raise OSError(
+        f"The scheduler's port {ports} is not available. Give another, or a range of them."
+    )
 
 
 def _is_free(port: int) -> bool:
@@ -98,6 +110,6 @@ def _is_free(port: int) -> bool:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(("", port))
-        except OSError:
+        except (OSError, OverflowError):
             return False
     return True

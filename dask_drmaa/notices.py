@@ -46,7 +46,9 @@ class Hush(logging.Filter):
             handler.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        return record.levelno >= self.level
+        # A worker's last heartbeat often crosses its retirement. Of a real loss we warn ourselves.
+        routine = "heartbeat from unregistered worker" in str(record.msg)
+        return (logging.INFO if routine else record.levelno) >= self.level
 
     def end(self) -> None:
         for handler in self._handlers:

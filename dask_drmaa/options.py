@@ -27,7 +27,12 @@ class JobOptions:
     gpus: int = 0
     queue: str | None = None
     account: str | None = None
+    project: str | None = None
     job_name: str | None = None
+    resource_spec: str | None = None
+    #: What to request, if not the cores and memory that the workers use.
+    job_cpu: int | None = None
+    job_mem: int | None = None
     job_extra_directives: tuple[str, ...] = ()
     job_directives_skip: tuple[str, ...] = ()
     parallel_environment: str | None = None
@@ -68,9 +73,17 @@ class JobOptions:
         listed = worker_args.value(self.worker_extra_args, "--resources") or ""
         return {**self.resources, **worker_args.read_resources(listed)}
 
+    def as_requested(self) -> JobOptions:
+        """A copy whose cores and memory are those to ask the batch system for."""
+        cores, memory = self.job_cpu or self.cores, self.job_mem or self.memory
+        processes = min(self.processes, cores)
+        return dataclasses.replace(self, cores=cores, memory=memory, processes=processes)
+
     def changed(self, keywords: Mapping[str, Any]) -> JobOptions:
         """A copy with unchecked ``keywords`` applied. None restores a default."""
-        values = {**vars(self), **checks.apply(JOB_CHECKS, keywords)}
+        requests = {"cores": "job_cpu", "memory": "job_mem"}
+        outdated = dict.fromkeys(requests[name] for name in requests.keys() & keywords.keys())
+        values = {**vars(self), **outdated, **checks.apply(JOB_CHECKS, keywords)}
         return JobOptions(**_without_none(values))
 
 
@@ -82,7 +95,11 @@ JOB_CHECKS: dict[str, checks.Check] = {
     "gpus": checks.count,
     "queue": checks.word,
     "account": checks.word,
+    "project": checks.word,
     "job_name": checks.name,
+    "resource_spec": checks.text,
+    "job_cpu": checks.positive,
+    "job_mem": units.size,
     "job_extra_directives": checks.directives,
     "job_directives_skip": checks.lines,
     "parallel_environment": checks.word,

@@ -40,10 +40,10 @@ class Runtime:
     watch: Watch
 
     def __init__(self, options: ClusterOptions, fleet: Fleet, notices: Notices) -> None:
-        network.check(options.scheduler_options)
         self._options, self._fleet, self._notices = options, fleet, notices
         self.folders = Folders(options.log_directory, options.name)
         self.security = credentials.resolve(options.security)
+        network.check(options.scheduler_options, self.security)
         self.reconciler: Reconciler | None = None
         self._connection_file = Path(options.connection_file) if options.connection_file else None
         if self._connection_file:

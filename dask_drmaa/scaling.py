@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import traceback
 from typing import TYPE_CHECKING, Any
@@ -138,6 +139,7 @@ class WorkerPool:
     def _scale(self, unit: str, amount: int, automatic: bool) -> None:
         if not automatic:
             self.hand_over_to(None)
+            self._adaptive_keywords = {}
             for job in self.workers.values():
                 job.may_stay = False
         pools = self.pools
@@ -172,16 +174,18 @@ class WorkerPool:
 
     def _in_workers(self, keywords: dict[str, Any]) -> dict[str, Any]:
         options = self.kind.options
-        for bound in ("minimum", "maximum"):
-            for unit in ("jobs", "cores", "memory"):
-                name = f"{bound}_{unit}"
-                amount = checks.apply({name: _AMOUNTS[unit]}, {name: keywords.pop(name, None)})[
-                    name
-                ]
-                if amount is not None:
-                    jobs = amount / self._size(options, unit)
-                    rounded = math.ceil(jobs) if bound == "minimum" else math.floor(jobs)
-                    keywords[bound] = rounded * options.processes
+        for bound, unit in itertools.product(("minimum", "maximum"), ("jobs", "cores", "memory")):
+            name = f"{bound}_{unit}"
+            given = keywords.pop(name, None)
+            if given == math.inf:
+                keywords[bound] = given
+            elif given is not None:
+                [amount] = checks.apply({name: _AMOUNTS[unit]}, {name: given}).values()
+                jobs = amount / self._size(options, unit)
+                if bound == "maximum" and 0 < jobs < 1:
+                    raise ValueError(f"Bad {name}={given!r}: one job has more than that.")
+                rounded = math.ceil(jobs) if bound == "minimum" else math.floor(jobs)
+                keywords[bound] = rounded * options.processes
         return keywords
 
 

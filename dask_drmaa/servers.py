@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import traceback
 from typing import Any
 
 from distributed import Nanny
@@ -57,10 +58,14 @@ async def serve(job_id: str, gpus: list[str], arguments: list[str]) -> int:
     try:
         await asyncio.gather(*servers)
     except Exception as error:
-        cause = error.__cause__ or error
-        if not isinstance(cause, asyncio.TimeoutError | OSError):
-            raise
-        print(f"{cause!r}\n{connection_advice(address)}", file=sys.stderr)
+        traceback.print_exc()
+        # Errors show the end of the log, so the first cause comes last.
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        print(f"The worker could not start: {cause!r}", file=sys.stderr)
+        if isinstance(error.__cause__ or error, asyncio.TimeoutError | OSError):
+            print(connection_advice(address), file=sys.stderr)
         return 1
     await asyncio.gather(*(server.finished() for server in servers))
     return 0

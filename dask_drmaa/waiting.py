@@ -51,7 +51,7 @@ class Wait:
         if wanted < self._n and waited > _QUIET_SECONDS:
             self._watch.notices.warn(
                 f"Waiting for {self._n} worker(s), but only {wanted} have been asked for. Call "
-                f"scale({self._n}) first."
+                f"scale({self._n}) or adapt(minimum={self._n}) first."
             )
 
     def show(self) -> None:

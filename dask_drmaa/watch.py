@@ -22,6 +22,8 @@ logger = logging.getLogger("dask_drmaa")
 _TICK_SECONDS = 0.5
 #: Tasks are often submitted a moment before the call that provides their workers.
 _HINT_SECONDS = 3
+#: A worker often pauses for a moment, while it spills to disk.
+_PAUSE_SECONDS = 10
 _LONG_WAIT_SECONDS = 60
 
 
@@ -37,6 +39,7 @@ class Watch:
         self._scheduler, self._fleet, self.notices = scheduler, fleet, notices
         self._drafter, self._adapts = drafter, adapts
         self._stranded_since: dict[Needs, float] = {}
+        self._unpaused_at = monotonic()
         self._reported: dict[Pool, object] = {}
         self.task = asyncio.ensure_future(self._run())
 
@@ -53,6 +56,7 @@ class Watch:
             try:
                 await self._report_failures()
                 await self._look_after_tasks()
+                self._report_pauses()
             except Exception:  # without this loop, failures would be silent
                 logger.exception("The watch failed, and will try again")
 
@@ -80,6 +84,15 @@ class Watch:
                 await backlog.fail(self._scheduler, await self.error(stuck[0]), needs)
             elif now > since + _HINT_SECONDS:
                 self._hint(needs, able, now - since)
+
+    def _report_pauses(self) -> None:
+        if not backlog.all_paused(self._scheduler):
+            self._unpaused_at = monotonic()
+        elif monotonic() > self._unpaused_at + _PAUSE_SECONDS:
+            self.notices.warn(
+                "Tasks are waiting, but every worker has paused because its memory is nearly "
+                "full. If that lasts, ask for jobs with more memory=."
+            )
 
     def _may_deliver(self, pool: Pool, needs: Needs) -> bool:
         if any(job.reason is None for job in pool.jobs.values()):

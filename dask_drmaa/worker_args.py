@@ -1,6 +1,7 @@
 """Extra arguments for the workers, which are those of ``dask worker``."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,8 @@ def check(given: Any) -> tuple[str, ...]:
 
 def _apart(argument: str) -> list[str]:
     """People write ``["--nthreads 2"]`` for ``["--nthreads", "2"]``."""
+    if re.fullmatch(r"--[\w-]+( .*)? --\w.*", argument):
+        return shlex.split(argument)
     match = re.fullmatch(r"(--[\w-]+) +(.*)", argument)
     return [match[1], match[2].strip("'\"")] if match else [argument]
 

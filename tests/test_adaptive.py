@@ -1,5 +1,6 @@
 """Adaptive scaling and pools, end to end."""
 
+import math
 import os
 
 import dask
@@ -73,6 +74,11 @@ def test_a_manual_scale_ends_adaptation(system):
     wait_until(lambda: len(system.queue()) == 5)
     stays(lambda: len(cluster.workers) == 5, 1)
 
+    with pytest.raises(ValueError, match="maximum_cores=1: one job has more"):
+        cluster.adapt(maximum_cores=1)
+    adaptive = cluster.adapt(maximum_jobs=math.inf, interval=120)
+    assert (adaptive.minimum, adaptive.maximum, adaptive.interval) == (0, math.inf, 120)
+
 
 @pytest.mark.on("gridengine")
 def test_full_memory_brings_another_job(system):
@@ -85,6 +91,18 @@ def test_full_memory_brings_another_job(system):
     wait_until(lambda: len(names(cluster)) == 2)
     assert future.status == "finished"
     assert cluster.decisions[-1][1]["reason"] == "the workers' memory is filling up"
+
+
+@pytest.mark.on("gridengine")
+def test_workers_that_pause_without_data_bring_a_warning_and_no_more_jobs(system, warned):
+    with dask.config.set({"distributed.worker.memory.pause": 0.001}):
+        cluster = system.cluster(memory="1GiB", max_jobs=4)
+    client = system.client(cluster)
+    cluster.adapt(minimum=1)
+    wait_until(lambda: names(cluster) and not cluster.scheduler.running)
+    future = client.submit(abs, -1)
+    wait_until(lambda: warned("every worker has paused"))
+    assert (len(cluster.jobs), future.status) == (1, "pending")
 
 
 @pytest.mark.core
@@ -155,3 +173,15 @@ def test_sgecluster_sizes_a_job_for_a_task_that_needs_more_memory(system, warned
     assert list(cluster.jobs) == [name]
     assert "mem_free=3815M" in system.cell.describe(name)
     assert not warned()
+
+
+@pytest.mark.on("gridengine")
+def test_a_large_task_gets_its_job_even_at_the_maximum(system, warned):
+    cluster = system.cluster(SGECluster)
+    client = system.client(cluster)
+    cluster.adapt(minimum=1, maximum=1)
+    cluster.wait_for_workers(1, timeout=90)
+    held = client.scatter(-7)
+    name = client.submit(whereabouts(), resources={"memory": 1e9}).result(90)
+    wait_until(lambda: list(system.queue()) == [name])
+    assert (held.result(), len(cluster.jobs), warned()) == (-7, 2, [])

@@ -85,11 +85,13 @@ def test_a_cluster_whose_jobs_are_refused_exits_with_the_reason(system):
     done = run("2", "--queue", "nowhere")
     assert done.returncode == 1
     assert done.stderr.count('unknown queue "nowhere"') == 1
+    assert "scale()" not in done.stderr
     assert "Traceback" not in done.stderr
 
 
 @pytest.mark.on("all")
-def test_the_doctor_passes_a_healthy_site(system):
+def test_the_doctor_passes_a_healthy_site(system, monkeypatch):
+    monkeypatch.setenv("DASK_DRMAA__CONNECTION_FILE", __file__)  # as if a cluster were running
     done = run("doctor")
     assert (done.returncode, done.stderr) == (0, "")
     assert len(re.findall(r"(?m)^ok ", done.stdout)) == 8
@@ -106,6 +108,7 @@ def test_the_doctor_passes_a_healthy_site(system):
         (["--job-extra-directives=-h", "--timeout=2s"], {}, "job start", "still held"),
         (["--job-extra-directives=-e /dev/null"], {}, "shared folder", "--log-directory"),
         (["--python=/no/python"], {}, "connection back", "/no/python: No such file"),
+        (["--interface=ib9"], {}, "connection back", "'ib9' is not a valid network interface"),
         (["--contact-address=127.0.0.1:1", "--death-timeout=1"], {}, "connection back", "firewall"),
         (["--env=PYTHONPATH=old"], {}, "matching versions", "toolz: .* here, 0.1 on the node"),
     ],
@@ -129,6 +132,10 @@ def test_the_doctor_stops_at_the_first_fault(system, monkeypatch, arguments, env
         (["docter"], "not a number of workers, demo or doctor"),
         (["2", "--core", "4"], "Did you mean '--cores'"),
         (["2", "--memory", "8"], '"8GiB"'),
+        (["--queue=a", "doctor"], "put doctor before the options"),
+        (["2", "--worker-extra-args", "--nthreads=2"], "--worker-extra-args=--nthreads=2"),
+        (["2", "--idle-timeout=5m"], "goes with --minimum"),
+        (["2", "--backend", "local", "--port", "99999"], "port 99999 is not available"),
         (["2", "--env", "A"], "NAME=VALUE"),
         (["--maximum", "many", "--backend", "local"], "maximum='many'"),
         (["2", "--backend", "local", "--port", "http"], "give a number"),
@@ -140,6 +147,13 @@ def test_a_mistake_gives_one_line(arguments, message):
     assert done.returncode in (1, 2)
     [line] = done.stderr.splitlines()
     assert message in line
+
+
+def test_a_demo_that_times_out_shows_why(system):
+    done = run("demo", "--job-extra-directives=-h", "--timeout=4s")
+    assert done.returncode == 1
+    assert "held" in done.stdout
+    assert done.stderr == "dask-drmaa: The workers did not come in 4s. See --timeout.\n"
 
 
 def test_help_and_version():

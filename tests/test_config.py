@@ -28,7 +28,7 @@ def test_a_sites_file(read):
   cores: 4\r
   memory: 8e9\r
   walltime: "10:00:00"\r
-  account: 1234\r
+  account: "0123"\r
   queue:\r
   job-script-prologue: module load python\r
   job_extra_directives: [-V]\r
@@ -38,7 +38,7 @@ def test_a_sites_file(read):
 """
     cluster, job = read(text, cores=2, env={"MINE": "x"})
     assert (job.cores, job.memory, job.walltime) == (2, 8 * 10**9, 36000)
-    assert (job.account, job.queue) == ("1234", None)
+    assert (job.account, job.queue) == ("0123", None)
     assert job.job_script_prologue == ("module load python",)
     assert job.job_extra_directives == ("-V",)
     assert job.env == {"OMP_NUM_THREADS": "2", "MINE": "x"}
@@ -55,11 +55,26 @@ def test_environment_variables_win_over_files_and_none_over_both(read):
     assert cluster.template == {"joinFiles": True}
 
 
+def test_a_variable_that_looks_like_a_number_stays_as_written(read):
+    _, job = read("", {"DASK_DRMAA__ACCOUNT": "12e34", "DASK_DRMAA__ENV__VERSION": "3.10"})
+    assert (job.account, job.env) == ("12e34", {"VERSION": "3.10"})
+
+
+def test_a_sites_paths_can_name_each_users_folders(read):
+    text = "drmaa:\n  log-directory: /scratch/${ME}/logs\n  python: /home/$ME/python\n"
+    cluster, job = read(text, {"ME": "ada"})
+    assert (cluster.log_directory, job.python) == ("/scratch/ada/logs", ("/home/ada/python",))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("walltime: 10:00:00", r"drmaa\.walltime is the bare number 36000.*in quotes"),
-        ("walltme: 1h", r"drmaa\.walltme is unknown\. Did you mean 'walltime'"),
+        ("walltime: 10:00:00", r"drmaa\.walltime: 36000 is a bare number.*in quotes"),
+        ("account: 0123", r"drmaa\.account: 83 is a bare number"),
+        ("env: {VERSION: 3.10}", r"drmaa\.env: 3.1 is a bare number"),
+        ("log-directory: $NOT_SET/logs", r"drmaa\.log-directory: .*NOT_SET is not set"),
+        ("env-extra: [x]", r"drmaa\.env-extra: .*use job_script_prologue"),
+        ("walltme: 1h", r"drmaa\.walltme: there is no such key; Did you mean 'walltime'"),
         ("memory: 8", r"drmaa\.memory: .*8GiB"),
         ("template: {jobNam: x}", r"drmaa\.template: .*Did you mean 'jobName'"),
         ("job-script-prologue: [{echo a: b}]", r"drmaa\.job-script-prologue: .*give text"),

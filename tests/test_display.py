@@ -85,6 +85,8 @@ def test_the_dashboard_link_follows_dasks_template(system, monkeypatch):
     cluster = system.cluster()
     with dask.config.set({"distributed.dashboard.link": "/user/{JUPYTERHUB_USER}/proxy/{port}/"}):
         assert cluster.dashboard_link == f"/user/ada/proxy/{cluster.scheduler.http_server.port}/"
+        monkeypatch.delenv("JUPYTERHUB_USER")
+        assert cluster.dashboard_link.startswith("http://127.0.0.1:")
 
 
 @pytest.mark.parametrize("terminal", [True, False])

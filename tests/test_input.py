@@ -70,7 +70,9 @@ def test_times(given, seconds):
         ({"n_workers": 10**9}, "max_jobs is 10,000"),
         ({"connection_file": __file__}, "exists"),
         ({"shebang": "#!/bin/zsh"}, "use job_script_prologue="),
-        ({"project": "a", "account": "b"}, "another name"),
+        ({"job_extra": "-V", "job_extra_directives": "-V"}, "another name"),
+        ({"scheduler_options": {"protocol": "tcp"}}, "security=False"),
+        ({"scheduler_options": {"contact_address": "a:b"}}, "contact_address 'a:b'"),
     ],
 )
 def test_bad_keywords_are_named_before_anything_starts(keywords, message):

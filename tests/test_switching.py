@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+import dask.config
 import pytest
 from cells import wait_until
 from cells.base import free_ports
@@ -98,6 +99,8 @@ def test_get_session_runs_jobs_and_ends_them_on_exit(system):
 @pytest.mark.on("gridengine", "slurm")
 def test_a_typical_dask_jobqueue_call(system, tmp_path):
     own = {"resource_spec": "h_rss=3G"} if system.name == "gridengine" else {"job_mem": "3GiB"}
+    if system.name == "gridengine":
+        system.cell.add_project("physics")
     cluster, client = system.running(
         2,
         queue="all.q",
@@ -110,7 +113,7 @@ def test_a_typical_dask_jobqueue_call(system, tmp_path):
         interface="lo",
         local_directory="$TMPDIR",
         death_timeout=120,
-        worker_extra_args=["--resources GPU=1"],
+        worker_extra_args=["--resources GPU=1 --no-dashboard"],
         job_script_epilogue=[f"touch {tmp_path}/after"],
         **own,
     )
@@ -119,8 +122,25 @@ def test_a_typical_dask_jobqueue_call(system, tmp_path):
         (1, 2**30, {"GPU": 1})
     ] * 2
     description = " ".join(system.cell.describe(*cluster.workers).split())
-    expected = ["range: 4", "h_rss=3G"] if "resource_spec" in own else ["CPUs/Task=4", "Node=3G"]
-    assert all(text in description for text in ["physics", *expected])
+    expected = {
+        "gridengine": ["project: physics", "range: 4", "h_rss=3G"],
+        "slurm": ["Account=physics", "CPUs/Task=4", "Node=3G"],
+    }
+    assert [text for text in expected[system.name] if text not in description] == []
     client.close()
     cluster.close()
     assert (tmp_path / "after").exists()
+
+
+def test_dask_jobqueues_requests_fit_with_site_defaults_and_pools(system):
+    site = {"drmaa.processes": 2, "drmaa.job_extra_directives": "-A site"}
+    with dask.config.set(site):
+        sizes = {"cores": 4, "memory": "4GiB", "job_cpu": 6, "job_mem": "5GiB"}
+        cluster = system.cluster(**sizes, resource_spec="h_cpu=900")
+    assert "--nworkers=2 --nthreads=2 --memory-limit=2147483648" in cluster.job_script()
+    assert all(text in cluster.job_script() for text in ("smp 6", "5120M", "-A site", "h_cpu=900"))
+    cluster.add_pool("large", cores=3, processes=1, memory="6GiB").scale(1)
+    cluster.wait_for_workers(1, timeout=90)
+    [worker] = cluster.scheduler.workers.values()
+    assert (worker.nthreads, worker.memory_limit) == (3, 6 * 2**30)
+    assert "range: 3" in system.cell.describe(worker.name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from typing import Any, NoReturn
 
 from .. import __version__
@@ -20,7 +21,8 @@ _SINGLE = {
     "walltime": "time limit of each job, such as 2h or 01:30:00",
     "gpus": "GPUs of each job",
     "queue": "queue or partition",
-    "account": "account or project to charge",
+    "account": "account to charge",
+    "project": "Grid Engine's project; elsewhere, the account",
     "job-name": "name of the jobs in the queue",
     "parallel-environment": "Grid Engine: what to ask several cores from",
     "memory-resource": "Grid Engine: the resource for memory",
@@ -35,6 +37,7 @@ _SINGLE = {
     "dialect": "whose options an unrecognised libdrmaa takes",
     "log-directory": "a folder that the nodes can write to",
     "name": "name of the cluster",
+    "max-jobs": "refuse to ask for more jobs than this (default: 10000)",
 }
 _REPEATED = {
     "job-extra-directives": "a native option, as in --job-extra-directives='-l ssd=1'",
@@ -53,7 +56,7 @@ _OF_SCHEDULER = {
     "contact-address": "the address that workers are given",
     "dashboard-address": "where the dashboard listens (default: 127.0.0.1:8787)",
 }
-_OWN = ("workers", "minimum", "maximum", "timeout")
+_OWN = ("workers", "minimum", "maximum", "idle_timeout", "timeout")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,6 +72,8 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _workers(text: str) -> int:
+    if text in ("demo", "doctor"):
+        raise argparse.ArgumentTypeError(f"put {text} before the options")
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of workers, demo or doctor")
     return int(text)
@@ -88,6 +93,7 @@ def _parser(command: str) -> _Parser:
         parser.add_argument("workers", nargs="?", type=_workers, default=None, help="how many")
         parser.add_argument("--minimum", metavar="N", help="adapt, keeping at least N workers")
         parser.add_argument("--maximum", metavar="N", help="adapt, up to N workers")
+        parser.add_argument("--idle-timeout", metavar="TIME", help="adapt: keep idle jobs so long")
         parser.add_argument("--connection-file", metavar="PATH", help="default: dask-drmaa.json")
     else:
         parser.add_argument("--timeout", help="how long to wait in the queue (default: 10m)")
@@ -115,8 +121,11 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
     command, rest = (argv[0], argv[1:]) if argv[:1] in (["demo"], ["doctor"]) else ("serve", argv)
     parser = _parser(command)
     flags = list(parser._option_string_actions)
-    for flag in (word.partition("=")[0] for word in rest if word.startswith("--")):
-        if flag not in flags and " " not in flag:
+    for before, word in itertools.pairwise(["", *rest]):
+        flag = word.partition("=")[0]
+        if before.removeprefix("--") in _REPEATED and word.startswith("-") and " " not in word:
+            parser.error(f"a value that starts with a dash needs an equals sign: {before}={word}")
+        if flag.startswith("--") and flag not in flags and " " not in flag:
             hint = suggestion(flag, flags)
             parser.error(f"there is no option {flag}. {hint if hint.endswith('?') else ''}".strip())
     keywords = vars(parser.parse_args(rest))
@@ -124,6 +133,8 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
     own = {name: value for name in _OWN if (value := keywords.pop(name, None)) is not None}
     if command == "serve" and ("workers" in own) == bool(own.keys() & {"minimum", "maximum"}):
         parser.error("give either a number of workers, or --minimum and --maximum to adapt")
+    if own.keys() >= {"workers", "idle_timeout"}:
+        parser.error("--idle-timeout goes with --minimum and --maximum")
     keywords.update({name: dict(keywords[name]) for name in _PAIRS if name in keywords})
     names = [flag.replace("-", "_") for flag in _OF_SCHEDULER]
     keywords["scheduler_options"] = {name: keywords.pop(name) for name in names if name in keywords}

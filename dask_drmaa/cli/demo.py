@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
 from collections import Counter
 from typing import Any
@@ -25,6 +26,7 @@ def count_primes(start: int, stop: int) -> tuple[str, int]:
 
 
 def _cluster(keywords: dict[str, Any]) -> DRMAACluster:
+    keywords["connection_file"] = None  # a configured one may be in use
     try:
         return DRMAACluster(**keywords)
     except BatchSystemError as error:
@@ -40,7 +42,11 @@ def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
         site = cluster._runtime.site
         print(f"Starting two workers on {site.system} (backend {site.backend!r}).", flush=True)
         cluster.scale(2)
-        cluster.wait_for_workers(2, timeout)
+        try:
+            cluster.wait_for_workers(2, timeout)
+        except asyncio.TimeoutError:
+            print(cluster.jobs)
+            raise TimeoutError(f"The workers did not come in {timeout}. See --timeout.") from None
         edges = range(0, _LIMIT + 1, _LIMIT // _PARTS)
         results = client.gather(client.map(count_primes, edges[:-1], edges[1:]))
         print(f"\nThere are {sum(count for _, count in results):,} primes below {_LIMIT:,}.")

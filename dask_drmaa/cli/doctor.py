@@ -52,8 +52,9 @@ def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
 
 def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float) -> Iterator[str]:
     """What each step found."""
+    keywords.update(n_workers=0, connection_file=None)  # whatever is configured
     try:
-        cluster = stack.enter_context(DRMAACluster(**{**keywords, "n_workers": 0}))
+        cluster = stack.enter_context(DRMAACluster(**keywords))
     except (LibraryLoadError, LibraryNotFoundError):
         raise
     except BatchSystemError:

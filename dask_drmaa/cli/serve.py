@@ -11,6 +11,7 @@ from distributed import Status
 
 from .. import config, display
 from ..cluster import DRMAACluster
+from ..errors import BatchSystemError
 from ..jobs import Job
 
 
@@ -51,7 +52,10 @@ def _follow(cluster: DRMAACluster) -> int:
         # Nobody can resume the pool from here, so it is of no use once its jobs are gone.
         if any(pool.stuck() for pool in cluster._fleet.pools) and not cluster.workers:
             cluster._notices.muted = True
-            cluster.wait_for_workers(len(cluster.plan))  # raises the cause
+            try:
+                cluster.wait_for_workers(len(cluster.plan))
+            except BatchSystemError as error:  # its last line tells how to resume
+                raise BatchSystemError(str(error).rpartition("\n")[0]) from None
         time.sleep(0.2)
     return 0
 

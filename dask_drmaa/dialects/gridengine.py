@@ -39,6 +39,8 @@ class GridEngine(Dialect):
             yield f"-q {job.queue}"
         if job.account:
             yield f"-A {job.account}"
+        if job.project:
+            yield f"-P {job.project}"
         if job.walltime:
             yield f"-l h_rt={units.clock(job.walltime)}"
 

@@ -32,8 +32,8 @@ class HTCondor(Dialect):
                 "job_extra_directives={'requirements': ...}."
             )
         yield f"request_cpus = {job.cores}"
-        if job.account:
-            yield f"accounting_group = {job.account}"
+        if account := job.account or job.project:
+            yield f"accounting_group = {account}"
         if job.walltime:
             yield f"allowed_execute_duration = {math.ceil(job.walltime)}"
         if job.memory:

@@ -30,8 +30,8 @@ class LSF(Dialect):
         yield "-R span[hosts=1]"
         if job.queue:
             yield f"-q {job.queue}"
-        if job.account:
-            yield f"-P {job.account}"
+        if account := job.account or job.project:
+            yield f"-P {account}"
         if job.walltime:
             yield "-W {}:{:02}".format(*divmod(math.ceil(job.walltime / 60), 60))
         if job.memory:

@@ -26,8 +26,8 @@ class PBS(Dialect):
         yield "-r n"
         if job.queue:
             yield f"-q {job.queue}"
-        if job.account:
-            yield f"-A {job.account}"
+        if account := job.account or job.project:
+            yield f"-A {account}"
         if job.walltime:
             yield f"-l walltime={units.clock(job.walltime)}"
 

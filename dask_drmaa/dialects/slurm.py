@@ -53,8 +53,8 @@ class Slurm(Dialect):
         yield f"--cpus-per-task={job.cores}"
         if job.queue:
             yield f"--partition={job.queue}"
-        if job.account:
-            yield f"--account={job.account}"
+        if account := job.account or job.project:
+            yield f"--account={account}"
         if job.walltime:
             yield f"--time={units.clock(math.ceil(job.walltime / 60) * 60)}"
         if job.memory:

@@ -122,6 +122,10 @@ class GridEngine(Cell):
         )
         self.run("qconf", "-Ap", self._file("environment", text))
 
+    def add_project(self, name):
+        text = f"name {name}\noticket 0\nfshare 0\nacl NONE\nxacl NONE\n"
+        self.run("qconf", "-Aprj", self._file("project", text))
+
     def add_queue(self, name, **settings):
         text = edited(
             self.run("qconf", "-sq"),

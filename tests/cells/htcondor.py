@@ -37,6 +37,8 @@ class HTCondor(Cell):
             SCHEDD_MIN_INTERVAL = 1
             UPDATE_INTERVAL = 2
             BASE_CGROUP =
+            MAIL = /bin/true
+            SENDMAIL = /bin/true
             RUNBENCHMARKS = false
             NUM_CPUS = {SLOTS}
             MEMORY = 64000
