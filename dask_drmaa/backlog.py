@@ -100,6 +100,14 @@ async def stranded(scheduler: Scheduler) -> set[Needs]:
     return found
 
 
+async def awaited_workers(scheduler: Scheduler) -> set[frozenset[str]]:
+    """For waiting tasks that are tied to workers of which none is here: those workers."""
+    found: set[frozenset[str]] = set()
+    async for turn in _in_turns(scheduler.unrunnable):
+        found.update(frozenset(task.worker_restrictions or ()) for task in turn if _is_tied(task))
+    return {each for each in found if not any(map(scheduler.workers.__contains__, each))}
+
+
 async def fail(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
     """Raise ``error`` in whoever waits for a stranded task with these needs."""
     exception, stimulus = pickle.dumps(error), "drmaa-no-workers"

@@ -1,14 +1,15 @@
 """Take a job's workers out without losing their work.
 
 Dask's retirement moves data but interrupts running tasks. So the workers are first fenced off,
-and retired when they have nothing left to run. This file and ``backlog.py`` hold all use of the
-scheduler's internals.
+and retired when they have nothing left to run. This file, ``overruns.py`` and ``backlog.py``
+hold all use of the scheduler's internals.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import pickle
 from time import monotonic
 
@@ -20,6 +21,7 @@ from . import walltime, worker
 from .fleet import Fleet
 from .jobs import Job, Reason
 from .notices import Notices
+from .overruns import Overruns, shuffles
 
 #: How long an explicit stop waits for tasks and data that have nowhere to go.
 PATIENCE_SECONDS = 30
@@ -27,8 +29,11 @@ _STIMULUS = "drmaa-drain"
 
 
 class Drain:
-    def __init__(self, job: Job, scheduler: Scheduler, fleet: Fleet, notices: Notices) -> None:
+    def __init__(
+        self, job: Job, scheduler: Scheduler, fleet: Fleet, notices: Notices, overruns: Overruns
+    ) -> None:
         self._job, self._scheduler, self._fleet, self._notices = job, scheduler, fleet, notices
+        self._overruns = overruns
         self._began = monotonic()
         self._retry_at = self._began
 
@@ -37,41 +42,91 @@ class Drain:
         return [self._scheduler.workers[address] for address in self._job.addresses]
 
     async def run(self) -> None:
+        while self._job.reason and self._spares_a_shuffle():
+            if self._job.reason is not Reason.WALLTIME and self._overdue():
+                self._warn("stays until its shuffle ends. close() would end it now, and then")
+            await asyncio.sleep(0.25)
         while self._job.reason and self._job.addresses:
             for each in self._workers:
                 self._set_status(each, Status.closing_gracefully)
             await asyncio.gather(*map(self._give_back_tasks, self._workers))
-            await self._step()
+            if self._job.reason:
+                await self._step()
             await asyncio.sleep(min(1, 0.05 + (monotonic() - self._began) / 20))
+        for each in self._workers:  # it is wanted again
+            if each.status == Status.closing_gracefully:
+                self._set_status(each, Status.running)
+
+    def _spares_a_shuffle(self) -> bool:
+        """A shuffle cannot end while one of its workers is fenced off."""
+        in_shuffle = bool(shuffles(self._scheduler, self._job))
+        return in_shuffle and self._others_stay() and not self._out_of_time()
 
     async def _step(self) -> None:
-        job, now = self._job, monotonic()
-        out_of_time = now >= (walltime.last_call(job) or float("inf"))
+        job, out_of_time = self._job, self._out_of_time()
         busy = any(each.processing for each in self._workers)
         has_room = bool(self._scheduler.running)
         if (out_of_time or not busy) and (has_room or not self._sole_keys()):
-            if now < self._retry_at:
+            if monotonic() < self._retry_at:
                 return
-            await self._scheduler.retire_workers(list(job.addresses), close_workers=True)
+            if out_of_time:
+                self._overruns.interrupt(job)
+            await self._retire()
             self._retry_at = monotonic() + 5  # each failure logs a warning
         if not job.addresses:
             return
 
-        overdue = now > self._began + PATIENCE_SECONDS
-        help_comes = self._fleet.expects_workers()
         if job.may_stay:
-            if not (busy and has_room):
-                self._stay()
+            if not (busy and has_room) and (found := self._fleet.find(job.job_id)):
+                found[0].keep(job)
         elif job.reason is Reason.WALLTIME:
             if not has_room:
                 self._warn("is near its walltime, and no other worker is up. Unless one starts,")
-        elif (has_room and busy) or (help_comes and not has_room):
-            if overdue:
+        elif (has_room and busy) or (self._others_stay() and not has_room):
+            if self._overdue():
                 self._warn("is still draining. close() would end it now, and then")
-        elif overdue or not (busy or has_room):
+        elif self._overdue() or not (busy or has_room):
             self._warn("is stopped with nowhere to hand over to, so")
             for address in job.addresses:
                 await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
+
+    async def _retire(self) -> None:
+        """Dask tries for ever to move a result that cannot be pickled, and says nothing."""
+        addresses = list(self._job.addresses)
+        self._job.surplus = False  # too late to take it back
+        retiring = asyncio.ensure_future(
+            self._scheduler.retire_workers(addresses, close_workers=True)
+        )
+        try:
+            left = self._sole_keys()
+            while not (await asyncio.wait([retiring], timeout=PATIENCE_SECONDS))[0]:
+                before, left = left, self._sole_keys()
+                if left < before:
+                    continue
+                if self._job.may_stay:
+                    return
+                self._warn(
+                    "cannot move its results, which may be unpicklable. It ends when you release "
+                    "them. If it ends first,"
+                )
+            retiring.result()
+        finally:
+            retiring.cancel()
+            policies = self._scheduler.extensions["amm"].policies
+            policies -= {each for each in policies if getattr(each, "address", "") in addresses}
+
+    def _others_stay(self) -> bool:
+        """Whether a worker that could take over is coming, or is here, if only paused."""
+        staying = any(
+            job.reason is None for pool in self._fleet.pools for job in pool.jobs.values()
+        )
+        return staying or self._fleet.expects_workers()
+
+    def _out_of_time(self) -> bool:
+        return monotonic() >= (walltime.last_call(self._job) or math.inf)
+
+    def _overdue(self) -> bool:
+        return monotonic() > self._began + PATIENCE_SECONDS
 
     def _set_status(self, each: WorkerState, status: Status) -> None:
         if each.status != status:
@@ -96,12 +151,6 @@ class Drain:
         """Results of which no staying worker has a copy."""
         keys = {task for each in self._workers for task in each.has_what}
         return sum(self._scheduler.running.isdisjoint(task.who_has or ()) for task in keys)
-
-    def _stay(self) -> None:
-        for each in self._workers:
-            self._set_status(each, Status.running)
-        if found := self._fleet.find(self._job.job_id):
-            found[0].keep(self._job)
 
     def _warn(self, situation: str) -> None:
         tasks = sum(len(each.processing) for each in self._workers)

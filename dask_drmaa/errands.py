@@ -113,6 +113,11 @@ class Errands:
         self._outage.due = 0
         return self._tickets.setdefault(pool, _Ticket()).done
 
+    def answer_all(self, error: BatchSystemError) -> None:
+        """Give ``error`` to all who still wait for a submission."""
+        for pool in list(self._tickets):
+            self._answer(pool, error if pool.missing() or not pool.jobs else None)
+
     async def run(self) -> None:
         """One round. An errand that keeps failing does not hold up the others."""
         troubled = False
@@ -122,8 +127,7 @@ class Errands:
             except BatchSystemError as error:
                 troubled = True
                 self._notice_outage(str(error))
-                for pool in list(self._tickets):
-                    self._answer(pool, error)
+                self.answer_all(error)
         for pool in [pool for pool in self._tickets if not pool.missing()]:
             self._answer(pool)
         if troubled:

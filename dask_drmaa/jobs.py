@@ -83,8 +83,10 @@ class Job:
     addresses: tuple[str, ...] = field(default=(), repr=False)
     #: We give up on it unless a worker connects by then.
     connect_by: float | None = field(default=None, repr=False)
-    #: Its walltime is nearly over, and a successor counts in its place.
-    expiring: bool = field(default=False, repr=False)
+    #: A successor counts in its place. It works on until that is up, and then leaves for this.
+    yields_for: Reason | None = field(default=None, repr=False)
+    #: It leaves only because fewer are wanted, and can still be taken back.
+    surplus: bool = field(default=False, repr=False)
     #: It leaves only if nothing is lost by that.
     may_stay: bool = field(default=False, repr=False)
     #: We terminate it then, unless it has ended by itself.
@@ -114,7 +116,7 @@ class Job:
     @property
     def counts(self) -> bool:
         """Whether it is one of the jobs that are wanted."""
-        return self.reason is None and not self.expiring
+        return self.reason is None and not self.yields_for
 
     @property
     def waits(self) -> bool:

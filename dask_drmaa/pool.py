@@ -81,12 +81,12 @@ class Pool:
             self._leave(job, Reason.STOPPED, now)
             job.may_stay = may_stay
         elif not may_stay:
-            job.may_stay = False
+            job.may_stay = job.surplus = False
 
     def keep(self, job: Job) -> None:
         """Take back a ``stop`` that would have lost data."""
         self.wanted += 1
-        job.reason, job.may_stay, job.state = None, False, State.RUNNING
+        self._take_back(job)
 
     def absorb(self, other: Pool) -> None:
         """Take over the jobs of a pool of the same kind."""
@@ -117,18 +117,23 @@ class Pool:
             elif job.reason is None and job.addresses:
                 self._watch_walltime(job, walltime.handover(job, wait, longest_task), now)
 
+        # A worker that is still here beats a wait in the queue, maybe for the very slot it holds.
+        if leaving := [job for job in self.to_drain() if job.surplus]:
+            for job in leaving[: self.missing()]:
+                self._take_back(job)
+
         counted = self.counted()
         if (surplus := len(counted) - self.wanted) > 0:
             newest_first = reversed(counted)
             for job in sorted(newest_first, key=lambda job: cost_of_losing(job, load))[:surplus]:
                 self._leave(job, Reason.STOPPED, now)
-                job.may_stay = self.may_stay
+                job.may_stay, job.surplus = self.may_stay, True
 
-        if expiring := [job for job in self.jobs.values() if job.expiring and not job.reason]:
-            present = sum(job.counts and bool(job.addresses) for job in counted) + len(expiring)
-            expiring.sort(key=lambda job: job.limit_at or 0)
-            for job in expiring[: max(0, present - self.wanted)]:
-                self._leave(job, Reason.WALLTIME if self.wanted else Reason.STOPPED, now)
+        if yielding := [job for job in self.jobs.values() if job.yields_for and not job.reason]:
+            present = sum(job.counts and bool(job.addresses) for job in counted) + len(yielding)
+            yielding.sort(key=lambda job: job.limit_at or 0)
+            for job in yielding[: max(0, present - self.wanted)]:
+                self._leave(job, (self.wanted and job.yields_for) or Reason.STOPPED, now)
 
     def to_submit(self, now: float) -> int:
         return self.retries.allowed(self.missing(), now)
@@ -204,16 +209,26 @@ class Pool:
             job.terminate_at = now + EXIT_SECONDS
 
     def silent(self, job: Job, now: float) -> None:
-        """Nothing in a disconnected job answers, so no restart is under way."""
+        """The nanny of a lost worker does not answer, so no restart is under way."""
         if job.connect_by is not None:
             job.connect_by = min(job.connect_by, now + SILENCE_SECONDS)
+        elif job.counts and 0 < len(job.addresses) < job.batch.processes:
+            job.detail = "one of its workers is gone"
+            self._ask_for_successor(job, Reason.LOST, now)
 
     # Steps
 
+    def _ask_for_successor(self, job: Job, reason: Reason, now: float) -> None:
+        job.yields_for = reason
+        self.retries.gone(job, now)
+
+    def _take_back(self, job: Job) -> None:
+        job.reason, job.state = None, State.RUNNING
+        job.may_stay = job.surplus = False
+
     def _watch_walltime(self, job: Job, plan: walltime.Handover | None, now: float) -> None:
-        if plan and now >= plan.request_at and not job.expiring:
-            job.expiring = True
-            self.retries.gone(job, now)
+        if plan and now >= plan.request_at and not job.yields_for:
+            self._ask_for_successor(job, Reason.WALLTIME, now)
         if plan and now >= plan.drain_at:
             self._leave(job, Reason.WALLTIME, now)
 
@@ -245,7 +260,7 @@ class Pool:
         job.reason = reason
         if reason is Reason.NEVER_CONNECTED:
             self.retries.failed_start(job, now)
-        elif not job.expiring:
+        elif not job.yields_for:
             self.retries.gone(job, now)
 
     def _end(self, job: Job, now: float) -> None:

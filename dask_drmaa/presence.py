@@ -12,6 +12,7 @@ from distributed.scheduler import WorkerState
 
 from .fleet import Fleet
 from .jobs import Job
+from .pool import SILENCE_SECONDS
 
 _NANNY_SECONDS = 5
 
@@ -52,22 +53,26 @@ class Presence(SchedulerPlugin):
         if not (found := self._fleet.find(job_id)):
             return
         pool, job = found
-        if stimulus_id.startswith("retire-workers") and job.addresses == (worker,):
-            pool.stop(job, monotonic())  # someone retired it on purpose, so it is not replaced
+        retired = stimulus_id.startswith("retire-workers")  # on purpose, so it is not replaced
+        if retired and job.addresses == (worker,):
+            pool.stop(job, monotonic())
         pool.disconnected(job, worker, monotonic())
         self._on_loss()
-        if _awaits_restart(job):
-            check = asyncio.ensure_future(self._look_for_restart(job_id, nanny))
+        if job.reason is None and not retired:
+            check = asyncio.ensure_future(self._look_for_restart(job, nanny))
             self._checks.add(check)
             check.add_done_callback(self._checks.discard)
 
-    async def _look_for_restart(self, job_id: str, nanny: str | None) -> None:
+    async def _look_for_restart(self, job: Job, nanny: str | None) -> None:
         """A batch system can take minutes to notice a dead node. A nanny answers at once."""
-        while (found := self._fleet.find(job_id)) and _awaits_restart(found[1]):
-            if not (nanny and await self._answers(nanny)):
-                found[0].silent(found[1], monotonic())
-                return
+        while nanny and await self._answers(nanny):
             await asyncio.sleep(1)
+            if job.reason or nanny in self._nannies.values():
+                return
+        if job.addresses:
+            await asyncio.sleep(SILENCE_SECONDS)  # its other workers may be about to follow
+        if found := self._fleet.find(job.job_id):
+            found[0].silent(job, monotonic())
 
     async def _answers(self, address: str) -> bool:
         try:
@@ -82,7 +87,3 @@ class Presence(SchedulerPlugin):
             check.cancel()
         for address in list(self.job_ids):
             self.remove_worker(self._scheduler, address)
-
-
-def _awaits_restart(job: Job) -> bool:
-    return not job.addresses and job.reason is None

@@ -17,9 +17,11 @@ from distributed import Scheduler
 from . import backlog
 from .drain import Drain
 from .errands import Errands
+from .errors import UnreachableError
 from .fleet import Fleet
 from .jobs import Job
 from .notices import Notices
+from .overruns import Overruns
 from .presence import Presence
 
 logger = logging.getLogger("dask_drmaa")
@@ -37,6 +39,7 @@ class Reconciler:
         self.presence = Presence(scheduler, fleet, on_loss=errands.poll_soon)
         scheduler.add_plugin(self.presence, name="drmaa-presence")
         errands.on_submitted = self.presence.attach_early
+        self._overruns = Overruns(scheduler, notices)
         self._woken = asyncio.Event()
         self._round: asyncio.Task[None] | None = None
         self._drains: dict[Job, asyncio.Task[None]] = {}
@@ -63,7 +66,7 @@ class Reconciler:
             pool.review(now, partial(backlog.load, self._scheduler), longest_task)
             for job in [] if self._closing else pool.to_drain():
                 if job not in self._drains:
-                    drain = Drain(job, self._scheduler, self._fleet, self._notices)
+                    drain = Drain(job, self._scheduler, self._fleet, self._notices, self._overruns)
                     self._drains[job] = asyncio.ensure_future(drain.run())
                     self._drains[job].add_done_callback(partial(self._drained, job))
 
@@ -111,6 +114,7 @@ class Reconciler:
                 task.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await task
+            self.errands.answer_all(UnreachableError("The cluster closed before an answer came."))
 
 
 def _log_failure(task: asyncio.Task[None]) -> bool:

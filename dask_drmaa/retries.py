@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from .errors import ArraySizeError, BatchSystemError, LimitError
-from .jobs import Job
+from .jobs import Job, Reason
 
 #: Submissions in a row whose jobs may fail to start.
 FAILED_STARTS = 3
@@ -79,7 +79,7 @@ class Retries:
     def gone(self, job: Job, now: float) -> None:
         """A job that did not fail to start needs a replacement."""
         lasted = job.connected_at is not None and now - job.connected_at > SHORT_LIFE_SECONDS
-        if lasted or job.expiring:
+        if lasted or job.yields_for is Reason.WALLTIME:
             # Such jobs can work, so a pause must not let the pool dwindle away.
             self.short_lives.clear()
             if isinstance(self.paused_by, Job):

@@ -39,6 +39,7 @@ class Watch:
         self._scheduler, self._fleet, self.notices = scheduler, fleet, notices
         self._drafter, self._adapts = drafter, adapts
         self._stranded_since: dict[Needs, float] = {}
+        self._awaited: set[frozenset[str]] = set()
         self._unpaused_at = monotonic()
         self._reported: dict[Pool, object] = {}
         self.task = asyncio.ensure_future(self._run())
@@ -56,6 +57,7 @@ class Watch:
             try:
                 await self._report_failures()
                 await self._look_after_tasks()
+                await self._report_ties()
                 self._report_pauses()
             except Exception:  # without this loop, failures would be silent
                 logger.exception("The watch failed, and will try again")
@@ -84,6 +86,16 @@ class Watch:
                 await backlog.fail(self._scheduler, await self.error(stuck[0]), needs)
             elif now > since + _HINT_SECONDS:
                 self._hint(needs, able, now - since)
+
+    async def _report_ties(self) -> None:
+        awaited = await backlog.awaited_workers(self._scheduler)
+        # One look is not enough, since Dask unties a shuffle's tasks a moment after a loss.
+        for workers in awaited & self._awaited:
+            self.notices.warn(
+                f"Tasks may run only on {', '.join(sorted(workers))}, and no such worker is left. "
+                "Submit them again, with allow_other_workers=True."
+            )
+        self._awaited = awaited
 
     def _report_pauses(self) -> None:
         if not backlog.all_paused(self._scheduler):

@@ -31,6 +31,21 @@ def test_a_cancelled_job_is_replaced_by_one_of_its_kind(system):
     assert cluster.jobs[lost].reason == "killed from outside"
 
 
+@pytest.mark.on("gridengine")
+def test_a_job_that_loses_one_of_its_workers_hands_over_to_a_whole_one(system):
+    cluster, client = system.running(2, cores=2, processes=2)
+    [job] = cluster.workers.values()
+    lost, left = job.addresses
+    data = client.scatter(7, workers=[left])
+    cluster.loop.add_callback(cluster.scheduler.stream_comms[lost].comm.abort)
+    wait_until(lambda: job.state == "ended" and len(names(cluster)) == 2)
+    assert (job.reason, job.detail, data.result()) == (
+        "lost contact",
+        "one of its workers is gone",
+        7,
+    )
+
+
 @pytest.mark.on("batch")
 def test_a_job_cancelled_in_the_queue_is_replaced(system):
     with system.cell.full():

@@ -1,12 +1,16 @@
 """Leaving workers lose nothing that could be kept."""
 
+import threading
 import time
 from collections import Counter
 
 import dask
+import dask.array
 import pytest
 from cells import wait_until
 from helpers import address_of, gated, names, states, stays
+
+from dask_drmaa import BatchSystemError
 
 pytestmark = pytest.mark.on("gridengine", "slurm")
 
@@ -68,6 +72,117 @@ def test_a_stopped_worker_waits_for_a_job_that_can_take_its_data(system):
         stays(lambda: leaving in names(cluster), 2)
     wait_until(lambda: set(cluster.workers) == {coming})
     assert data.result() == 7
+
+
+@pytest.mark.on("gridengine")
+def test_a_stopped_worker_waits_for_a_paused_one_that_can_take_its_data(system):
+    def pause(dask_worker, at):
+        dask_worker.memory_manager.memory_pause_fraction = at
+
+    cluster, client = system.running(2, memory="1GiB")
+    leaving, staying = cluster.workers
+    data = client.scatter(7, workers=[leaving])
+    client.run(pause, at=0.001, workers=[address_of(cluster, staying)])
+    wait_until(lambda: len(cluster.scheduler.running) == 1)
+    cluster.stop_workers(leaving)
+    stays(lambda: leaving in names(cluster), 2)
+    client.run(pause, at=0.8, workers=[address_of(cluster, staying)])
+    wait_until(lambda: set(cluster.workers) == {staying})
+    assert data.result() == 7
+
+
+@pytest.mark.core
+@pytest.mark.on("gridengine")
+def test_scaling_up_again_takes_back_a_worker_that_is_still_draining(system):
+    cluster, client = system.running(1)
+    task, starts, finish = gated("gate")
+    future = client.submit(task, -1)
+    wait_until(starts)
+    cluster.scale(0)
+    wait_until(lambda: not cluster.scheduler.running)
+    cluster.scale(1)
+    finish()
+    assert client.submit(abs, future).result(60) == 1
+    assert (len(cluster.jobs), states(cluster), starts()) == (1, ["running"], [-1])
+
+
+@pytest.mark.core
+@pytest.mark.on("gridengine")
+def test_a_result_that_cannot_be_moved_keeps_its_worker(system, warned, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.drain.PATIENCE_SECONDS", 2)
+    cluster, client = system.running(2)
+    holder, other = cluster.workers
+    lock = client.submit(lambda: threading.Lock(), workers=[holder])
+    big = client.scatter(bytes(10_000), workers=[other])  # so that the holder is the one to go
+    wait_until(lock.done)
+
+    adaptive = cluster.adapt(minimum=1, idle_timeout=0)
+    wait_until(lambda: cluster.workers[holder].state == "draining")
+    adaptive.stop()
+    wait_until(lambda: cluster.workers[holder].state == "running")
+    assert client.submit(lambda it: it.locked(), lock, workers=[holder]).result(60) is False
+
+    cluster.stop_workers(holder)
+    wait_until(lambda: warned("cannot move its results"))
+    client.cancel(lock)
+    wait_until(lambda: set(system.queue()) == {other})
+    assert big.status == "finished"
+
+
+@pytest.mark.on("gridengine")
+def test_tasks_tied_to_a_worker_that_has_left_bring_a_warning(system, warned):
+    cluster, client = system.running(2)
+    leaving, _ = cluster.workers
+    address = address_of(cluster, leaving)
+    task, starts, finish = gated("gate")
+    futures = client.map(task, range(2), workers=[leaving])
+    wait_until(starts)
+    cluster.stop_workers(leaving)
+    wait_until(lambda: cluster.scheduler.unrunnable)
+    finish()
+    wait_until(lambda: warned(f"only on {address},"))
+    assert sorted(future.status for future in futures) == ["finished", "pending"]
+
+
+def half_done_shuffle(cluster, client):
+    """A peer-to-peer rechunk of which all workers hold a part, and whose last input is gated."""
+    task, starts, finish = gated("gate")
+
+    def load(block, block_id):
+        return block * task(1) if block_id == (0, 0) else block
+
+    array = dask.array.ones((8, 8), chunks=(1, 8)).map_blocks(load, meta=dask.array.ones((1, 1)))
+    with dask.config.set({"array.chunk-size": "64B"}):  # or Dask would join the inputs first
+        future = client.compute(array.rechunk((8, 1), method="p2p").sum())
+    wait_until(lambda: starts() and cluster.scheduler.extensions["shuffle"].active_shuffles)
+    return future, starts, finish
+
+
+@pytest.mark.core
+@pytest.mark.on("gridengine")
+def test_a_leaving_worker_stays_until_its_shuffle_is_done(system):
+    cluster, client = system.running(2, cores=2)
+    future, starts, finish = half_done_shuffle(cluster, client)
+    cluster.scale(1)
+    stays(lambda: len(cluster.scheduler.running) == 2, 2)
+    finish()
+    assert (future.result(60), starts()) == (64, [1])
+    wait_until(lambda: len(system.queue()) == 1)
+
+
+@pytest.mark.on("gridengine")
+def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.overruns.TRIES", 2)
+    cluster, client = system.running(1, cores=3, walltime="30s")
+    long = client.submit(time.sleep, 600)
+    shuffle, _, _ = half_done_shuffle(cluster, client)
+    with pytest.raises(BatchSystemError, match=r"a task 'sleep' 2 times\. Raise walltime="):
+        long.result(150)
+    with pytest.raises(BatchSystemError, match="a shuffle 2 times"):
+        shuffle.result(60)
+    assert warned("interrupted a task 'sleep'")
+    assert warned("interrupted a shuffle")
+    assert client.submit(abs, -1).result(60) == 1
 
 
 @pytest.mark.on("gridengine")

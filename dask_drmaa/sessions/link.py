@@ -21,6 +21,8 @@ from . import wire
 
 # Debian's libdrmaa needs jemalloc, which needs more thread-local storage than Python leaves over.
 _TUNABLES = "glibc.rtld.optional_static_tls=16384"
+#: For a new keeper's Python to start, which is no fault of the batch system's.
+_START_SECONDS = 10
 _JOB_MARKS = ("SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD")
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
@@ -101,13 +103,15 @@ class Link:
 
     async def call(self, method: str, *arguments: object) -> Any:
         message = wire.encode((method, arguments))
+        extra = 0 if self.alive else _START_SECONDS
         if self.process is None or not self.alive:
             await self.discard()
             self.process = Process(self._environ)
             self.process.socket.setblocking(False)
             message = wire.encode(self.orders()) + message
 
-        process, began, stretch = self.process, time.monotonic(), 2 ** self._timeouts[method]
+        process, stretch = self.process, 2 ** self._timeouts[method]
+        began = time.monotonic() + extra
         exchange = asyncio.ensure_future(_exchange(process.socket, message))
         try:
             while not exchange.done() and time.monotonic() < began + stretch * self.patience:

@@ -14,6 +14,8 @@ from ..jobs import VANISHED, Reason, Report, State, indices, spans
 from .base import Submission, ask, is_held, log_path, refuse_others, run, unanswered, user
 
 _SILENCE = r"Unable to contact|timed out|Zero Bytes|Communication|Connection re|Protocol auth"
+#: The signal that Slurm reports for a job whose log it could not open.
+_NOT_LAUNCHED = 53
 _ENDINGS = {
     "COMPLETED": None,
     "FAILED": None,
@@ -117,14 +119,22 @@ def _queue(*fields: str) -> Iterator[tuple[list[str], list[str]]]:
             yield [f"{match[1]}_{index}" for index in indices(match[2])], values[: len(fields)]
 
 
-def _report(state: str, wait_status: str, host: str, reason: str) -> Report:
+def _exit(text: str) -> tuple[int, int]:
+    """Status and signal. Slurm 22.05 shows a wait status, and 24.11 ``status:signal``."""
+    first, *second = map(int, re.findall(r"\d+", text) or [0])
+    return (first, second[0]) if second else (first >> 8, first & 127)
+
+
+def _report(state: str, exit_code: str, host: str, reason: str) -> Report:
     detail = "" if reason in ("None", "NonZeroExitCode") else reason
     if state in _ENDINGS:
-        code = int(wait_status) if wait_status.isdigit() else 0
-        status = 128 + (code & 127) if code & 127 else code >> 8
-        launched = bool(host) and "LaunchFailure" not in reason
-        if state not in ("COMPLETED", "FAILED", "CANCELLED"):
+        status, signal = _exit(exit_code)
+        if signal and state == "FAILED":  # releases differ in the reason that they give
+            detail = "JobLaunchFailure" if signal == _NOT_LAUNCHED else ""
+        elif state not in ("COMPLETED", "FAILED", "CANCELLED"):
             detail = state
+        launched = bool(host) and signal != _NOT_LAUNCHED
+        status = 128 + signal if signal else status
         return Report(
             State.ENDED, host or None, status if launched else None, _ENDINGS[state], detail
         )
