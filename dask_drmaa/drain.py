@@ -19,7 +19,7 @@ from distributed.scheduler import WorkerState
 
 from . import walltime, worker
 from .fleet import Fleet
-from .jobs import Job, Reason
+from .jobs import Job, Reason, State
 from .notices import Notices
 from .overruns import Overruns, shuffles
 
@@ -80,7 +80,8 @@ class Drain:
             if not (busy and has_room) and (found := self._fleet.find(job.job_id)):
                 found[0].keep(job)
         elif job.reason is Reason.WALLTIME:
-            if not has_room:
+            jobs = () if has_room or out_of_time else self._fleet.live().values()
+            if not has_room and not any(each.state is State.STARTING for each in jobs):
                 self._warn("is near its walltime, and no other worker is up. Unless one starts,")
         elif (has_room and busy) or (self._others_stay() and not has_room):
             if self._overdue():
