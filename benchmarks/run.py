@@ -16,7 +16,11 @@ HERE = Path(__file__).absolute().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
 from cells import GridEngine, Slurm, wait_until  # noqa: E402
+from cells.gridengine import PROGRAMS  # noqa: E402
 
+# Debian's wrappers around qsub and qdel take far longer than the commands, which would tell
+# against a library that runs one for each job.
+PATH = f"{PROGRAMS}:{os.environ['PATH']}"
 CELLS = {"gridengine": GridEngine, "slurm": Slurm}
 COMPARED = ["queue", "one_worker", "eight_processes", "adaptive"]
 OURS_ALONE = ["scale_1000", "scale_10000", "connected", "transfer"]
@@ -28,7 +32,7 @@ def run_trial(cell, system, trial, library):
         command = [sys.executable, HERE / "trials.py", trial, library, system]
         done = subprocess.run(
             command,
-            env={**cell.environ, "HOME": folder},
+            env={**cell.environ, "HOME": folder, "PATH": PATH},
             cwd=folder,
             capture_output=True,
             text=True,
