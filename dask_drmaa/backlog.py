@@ -81,6 +81,14 @@ def needed_by_extensions(scheduler: Scheduler) -> set[str]:
     return set(scheduler.workers) - {each.address for each in free}
 
 
+def share_out(scheduler: Scheduler) -> None:
+    """Let idle workers take tasks from busy ones now. Dask does so only once a second."""
+    if (
+        stealing := scheduler.extensions.get("stealing")
+    ) and "stealing" in scheduler.periodic_callbacks:
+        stealing.balance()
+
+
 def nannies_are_registering(scheduler: Scheduler) -> bool:
     return bool(scheduler._starting_nannies)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Callable
 from time import monotonic
 from typing import Any
@@ -25,10 +26,11 @@ class Presence(SchedulerPlugin):
         self._nannies: dict[str, str | None] = {}
         #: By worker address: when it connected, ahead of the answer to its submission.
         self._early: dict[str, float] = {}
+        self.last_arrival = -math.inf
         self._checks: set[asyncio.Task[None]] = set()
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._early[worker] = monotonic()
+        self._early[worker] = self.last_arrival = monotonic()
         self._attach(scheduler.workers[worker])
 
     def attach_early(self) -> None:

@@ -61,6 +61,8 @@ class Reconciler:
             timer.cancel()
 
     def _step(self, now: float) -> None:
+        if now < self.presence.last_arrival + 1:
+            backlog.share_out(self._scheduler)
         longest_task = backlog.longest_task(self._scheduler)
         for pool in self._fleet.pools:
             pool.review(now, partial(backlog.load, self._scheduler), longest_task)

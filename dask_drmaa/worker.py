@@ -7,6 +7,7 @@ Dask once, and gives each process its own GPUs.
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import socket
@@ -48,6 +49,7 @@ def _configure(settings: dict[str, Any]) -> None:
     for name, value in env.items():
         os.environ.setdefault(name, value)
 
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
     import dask.config
 
     dask.config.update(dask.config.config, settings)
@@ -55,6 +57,9 @@ def _configure(settings: dict[str, Any]) -> None:
     import distributed  # noqa: F401  (imported here, the fork server has it too)
 
     from . import forkserver
+
+    gc.freeze()  # which also keeps forked workers from copying these pages
+    gc.enable()
 
     # The nanny would overwrite what the user has set with Dask's defaults.
     key = "distributed.nanny.pre-spawn-environ"
