@@ -107,8 +107,8 @@ class Drain:
                 if self._job.may_stay:
                     return
                 self._warn(
-                    "cannot move its results, which may be unpicklable. It ends when you release "
-                    "them. If it ends first,"
+                    f"has moved no result in {PATIENCE_SECONDS} s. If they cannot be pickled, "
+                    "release them. If it ends first,"
                 )
             retiring.result()
         finally:

@@ -123,7 +123,7 @@ def test_a_result_that_cannot_be_moved_keeps_its_worker(system, warned, monkeypa
     assert client.submit(lambda it: it.locked(), lock, workers=[holder]).result(60) is False
 
     cluster.stop_workers(holder)
-    wait_until(lambda: warned("cannot move its results"))
+    wait_until(lambda: warned("has moved no result"))
     client.cancel(lock)
     wait_until(lambda: set(system.queue()) == {other})
     assert big.status == "finished"
