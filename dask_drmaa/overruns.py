@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 from time import monotonic
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from distributed import Scheduler
@@ -62,16 +63,16 @@ class Overruns:
 
     def _fail(self, task: TaskState, message: str) -> None:
         exception = pickle.dumps(BatchSystemError(message))
-        if worker := task.processing_on:
-            following = self._scheduler.transition(
-                task.key,
-                "erred",
-                _STIMULUS,
-                exception=exception,
-                cause=task.key,
-                worker=worker.address,
-            )
-        else:  # on the way from any other state, Dask drops the keywords
-            task.exception, task.exception_blame = exception, task  # type: ignore[assignment]
+        details: dict[str, Any] = {"exception": exception, "cause": task.key}
+        following: Any = {}
+        if task.state == "memory":  # a barrier that has been passed
+            for waiter in list(task.waiters or ()):
+                self._fail(waiter, message)
+        elif task.state == "waiting":  # on the way from here, Dask drops the details
+            task.exception, task.exception_blame = details["exception"], task
             following = {task.key: "erred"}
+        elif task.state in ("processing", "queued", "no-worker"):
+            if task.processing_on:
+                details["worker"] = task.processing_on.address
+            following = self._scheduler.transition(task.key, "erred", _STIMULUS, **details)
         self._scheduler.transitions(following, _STIMULUS)

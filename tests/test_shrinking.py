@@ -185,6 +185,22 @@ def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatc
     assert client.submit(abs, -1).result(60) == 1
 
 
+@pytest.mark.core
+@pytest.mark.on("gridengine")
+def test_a_shuffle_can_also_fail_while_its_outputs_are_read(system, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.overruns.TRIES", 1)
+    with dask.config.set({"distributed.scheduler.validate": True, "array.chunk-size": "64B"}):
+        _, client = system.running(1, walltime="30s")
+        task, starts, _ = gated("gate")
+        array = dask.array.ones((8, 8), chunks=(1, 8)).rechunk((8, 1), method="p2p")
+        array = array.map_blocks(lambda block: block * task(1), meta=dask.array.ones((1, 1)))
+        future = client.compute(array.sum())
+    wait_until(starts)
+    with pytest.raises(BatchSystemError, match="interrupted a shuffle"):
+        future.result(90)
+    assert client.submit(abs, -1).result(60) == 1
+
+
 @pytest.mark.on("gridengine")
 def test_scale_zero_does_not_wait_for_ever_and_says_what_is_lost(system, warned, monkeypatch):
     monkeypatch.setattr("dask_drmaa.drain.PATIENCE_SECONDS", 2)
