@@ -20,6 +20,7 @@ from distributed.scheduler import WorkerState
 from . import walltime, worker
 from .fleet import Fleet
 from .jobs import Job, Reason, State
+from .network import NO_ANSWER
 from .notices import Notices
 from .overruns import Overruns, shuffles
 
@@ -140,7 +141,7 @@ class Drain:
         if not each.processing:
             return
         arguments = self._scheduler.connection_args
-        with contextlib.suppress(OSError, asyncio.TimeoutError):  # the next round asks again
+        with contextlib.suppress(*NO_ANSWER):  # the next round asks again
             async with rpc(each.address, connection_args=arguments) as remote:
                 asking = remote.run(function=pickle.dumps(worker.unstarted))
                 reply = await asyncio.wait_for(asking, 5)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import re
 import socket
@@ -16,6 +17,9 @@ from distributed.utils import format_dashboard_link, get_ip_interface, parse_por
 
 from . import credentials
 from .errors import suggestion
+
+#: What a call to a dying process can raise. ValueError is Tornado's, for a reset just before TLS.
+NO_ANSWER = (OSError, RuntimeError, ValueError, asyncio.TimeoutError)
 
 _EVERYWHERE = ("0.0.0.0", "::", "")
 _ADDRESS = r"(\w+://)?([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?"

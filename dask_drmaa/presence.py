@@ -13,6 +13,7 @@ from distributed.scheduler import WorkerState
 
 from .fleet import Fleet
 from .jobs import Job
+from .network import NO_ANSWER
 from .pool import SILENCE_SECONDS
 
 _NANNY_SECONDS = 5
@@ -79,7 +80,7 @@ class Presence(SchedulerPlugin):
     async def _answers(self, address: str) -> bool:
         try:
             await asyncio.wait_for(self._scheduler.rpc(address).identity(), _NANNY_SECONDS)
-        except (OSError, RuntimeError, asyncio.TimeoutError):
+        except NO_ANSWER:
             return False
         return True
 

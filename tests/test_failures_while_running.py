@@ -1,9 +1,11 @@
 """Jobs that are lost, and controllers and libraries that fail."""
 
+import asyncio
 import contextlib
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import distributed
 import psutil
@@ -12,6 +14,7 @@ from cells import wait_until
 from helpers import arrays, gated, is_alive, keeper_of, names, states, stays
 
 from dask_drmaa import SubmissionError, UnreachableError
+from dask_drmaa.presence import Presence
 
 pytestmark = pytest.mark.on("gridengine", "slurms")
 
@@ -44,6 +47,14 @@ def test_a_job_that_loses_one_of_its_workers_hands_over_to_a_whole_one(system):
         "one of its workers is gone",
         7,
     )
+
+
+def test_a_nanny_that_dies_just_before_tls_counts_as_silent():
+    async def identity():
+        raise ValueError("IOStream is not idle; cannot convert to SSL")
+
+    scheduler = SimpleNamespace(rpc=lambda _: SimpleNamespace(identity=identity))
+    assert asyncio.run(Presence(scheduler, None, None)._answers("tls://nanny")) is False
 
 
 @pytest.mark.on("batch")
