@@ -17,7 +17,7 @@ import psutil
 from distributed import Client, wait
 
 from dask_drmaa import DRMAACluster
-from dask_drmaa.jobs import indices
+from dask_drmaa.batch.jobs import indices
 
 TRIAL, LIBRARY, SYSTEM = sys.argv[1:]
 QSTAT, SQUEUE = shutil.which("qstat"), shutil.which("squeue")

@@ -14,9 +14,9 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .adaptive import Adaptive
+    from .batch.keeper.raw import get_session
     from .cluster import DRMAACluster
-    from .connection import connect
-    from .raw_session import get_session
+    from .scheduling.connection import connect
     from .sge import SGECluster
 
 __version__ = "1.0.0"
@@ -40,8 +40,8 @@ _LAZY = {
     "Adaptive": "adaptive",
     "DRMAACluster": "cluster",
     "SGECluster": "sge",
-    "connect": "connection",
-    "get_session": "raw_session",
+    "connect": "scheduling.connection",
+    "get_session": "batch.keeper.raw",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any name

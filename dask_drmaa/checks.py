@@ -31,6 +31,10 @@ def apply(
     return checked
 
 
+def one(name: str, value: Any, check: Check) -> Any:
+    return apply({name: check}, {name: value})[name]
+
+
 def count(value: Any, least: int = 0) -> int:
     with contextlib.suppress(TypeError, ValueError):
         whole = isinstance(value, str) or (isinstance(value, float) and value.is_integer())

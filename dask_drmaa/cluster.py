@@ -1,34 +1,30 @@
-"""The cluster's public verbs."""
-
-from __future__ import annotations
+"""The cluster as users call it. It checks their input, and passes it to the controller."""
 
 import asyncio
-import copy
-import os
-from collections import deque
+import logging
 from collections.abc import Iterable, Mapping
-from time import monotonic
 from typing import Any, ClassVar
 
 import distributed
-from distributed import Scheduler, Status
-from distributed.utils import Log, Logs, NoOpAwaitable, sync
+from distributed import Status
+from distributed.utils import Log, Logs, NoOpAwaitable
 
-from . import backlog, checks, compat, config, display, failures, network, options, units
-from . import template as templates
+from . import checks, units
 from .adaptive import Adaptive
-from .display import JobTable
-from .fleet import Fleet
-from .jobs import Job, State
-from .kinds import Kind, Needs
-from .lifecycle import Lifecycle
-from .notices import Notices
-from .runtime import Runtime
-from .scaling import MAIN, WorkerPool, called_by_adaptive
-from .waiting import Wait
+from .control.controller import Controller
+from .control.failures import tail
+from .control.history import History
+from .control.interface import DEFAULT_POOL, Control, Event, WarningEvent
+from .display.table import JobTable, cluster_html, counts
+from .display.waiting import Wait
+from .pool import Pool
+from .scheduling.cluster import BaseCluster
+from .spec import compat, config, options
+
+logger = logging.getLogger("dask_drmaa")
 
 
-class DRMAACluster(Lifecycle):
+class DRMAACluster(BaseCluster):
     """A Dask scheduler in this process, with workers in the jobs of a batch system.
 
     >>> with DRMAACluster(cores=4, memory="8GiB", walltime="2h") as cluster:
@@ -54,6 +50,7 @@ class DRMAACluster(Lifecycle):
 
     #: Keywords that a subclass settles, unless the caller gives them.
     _fixed: ClassVar[Mapping[str, Any]] = {}
+    _fits_large_tasks: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -65,37 +62,21 @@ class DRMAACluster(Lifecycle):
     ) -> None:
         keywords = compat.cluster_keywords({"template": template, **keywords})
         given = {name: value for name, value in keywords.items() if name != "template" or value}
-        self._options, job = options.parse(config.combine({**self._fixed, **given}))
-        self._fleet, self._notices = Fleet(), Notices()
-        self._runtime = Runtime(self._options, self._fleet, self._notices)
-        templates.checked(self._options.template)
-        #: DRMAA job template attributes. A change applies to the next submission.
-        self.template: dict[str, Any] = {
-            "jobName": job.job_name or f"dask-{self._runtime.folders.label}",
-            "workingDirectory": os.getcwd(),
-            "nativeSpecification": "",
-            "jobEnvironment": {},
-            "args": [],
-            **copy.deepcopy(dict(self._options.template)),
-        }
-        self._main = WorkerPool(self, Kind(MAIN, job))
-        self._main.check_size(self._options.n_workers / job.processes)
-        self._main.pools[0].wanted = -(-self._options.n_workers // job.processes)
-        self._groups = {MAIN: self._main}
-        self._decisions: deque[tuple[float, dict[str, Any]]] = deque(maxlen=100)
-        name = self._options.name or self._runtime.folders.token
-        super().__init__(name, asynchronous, loop)
+        of_cluster, of_jobs = options.parse(config.combine({**self._fixed, **given}))
+        controller = Controller(of_cluster, of_jobs, self._fits_large_tasks)
+        self._history = History()
+        controller.subscribe(self._history.record)
+        controller.subscribe(_log_warning)
+        # These two are for the package's own use, and are not part of the API.
+        self.controller: Control = controller
+        self.default_pool = Pool(DEFAULT_POOL, self, controller, self._history)
+        self._pools = [self.default_pool]
+        super().__init__(controller, asynchronous, loop)
 
-    async def _start_runtime(self) -> None:
-        await self._runtime.start(
-            self._main.kind, lambda: self.template, lambda pool: self._groups[pool.kind.pool].adapts
-        )
-
-    async def _shut_down(self) -> None:
-        for group in self._groups.values():
-            if group.adaptive:
-                group.adaptive.stop()
-        await super()._shut_down()
+    def _release(self) -> None:
+        super()._release()
+        for adaptive in filter(None, (pool.adaptive for pool in self._pools)):
+            adaptive.stop()
 
     # Scaling
 
@@ -112,17 +93,16 @@ class DRMAACluster(Lifecycle):
         Returns at once. Lost jobs are replaced, and surplus ones hand over their work first. Ends
         adaptation, and resumes submission after failures. Added pools scale on their own.
         """
-        return self._main.scale(n, jobs=jobs, cores=cores, memory=memory)
+        return self.default_pool.scale(n, jobs=jobs, cores=cores, memory=memory)
 
     def scale_up(self, n: int) -> None:
         """Have at least ``n`` workers."""
-        n = checks.apply({"n": checks.count}, {"n": n})["n"]
-        pools = self._main.pools
-        self.scale(max(n, sum(pool.wanted * pool.kind.options.processes for pool in pools)))
+        n = checks.one("n", n, checks.count)
+        self.scale(max(n, self.controller.snapshot().pools[DEFAULT_POOL].wanted))
 
     def scale_down(self, workers: str | Iterable[str]) -> None:
         """End the jobs of these workers, given by name or address, after they hand over."""
-        self._change(self._stop, _listed(workers), called_by_adaptive())
+        self.controller.stop(_listed(workers), self.default_pool.called_by_policy())
 
     def start_workers(self, n: int = 1, **overrides: Any) -> Any:
         """Submit ``n`` more jobs as one array, and return their ids.
@@ -130,50 +110,26 @@ class DRMAACluster(Lifecycle):
         ``overrides`` are job keywords or template attributes, for these jobs and their
         replacements. ``args`` and ``nativeSpecification`` add to the stored ones.
         """
-        n = checks.apply({"n": checks.count}, {"n": n})["n"]
-        kind = self._main.kind.changed(compat.job_keywords(overrides))
-        self._main.check_size(n, adding=True)
-        self._check(kind)
-        return self.sync(self._start_workers, n, kind, plain=not overrides)
+        n, overrides = checks.one("n", n, checks.count), compat.job_keywords(overrides)
+        self.controller.check(DEFAULT_POOL, overrides)
+        return self.sync(self._start_workers, n, overrides)
 
-    async def _start_workers(self, n: int, kind: Kind, plain: bool) -> list[str]:
+    async def _start_workers(self, n: int, overrides: Mapping[str, Any]) -> list[str]:
         await self
-        assert self._runtime.reconciler
-        pool = self._fleet.add(kind)
-        pool.wanted = n
-        submitted = self._runtime.reconciler.errands.submitted(pool)
-        self._wake()
-        job_ids = await submitted
-        if plain:
-            self._main.pools[0].absorb(pool)
-        return job_ids
+        return await self.controller.submit(n, overrides)
 
     def stop_workers(self, ids: str | Iterable[str], sync: bool = False) -> Any:
         """End these jobs after they hand over, and want that many fewer.
 
         With ``sync``, return only when they have ended.
         """
-        jobs: list[Job] = []
-        self._change(lambda names: jobs.extend(self._stop(names, False)), _listed(ids))
+        job_ids = self.controller.stop(_listed(ids), by_policy=False)
         if sync:
-            return self.sync(self._until_ended, jobs)
-        return NoOpAwaitable() if self._on_loop() else None
+            return self.sync(self._until_ended, job_ids)
+        return NoOpAwaitable() if self.asynchronous else None
 
-    def _stop(self, workers: list[str], automatic: bool) -> list[Job]:
-        by_address = self._runtime.reconciler.presence.job_ids if self._runtime.reconciler else {}
-        found = dict.fromkeys(
-            filter(None, (self._fleet.find(by_address.get(w, w)) for w in workers))
-        )
-        named = set(workers)
-        for pool, job in found:
-            # Dask's Adaptive thinks in workers. Ending a job for one of several would make it ask
-            # for the others again.
-            if not automatic or named.issuperset(job.names):
-                pool.stop(job, monotonic(), may_stay=automatic)
-        return [job for _, job in found]
-
-    async def _until_ended(self, jobs: list[Job]) -> None:
-        while self.status == Status.running and any(job.state is not State.ENDED for job in jobs):
+    async def _until_ended(self, job_ids: list[str]) -> None:
+        while self.status == Status.running and self._history.live.keys() & job_ids:
             await asyncio.sleep(0.05)
 
     def adapt(self, Adaptive: type[distributed.Adaptive] = Adaptive, **keywords: Any) -> Any:
@@ -181,154 +137,141 @@ class DRMAACluster(Lifecycle):
 
         Also takes ``minimum_jobs``, ``maximum_jobs`` and ``idle_timeout``.
         """
-        return self._main.adapt(Adaptive, **keywords)
+        return self.default_pool.adapt(Adaptive, **keywords)
 
-    def add_pool(self, name: str, **overrides: Any) -> WorkerPool:
+    def add_pool(self, name: str, **overrides: Any) -> Pool:
         """Another sort of job on this scheduler, with its own ``scale`` and ``adapt``."""
-        checks.apply({"name": checks.name}, {"name": name or ""})
-        if name in self._groups:
-            raise ValueError(f"Bad name={name!r}: the cluster already has a pool of that name.")
-        kind = self._main.kind.changed(compat.job_keywords(overrides), pool=name)
-        self._check(kind)
-        self._change(lambda: self._groups.update({name: WorkerPool(self, kind)}))
-        return self._groups[name]
+        checks.one("name", name or "", checks.name)
+        overrides = compat.job_keywords(overrides)
+        self.controller.check(DEFAULT_POOL, overrides)
+        self.controller.add_pool(name, overrides)
+        self._pools.append(pool := Pool(name, self, self.controller, self._history))
+        return pool
 
     def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
         """Block until that many workers are up. Raises the cause if they cannot come."""
-        wanted = {"n_workers": n_workers, "timeout": timeout or None}
-        n, seconds = checks.apply(
-            {"n_workers": checks.count, "timeout": units.timeout}, wanted
-        ).values()
-        self._require_open()
-        if self._on_loop():
+        n = checks.one("n_workers", n_workers, checks.count)
+        seconds = checks.one("timeout", timeout or None, units.timeout)
+        if self.asynchronous:
             return self._wait_for_workers(n, seconds)
         # In the caller's thread, so that Ctrl-C ends the wait and its progress line.
-        with Wait(n, seconds, self._runtime, self._fleet, self.scheduler_info) as wait:
-            while not sync(self.loop, wait.is_over):
+        with Wait(n, seconds, self.controller, self._history) as wait:
+            while not self.sync(self._wait_is_over, wait):
                 wait.show()
         return None
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | None = None) -> None:
-        await self
-        with Wait(n_workers, timeout, self._runtime, self._fleet, self.scheduler_info) as wait:
-            while not await wait.is_over():
+        with Wait(n_workers, timeout, self.controller, self._history) as wait:
+            while not await self._wait_is_over(wait):
                 wait.show()
+
+    async def _wait_is_over(self, wait: Wait) -> bool:
+        await self
+        if over := await wait.is_over():
+            self._refresh_scheduler_info()
+        return over
 
     # State
 
     @property
-    def scheduler(self) -> Scheduler:
-        return self._runtime.scheduler
+    def template(self) -> dict[str, Any]:
+        """DRMAA job template attributes. A change applies to the next submission."""
+        return self.controller.template
+
+    @template.setter
+    def template(self, template: dict[str, Any]) -> None:
+        self.controller.template = template
 
     @property
     def workers(self) -> JobTable:
         """Live jobs, by job id."""
-        return JobTable(self._fleet.live())
+        return JobTable(self._history.live)
 
     @property
     def jobs(self) -> JobTable:
         """Live and recently ended jobs, by job id."""
-        live = self._fleet.live()
-        return JobTable({**self._fleet.ended(), **live})
+        return JobTable(self._history.jobs())
 
     @property
     def decisions(self) -> list[tuple[float, dict[str, Any]]]:
         """What adaptive scaling has lately decided, and why: (time, decision), oldest first."""
-        return list(self._decisions.copy())
+        return list(self._history.decisions.copy())
+
+    @property
+    def dashboard_link(self) -> str:
+        return self.controller.snapshot().dashboard_link
+
+    @property
+    def script(self) -> str:
+        """The path of the job script, or of the user's own. Our copy is deleted at close."""
+        return self.controller.script_path()
+
+    def job_script(self) -> str:
+        """What the next submission would run, after its template attributes as comments."""
+        return self.controller.job_script()
+
+    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        """Our warnings, and the logs of the scheduler, the workers and ended jobs."""
+        return self.sync(self._collect_logs, cluster, scheduler, workers)
+
+    async def _collect_logs(self, cluster: bool, scheduler: bool, workers: Any) -> Logs:
+        logs = Logs({"Cluster": Log("\n".join(self._history.warnings))} if cluster else {})
+        logs.update(await super().get_logs(False, scheduler, workers))  # type: ignore[no-untyped-call]
+        for job in self.jobs.values() if workers is True else ():
+            silent = not job.status.addresses and not job.status.waits
+            if silent and (text := await asyncio.to_thread(tail, job.stderr, 1000)):
+                logs[job.job_id] = Log(text)
+        return logs
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self.name!r}, {self.scheduler_address!r}, "
+            f"workers={self._worker_count()}, jobs: {counts(self.jobs.values())})"
+        )
+
+    def _repr_html_(self, cluster_status: object = None) -> str:
+        jobs, snapshot = self.jobs, self.controller.snapshot()
+        facts = {
+            "Batch system": snapshot.site.system or "not started",
+            "Scheduler": self.scheduler_address,
+            "Workers": str(self._worker_count()),
+            "Jobs": counts(jobs.values()),
+        }
+        title = f"{type(self).__name__} {self.name}"
+        return cluster_html(title, facts, snapshot.dashboard_link, jobs)
+
+    def _worker_count(self) -> int:
+        return sum(len(job.status.addresses) for job in self.workers.values())
+
+    # For Dask's Adaptive and its widget
 
     @property
     def plan(self) -> set[str]:
-        """For Dask's Adaptive: a name for each wanted worker, submitted or not."""
-        names: set[str] = set()
-        for number, pool in enumerate(self._main.pools):
-            names.update(name for job in pool.counted() for name in job.names)
-            lacking = pool.missing() * pool.kind.options.processes
-            names.update(f"unsubmitted {number} {index}" for index in range(lacking))
-        return names
+        """A name for each wanted worker, submitted or not."""
+        unsubmitted = self.controller.snapshot().pools[DEFAULT_POOL].unsubmitted
+        return self.requested | {f"unsubmitted {number}" for number in range(unsubmitted)}
 
     @property
     def requested(self) -> set[str]:
-        return {name for pool in self._main.pools for job in pool.counted() for name in job.names}
+        jobs = [job for job in self.default_pool.workers.values() if not job.status.departure]
+        return {name for job in jobs for name in job.status.array.worker_names(job.job_id)}
 
     @property
     def observed(self) -> set[str]:
         return {str(worker.name) for worker in list(self.scheduler.workers.values())}
 
     @property
-    def dashboard_link(self) -> str:
-        return network.dashboard_link(self.scheduler) if self.status == Status.running else ""
-
-    @property
-    def script(self) -> str:
-        """The path of the job script, or of the user's own. Our copy is deleted at close."""
-        draft = self._runtime.drafter.draft(self._main.kind, self.template)
-        if self.status == Status.running:
-            self._runtime.folders.store(draft.files)
-        return draft.program
-
-    def job_script(self) -> str:
-        """What the next submission would run, after its template attributes as comments."""
-        if not self._runtime.reconciler:
-            raise RuntimeError(
-                "The job script depends on the batch system. Await the cluster first."
-            )
-        return str(self._runtime.drafter.draft(self._main.kind, self.template))
-
-    async def _get_logs(
-        self, cluster: bool = True, scheduler: bool = True, workers: Any = True
-    ) -> Logs:
-        self._cluster_manager_logs = list(self._notices.history)
-        logs: Logs = await super()._get_logs(cluster, scheduler, workers)  # type: ignore[no-untyped-call]
-        if workers is True:
-            silent = [job for job in self.jobs.values() if not job.addresses and not job.waits]
-            for job in silent:
-                if text := await asyncio.to_thread(failures.tail, job.stderr, 1000):
-                    logs[job.job_id] = Log(text)
-        return logs
-
-    def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({self.name!r}, {self.scheduler_address!r}, "
-            f"workers={self._worker_count()}, jobs: {display.counts(self.jobs.values())})"
-        )
-
-    def _repr_html_(self, cluster_status: object = None) -> str:
-        jobs = self.jobs
-        facts = {
-            "Batch system": self._runtime.site.system
-            if self._runtime.reconciler
-            else "not started",
-            "Scheduler": self.scheduler_address,
-            "Workers": str(self._worker_count()),
-            "Jobs": display.counts(jobs.values()),
-        }
-        title = f"{type(self).__name__} {self.name}"
-        return display.cluster_html(title, facts, self.dashboard_link, jobs)
-
-    def _worker_count(self) -> int:
-        return sum(len(job.addresses) for job in self._fleet.live().values())
-
-    # For pools and their Adaptive
-
-    @property
     def _adaptive(self) -> distributed.Adaptive | None:
-        return self._main.adaptive
+        return self.default_pool.adaptive
 
     @_adaptive.setter
     def _adaptive(self, adaptive: distributed.Adaptive | None) -> None:
-        self._main.adaptive = adaptive
+        self.default_pool.adaptive = adaptive
 
-    def _provide_for(self, every_need: set[Needs], group: WorkerPool) -> None:
-        """A subclass may add kinds of job here, for tasks that no pool can serve."""
 
-    def _check(self, kind: Kind) -> None:
-        """Raise in the caller what would otherwise fail in the background."""
-        self._require_open()
-        if self._runtime.reconciler and not called_by_adaptive():
-            self._runtime.drafter.draft(kind, self.template)
-
-    def _load(self, job: Job) -> tuple[int, int]:
-        return backlog.load(self.scheduler, job)
+def _log_warning(event: Event) -> None:
+    if isinstance(event, WarningEvent):
+        logger.warning(event.text, extra={"drmaa_event": event})
 
 
 def _listed(workers: Any) -> list[str]:

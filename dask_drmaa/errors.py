@@ -21,21 +21,24 @@ class UnreachableError(BatchSystemError):
 
 
 class SubmissionError(BatchSystemError):
-    """The batch system refused a submission, and would refuse it again."""
+    """The batch system refused a submission."""
 
-
-class LimitError(SubmissionError):
-    """The batch system refused a submission for now. Later, or with fewer jobs, it may not."""
-
-
-class ArraySizeError(SubmissionError):
-    """The array was larger than the site allows. ``limit`` is the most, where that is known."""
-
-    limit: int | None = None
+    #: Whether the same request may be accepted later, or with fewer jobs.
+    retryable = False
+    #: Whether the array was larger than the site allows, and the most, where that is known.
+    too_large = False
+    array_limit: int | None = None
 
 
 class WorkerStartError(BatchSystemError):
     """Jobs keep ending before they do any work, so no more are submitted."""
+
+
+class ClosedError(RuntimeError):
+    """A cluster was used after it closed, or closed during the call."""
+
+    def __init__(self, message: str = "The cluster is closed. Make a new one.") -> None:
+        super().__init__(message)
 
 
 def suggestion(word: object, valid: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ import dask.config
 import psutil
 import pytest
 from cells import GridEngine, HTCondor, Local, Slurm, wait_until
+from helpers import KEEPER
 
 import dask_drmaa
 
@@ -157,7 +158,7 @@ def calls(commands, tmp_path):
     """The batch system's commands that keepers have run so far."""
     log = tmp_path / "calls"
     log.touch()
-    record = f'grep -qa sessions.keeper /proc/$PPID/cmdline && echo "${{0##*/}}" >> {log}'
+    record = f'grep -qaF {KEEPER} /proc/$PPID/cmdline && echo "${{0##*/}}" >> {log}'
     for name in COMMANDS:
         commands(name, f'{record}\nexec $real "$@"')
     return lambda: log.read_text().split()

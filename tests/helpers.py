@@ -6,6 +6,14 @@ from pathlib import Path
 
 import psutil
 
+from dask_drmaa.batch.keeper import server
+from dask_drmaa.control.history import History
+from dask_drmaa.spec.options import JobOptions
+from dask_drmaa.state.cluster import ClusterState
+
+#: In a keeper's command line.
+KEEPER = server.__name__
+
 
 def names(cluster):
     return {worker.name for worker in list(cluster.scheduler.workers.values())}
@@ -23,14 +31,27 @@ def address_of(cluster, name):
     return cluster.scheduler.aliases[name]
 
 
+def keepers(process=None):
+    children = filter(is_alive, (process or psutil.Process()).children())
+    return [child for child in children if KEEPER in " ".join(child.cmdline())]
+
+
 def keeper_of(process=None):
     """The one keeper among a process's children."""
-    [keeper] = [
-        child
-        for child in (process or psutil.Process()).children()
-        if is_alive(child) and "sessions.keeper" in " ".join(child.cmdline())
-    ]
+    [keeper] = keepers(process)
     return keeper
+
+
+def bare_job_set():
+    """A set of jobs with no controller, and what users would see of it."""
+    state, history = ClusterState({}, max_jobs=10_000), History()
+    state.events.subscribe(history.record)
+    state.add_pool("default", JobOptions())
+    return state.pools["default"].base, history
+
+
+def no_load(job):
+    return 0, 0
 
 
 def is_alive(process):

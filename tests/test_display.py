@@ -11,23 +11,28 @@ import nbclient
 import nbformat
 import pytest
 from cells import wait_until
+from helpers import bare_job_set, no_load
 from IPython.utils.capture import capture_output
 
-from dask_drmaa.display import JobTable
-from dask_drmaa.fleet import Fleet
-from dask_drmaa.jobs import Batch, Job, Reason, Report, State
-from dask_drmaa.kinds import Kind
-from dask_drmaa.options import JobOptions
+from dask_drmaa.batch.jobs import Reason, Report, State
+from dask_drmaa.control.history import JobRecord
+from dask_drmaa.display.table import JobTable
+from dask_drmaa.state.jobs import Departure, JobArray, JobStatus
 
 HOLD = {"jobSubmissionState": "drmaa_hold"}
 
 
+def record(job_id, pool, *status, **more):
+    return JobRecord(job_id, JobStatus(JobArray(pool=pool), *status, **more))
+
+
 def test_a_thousand_jobs_take_few_rows_and_failures_stay_in_view():
-    jobs = [Job(f"7.{n}", "cpu", State.RUNNING, started_at=1) for n in range(1, 501)]
-    jobs += [Job(f"7.{n}", "cpu", detail="Priority") for n in range(501, 1001)]
-    jobs += [Job("5.1", "gpu", State.ENDED, "node3", 127, Reason.NEVER_CONNECTED)]
+    jobs = [record(f"7.{n}", "cpu", State.RUNNING, started_at=1) for n in range(1, 501)]
+    jobs += [record(f"7.{n}", "cpu", detail="Priority") for n in range(501, 1001)]
+    jobs += [record("5.1", "gpu", State.ENDED, "node3", 127, Departure(Reason.NEVER_CONNECTED))]
     jobs += [
-        Job(f"6.{n}", "cpu", State.ENDED, reason=Reason.STOPPED, started_at=1) for n in range(99)
+        record(f"6.{n}", "cpu", State.ENDED, departure=Departure(Reason.STOPPED), started_at=1)
+        for n in range(99)
     ]
     rows = [
         " ".join(row.split()) for row in repr(JobTable({j.job_id: j for j in jobs})).splitlines()
@@ -40,15 +45,13 @@ def test_a_thousand_jobs_take_few_rows_and_failures_stay_in_view():
 
 
 def test_history_is_bounded_and_keeps_failures():
-    fleet = Fleet()
-    pool = fleet.add(Kind("default", JobOptions()))
-    pool.submitted(map(str, range(1000)), Batch(), 0)
-    pool.reported(pool.jobs["0"], Report(State.ENDED, exit_status=1), 1)
-    pool.review(2, lambda job: (0, 0))
-    for job in list(pool.jobs.values()):
-        pool.reported(job, Report(State.ENDED), 3)
-    assert len(fleet.ended()) == 201
-    assert fleet.ended()["0"].exit_status == 1
+    job_set, history = bare_job_set()
+    job_set.submitted(list(map(str, range(1000))), JobArray())
+    job_set.reported([("0", Report(State.ENDED, exit_status=1))], 1)
+    job_set.review(2, no_load)
+    job_set.reported([(job_id, Report(State.ENDED)) for job_id in job_set.jobs], 3)
+    assert len(history.jobs()) == 201
+    assert history.jobs()["0"].exit_status == 1
 
 
 def test_the_widget_scales_and_follows_the_jobs_and_escapes_text(system):
@@ -61,7 +64,7 @@ def test_the_widget_scales_and_follows_the_jobs_and_escapes_text(system):
     assert "workers=0, jobs: 3 queued, 0 running, 0 failed" in repr(cluster)
 
     job = next(iter(cluster.workers.values()))
-    html = JobTable({"": Job(job.job_id, "", host="<script>", detail="<script>")})._repr_html_()
+    html = JobTable({"": record(job.job_id, "", host="<script>", detail="<script>")})._repr_html_()
     for page in (html, status.value, system.client(cluster)._repr_html_()):
         assert "<script>" not in page
         assert "&lt;script&gt;" in page

@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 import dask_drmaa
-from dask_drmaa import config, options, template
 from dask_drmaa.cli.arguments import parse
+from dask_drmaa.spec import config, options, template
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

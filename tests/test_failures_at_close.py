@@ -4,10 +4,9 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 from cells import wait_until
-from helpers import arrays, is_alive, keeper_of
+from helpers import arrays, is_alive, keeper_of, keepers
 
 BUSY_CLUSTER = """
 cluster = DRMAACluster(n_workers=1, connection_file="key.json")
@@ -116,7 +115,7 @@ def test_ctrl_c_in_a_computation_leaves_the_cluster_alive(system):
 
 @pytest.mark.on("gridengine", "slurms")
 def test_a_close_without_a_controller_says_what_remains(system, warned, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.reconcile._CLOSE_SECONDS", 3)
+    monkeypatch.setattr("dask_drmaa.control.runtime._CLOSE_SECONDS", 3)
     cluster = system.cluster(template={"jobSubmissionState": "drmaa_hold"}, batch_timeout=2)
     [array] = arrays(cluster.start_workers(3))
     with system.cell.frozen():
@@ -124,13 +123,9 @@ def test_a_close_without_a_controller_says_what_remains(system, warned, monkeypa
         [warning] = warned("3 job(s)")
         assert f"{'qdel' if system.name == 'gridengine' else 'scancel'} {array}\n" in warning
         assert not keys()
+        assert keepers()
     wait_until(lambda: not system.queue())
-    wait_until(lambda: not any(map(is_alive, keepers())))
-
-
-def keepers():
-    children = filter(is_alive, psutil.Process().children())
-    return [child for child in children if "sessions.keeper" in " ".join(child.cmdline())]
+    wait_until(lambda: not keepers())
 
 
 def test_a_scheduler_that_closes_itself_takes_the_jobs_along(system):

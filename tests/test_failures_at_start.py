@@ -58,7 +58,7 @@ def test_a_bad_log_path_is_named(system):
 
 @pytest.mark.on("gridengine", "slurm-drmaa")
 def test_a_script_that_the_node_cannot_see_is_named(system, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.folders.Folders.store", lambda *_: None)
+    monkeypatch.setattr("dask_drmaa.submit.files.ClusterFiles.store", lambda *_: None)
     cluster = system.cluster(n_workers=1)
     with pytest.raises(WorkerStartError, match=r"(?s)job\.sh: No such file.*log_directory="):
         cluster.wait_for_workers(1, timeout=120)
@@ -153,7 +153,7 @@ def test_a_job_in_grid_engines_error_state_counts_as_a_failed_start(system):
 
 @pytest.mark.on("gridengine")
 def test_jobs_that_connect_and_then_die_are_not_replaced_for_ever(system, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.retries.SHORT_LIVES", 2)
+    monkeypatch.setattr("dask_drmaa.state.retries.SHORT_LIVES", 2)
     dies = "import os, threading\ndef dask_setup(w): threading.Timer(3, os._exit, [7]).start()"
     cluster = system.cluster(nanny=False, worker_extra_args=["--preload", dies], n_workers=1)
     future = system.client(cluster).submit(abs, -1, workers=["nobody"])

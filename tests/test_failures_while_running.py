@@ -14,7 +14,7 @@ from cells import wait_until
 from helpers import arrays, gated, is_alive, keeper_of, names, states, stays
 
 from dask_drmaa import SubmissionError, UnreachableError
-from dask_drmaa.presence import Presence
+from dask_drmaa.scheduling.presence import Presence
 
 pytestmark = pytest.mark.on("gridengine", "slurms")
 
@@ -38,7 +38,7 @@ def test_a_cancelled_job_is_replaced_by_one_of_its_kind(system):
 def test_a_job_that_loses_one_of_its_workers_hands_over_to_a_whole_one(system):
     cluster, client = system.running(2, cores=2, processes=2)
     [job] = cluster.workers.values()
-    lost, left = job.addresses
+    lost, left = job.status.addresses
     data = client.scatter(7, workers=[left])
     cluster.loop.add_callback(cluster.scheduler.stream_comms[lost].comm.abort)
     wait_until(lambda: job.state == "ended" and len(names(cluster)) == 2)
@@ -106,7 +106,11 @@ def test_a_worker_that_its_nanny_restarts_is_not_a_dead_job(system, tmp_path):
 
 @pytest.mark.on("batch")
 def test_connected_jobs_are_not_polled(system, calls):
-    system.running(2)
+    cluster = system.cluster()
+    with system.cell.full():
+        cluster.scale(2)
+        wait_until(lambda: {"qstat", "squeue", "condor_q"} & set(calls()))  # so polls are seen here
+    cluster.wait_for_workers(2, timeout=90)
     seen = len(calls())
     stays(lambda: len(calls()) <= seen + 1, 4)  # one may have been under way
 
@@ -148,16 +152,16 @@ def test_a_submission_whose_answer_is_lost_is_found_and_not_repeated(system, com
 
 @pytest.mark.on("gridengine", "slurm-drmaa")
 def test_a_libdrmaa_submission_whose_answer_is_lost_is_found(system, monkeypatch):
-    from dask_drmaa.sessions.link import Link
+    from dask_drmaa.batch.keeper.client import KeeperClient
 
-    async def call(link, method, *arguments, real=Link.call):
-        answer = await real(link, method, *arguments)
+    async def call(keeper, method, *arguments, real=KeeperClient.call):
+        answer = await real(keeper, method, *arguments)
         if method == "submit":
-            await link.discard()
+            keeper.discard()
             raise UnreachableError("lost")
         return answer
 
-    monkeypatch.setattr(Link, "call", call)
+    monkeypatch.setattr(KeeperClient, "call", call)
     other = system.cluster(job_name="same", template={"jobSubmissionState": "drmaa_hold"})
     other.scale(1)
     cluster, _ = system.running(2, job_name="same")

@@ -109,7 +109,7 @@ def test_scaling_up_again_takes_back_a_worker_that_is_still_draining(system):
 @pytest.mark.core
 @pytest.mark.on("gridengine")
 def test_a_result_that_cannot_be_moved_keeps_its_worker(system, warned, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.drain.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("dask_drmaa.scheduling.drain.PATIENCE_SECONDS", 2)
     cluster, client = system.running(2)
     holder, other = cluster.workers
     lock = client.submit(lambda: threading.Lock(), workers=[holder])
@@ -172,7 +172,7 @@ def test_a_leaving_worker_stays_until_its_shuffle_is_done(system):
 
 @pytest.mark.on("gridengine")
 def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.overruns.TRIES", 2)
+    monkeypatch.setattr("dask_drmaa.scheduling.overruns.TRIES", 2)
     cluster, client = system.running(1, cores=3, walltime="30s")
     long = client.submit(time.sleep, 600)
     shuffle, _, _ = half_done_shuffle(cluster, client)
@@ -188,7 +188,7 @@ def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatc
 @pytest.mark.core
 @pytest.mark.on("gridengine")
 def test_a_shuffle_can_also_fail_while_its_outputs_are_read(system, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.overruns.TRIES", 1)
+    monkeypatch.setattr("dask_drmaa.scheduling.overruns.TRIES", 1)
     with dask.config.set({"distributed.scheduler.validate": True, "array.chunk-size": "64B"}):
         _, client = system.running(1, walltime="30s")
         task, starts, _ = gated("gate")
@@ -203,8 +203,8 @@ def test_a_shuffle_can_also_fail_while_its_outputs_are_read(system, monkeypatch)
 
 @pytest.mark.on("gridengine")
 def test_scale_zero_does_not_wait_for_ever_and_says_what_is_lost(system, warned, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.drain.PATIENCE_SECONDS", 2)
-    monkeypatch.setattr("dask_drmaa.pool.EXIT_SECONDS", 2)
+    monkeypatch.setattr("dask_drmaa.scheduling.drain.PATIENCE_SECONDS", 2)
+    monkeypatch.setattr("dask_drmaa.state.job_set.EXIT_SECONDS", 2)
     cluster, client = system.running(1)
     data = client.scatter([1, 2])
     task, starts, _ = gated("gate")
@@ -213,7 +213,8 @@ def test_scale_zero_does_not_wait_for_ever_and_says_what_is_lost(system, warned,
     cluster.scale(0)
     wait_until(lambda: not cluster.workers and not system.queue())
     assert warned("2 result(s) and 1 running task(s) will be lost")
-    assert (future.status, len(data)) == ("pending", 2)
+    assert future.status == "pending"
+    wait_until(lambda: "finished" not in {each.status for each in data})  # the warning was true
 
 
 def test_a_computation_outlives_its_workers_walltime(system, tmp_path, warned):

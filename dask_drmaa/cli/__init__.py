@@ -1,17 +1,25 @@
 """The ``dask-drmaa`` command. Dask is imported only after the arguments are understood."""
 
-from __future__ import annotations
-
 import importlib
 import signal
 import sys
+
+import click
 
 from ..errors import BatchSystemError
 from .arguments import parse
 
 
 def main(argv: list[str] | None = None) -> int:
-    command, own, keywords = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        command, own, keywords = parse(sys.argv[1:] if argv is None else argv)
+    except click.exceptions.Exit:  # after --help or --version
+        return 0
+    except click.UsageError as error:
+        guesses = getattr(error, "possibilities", None)  # for a flag that does not exist
+        hint = f"Did you mean {guesses[0]!r}?" if guesses else "See --help."
+        print(f"dask-drmaa: {error.message.rstrip('.')}. {hint}", file=sys.stderr)
+        return 2
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:

@@ -1,13 +1,13 @@
 """Flags, and the cluster keywords that they stand for. The cluster checks their values."""
 
-from __future__ import annotations
-
-import argparse
 import itertools
-from typing import Any, NoReturn
+import re
+from typing import Any
+
+import click
+from click import UsageError
 
 from .. import __version__
-from ..errors import suggestion
 
 _DESCRIPTIONS = {
     "serve": "Start a Dask scheduler and workers, and run until interrupted.",
@@ -56,86 +56,73 @@ _OF_SCHEDULER = {
     "contact-address": "the address that workers are given",
     "dashboard-address": "where the dashboard listens (default: 127.0.0.1:8787)",
 }
+_OF_SERVE = {
+    "minimum": "adapt, keeping at least this many workers",
+    "maximum": "adapt, up to this many workers",
+    "idle-timeout": "adapt, and keep idle jobs for this long",
+    "connection-file": "the file that clients connect with (default: dask-drmaa.json)",
+}
+_OF_OTHERS = {"timeout": "how long to wait in the queue (default: 10m)"}
 _OWN = ("workers", "minimum", "maximum", "idle_timeout", "timeout")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"dask-drmaa: {message.rstrip('.')} (see {self.prog} --help)\n")
+def parse(argv: list[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """The command, its own arguments, and the cluster's keywords."""
+    name, rest = (argv[0], argv[1:]) if argv[:1] in (["demo"], ["doctor"]) else ("serve", argv)
+    keywords = {key: it for key, it in _read(name, rest).items() if it not in (None, ())}
+    for switch, keyword in {"no_nanny": "nanny", "no_tls": "security"}.items():
+        if keywords.pop(switch):
+            keywords[keyword] = False
+    for key, values in keywords.items():
+        if isinstance(values, tuple):
+            keywords[key] = dict(map(_pair, values)) if key in _PAIRS else list(values)
+    keys = [flag.replace("-", "_") for flag in _OF_SCHEDULER]
+    keywords["scheduler_options"] = {key: keywords.pop(key) for key in keys if key in keywords}
+
+    own = {key: keywords.pop(key) for key in _OWN if key in keywords}
+    if name == "serve" and ("workers" in own) == bool(own.keys() & {"minimum", "maximum"}):
+        raise UsageError("give either a number of workers, or --minimum and --maximum to adapt")
+    if own.keys() >= {"workers", "idle_timeout"}:
+        raise UsageError("--idle-timeout goes with --minimum and --maximum")
+    return name, own, keywords
+
+
+def _read(name: str, words: list[str]) -> dict[str, Any]:
+    texts = (_OF_SERVE if name == "serve" else _OF_OTHERS) | _SINGLE | _REPEATED | _PAIRS
+    texts |= _OF_SCHEDULER
+    for flag, word in itertools.pairwise(words):
+        # click would take the next flag for the value that someone forgot.
+        if flag.startswith("--") and flag[2:] in texts and re.fullmatch(r"-[^\s\d.]\S*", word):
+            raise UsageError(f"{flag} needs a value. If that starts with a dash: {flag}={word}")
+
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+    command = click.Command(name, settings, help=_DESCRIPTIONS[name])
+    for flag, text in texts.items():
+        many = flag in _REPEATED or flag in _PAIRS
+        text += "; repeatable" if many else ""
+        metavar = "NAME=VALUE" if flag in _PAIRS else "VALUE"
+        click.option(f"--{flag}", metavar=metavar, multiple=many, help=text)(command)
+    click.option("--no-nanny", is_flag=True, help="restart no worker")(command)
+    click.option("--no-tls", is_flag=True, help="let anyone connect and run code")(command)
+    click.version_option(__version__, message="dask-drmaa %(version)s")(command)
+    if name != "serve":
+        return command.make_context(f"dask-drmaa {name}", list(words)).params
+    usage = "(WORKERS | --maximum N | demo | doctor)"
+    click.argument("workers", required=False, type=_workers, metavar=usage)(command)
+    command.epilog = f"demo: {_DESCRIPTIONS['demo']}\n\ndoctor: {_DESCRIPTIONS['doctor']}"
+    return command.make_context("dask-drmaa", list(words)).params
 
 
 def _pair(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
-        raise argparse.ArgumentTypeError(f"write NAME=VALUE, not {text!r}")
+        raise UsageError(f"write NAME=VALUE, not {text!r}")
     return name, value
 
 
 def _workers(text: str) -> int:
     if text in ("demo", "doctor"):
-        raise argparse.ArgumentTypeError(f"put {text} before the options")
+        raise UsageError(f"put {text} before the options")
     if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number of workers, demo or doctor")
+        raise UsageError(f"{text!r} is not a number of workers, demo or doctor")
     return int(text)
-
-
-def _parser(command: str) -> _Parser:
-    parser = _Parser(
-        prog="dask-drmaa" if command == "serve" else f"dask-drmaa {command}",
-        description=_DESCRIPTIONS[command],
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"dask-drmaa {__version__}")
-    if command == "serve":
-        parser.usage = "dask-drmaa (WORKERS | --maximum N | demo | doctor) [options]"
-        parser.epilog = f"demo: {_DESCRIPTIONS['demo']} doctor: {_DESCRIPTIONS['doctor']}"
-        parser.add_argument("workers", nargs="?", type=_workers, default=None, help="how many")
-        parser.add_argument("--minimum", metavar="N", help="adapt, keeping at least N workers")
-        parser.add_argument("--maximum", metavar="N", help="adapt, up to N workers")
-        parser.add_argument("--idle-timeout", metavar="TIME", help="adapt: keep idle jobs so long")
-        parser.add_argument("--connection-file", metavar="PATH", help="default: dask-drmaa.json")
-    else:
-        parser.add_argument("--timeout", help="how long to wait in the queue (default: 10m)")
-
-    jobs = parser.add_argument_group("jobs")
-    for flag, text in _SINGLE.items():
-        jobs.add_argument(f"--{flag}", metavar="VALUE", help=text)
-    for flag, text in _REPEATED.items():
-        jobs.add_argument(f"--{flag}", metavar="TEXT", action="append", help=f"{text}; repeatable")
-    for flag, text in _PAIRS.items():
-        jobs.add_argument(f"--{flag}", metavar="NAME=VALUE", action="append", type=_pair, help=text)
-    jobs.add_argument("--no-nanny", dest="nanny", action="store_false", help="restart no worker")
-
-    scheduler = parser.add_argument_group("scheduler")
-    for flag, text in _OF_SCHEDULER.items():
-        scheduler.add_argument(f"--{flag}", metavar="VALUE", help=text)
-    scheduler.add_argument(
-        "--no-tls", dest="security", action="store_false", help="let anyone connect and run code"
-    )
-    return parser
-
-
-def parse(argv: list[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
-    """The command, its own arguments, and the cluster's keywords."""
-    command, rest = (argv[0], argv[1:]) if argv[:1] in (["demo"], ["doctor"]) else ("serve", argv)
-    parser = _parser(command)
-    flags = list(parser._option_string_actions)
-    for before, word in itertools.pairwise(["", *rest]):
-        flag = word.partition("=")[0]
-        if before.removeprefix("--") in _REPEATED and word.startswith("-") and " " not in word:
-            parser.error(f"a value that starts with a dash needs an equals sign: {before}={word}")
-        if flag.startswith("--") and flag not in flags and " " not in flag:
-            hint = suggestion(flag, flags)
-            parser.error(f"there is no option {flag}. {hint if hint.endswith('?') else ''}".strip())
-    keywords = vars(parser.parse_args(rest))
-
-    own = {name: value for name in _OWN if (value := keywords.pop(name, None)) is not None}
-    if command == "serve" and ("workers" in own) == bool(own.keys() & {"minimum", "maximum"}):
-        parser.error("give either a number of workers, or --minimum and --maximum to adapt")
-    if own.keys() >= {"workers", "idle_timeout"}:
-        parser.error("--idle-timeout goes with --minimum and --maximum")
-    keywords.update({name: dict(keywords[name]) for name in _PAIRS if name in keywords})
-    names = [flag.replace("-", "_") for flag in _OF_SCHEDULER]
-    keywords["scheduler_options"] = {name: keywords.pop(name) for name in names if name in keywords}
-    return command, own, keywords

@@ -1,7 +1,5 @@
 """``dask-drmaa demo``: count primes on two workers."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections import Counter
@@ -39,7 +37,7 @@ def _cluster(keywords: dict[str, Any]) -> DRMAACluster:
 
 def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
     with _cluster(keywords) as cluster, cluster.get_client() as client:
-        site = cluster._runtime.site
+        site = cluster.controller.snapshot().site
         print(f"Starting two workers on {site.system} (backend {site.backend!r}).", flush=True)
         cluster.scale(2)
         try:

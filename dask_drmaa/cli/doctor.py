@@ -1,8 +1,7 @@
 """``dask-drmaa doctor``: follow one real job, and stop at the first step that fails."""
 
-from __future__ import annotations
-
 import contextlib
+import logging
 import platform
 import textwrap
 import time
@@ -12,10 +11,13 @@ from typing import Any
 import distributed
 from distributed.versions import get_versions
 
-from .. import __version__, checks, failures, units
+from .. import __version__, checks, units
+from ..batch.dialects import DIALECTS
 from ..cluster import DRMAACluster
+from ..control import failures
+from ..control.history import JobRecord
+from ..control.interface import Reason, State
 from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, connection_advice
-from ..jobs import Job, Reason, State
 
 _STEPS = (
     "library",
@@ -36,7 +38,7 @@ class Fault(Exception):
 
 
 def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
-    seconds = checks.apply({"timeout": units.timeout}, {"timeout": timeout})["timeout"]
+    seconds = checks.one("timeout", timeout, units.timeout)
     print(f"dask-drmaa {__version__}, distributed {distributed.__version__}, ", end="")
     print(f"Python {platform.python_version()}, {platform.node()} ({platform.platform()})")
     with contextlib.ExitStack() as stack:
@@ -60,12 +62,15 @@ def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float
     except BatchSystemError:
         yield "found, or not needed"
         raise
-    site, cluster._notices.muted = cluster._runtime.site, True
+    # Each fault is told once, by its step. What goes wrong in closing is still logged.
+    logger = logging.getLogger("dask_drmaa")
+    stack.callback(logger.setLevel, logger.level)
+    logger.setLevel(logging.ERROR)
+    site = cluster.controller.snapshot().site
     yield site.library or site.warning or f"not needed by the {site.backend} backend"
     yield site.system
 
-    [job_id] = cluster.start_workers(1)
-    cluster._main.pools[0].retries.array_limit = 0  # no replacement
+    [job_id] = cluster.sync(cluster.controller.submit, 1, {}, replace=False)
     job = cluster.jobs[job_id]
     yield f"job {job_id}"
     yield _start(job, queue)
@@ -75,13 +80,13 @@ def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float
     yield _cancellation(cluster, job)
 
 
-def _start(job: Job, seconds: float) -> str:
-    if not _until(lambda: not job.waits, seconds):
+def _start(job: JobRecord, seconds: float) -> str:
+    if not _until(lambda: not job.status.waits, seconds):
         raise Fault(
             f"The job is still {job.state}: {job.detail or 'no reason is given'}.\n"
             "Try another --queue or a smaller job, or wait longer with --timeout."
         )
-    if job.started_at is None and job.exit_status is None:
+    if job.status.started_at is None and job.exit_status is None:
         raise Fault(
             f"{failures.summary(job)}\nThe usual cause is that the node cannot write "
             f"{job.stderr}. Give a shared folder with --log-directory."
@@ -89,7 +94,7 @@ def _start(job: Job, seconds: float) -> str:
     return f"on {job.host}" if job.host else "started"
 
 
-def _shared_folder(job: Job) -> str:
+def _shared_folder(job: JobRecord) -> str:
     def has_written() -> bool:
         return f"Job {job.job_id} started" in (failures.tail(job.stderr, 10_000) or "")
 
@@ -101,11 +106,11 @@ def _shared_folder(job: Job) -> str:
     return f"the job read its script and wrote {job.stderr}"
 
 
-def _connection(cluster: DRMAACluster, job: Job) -> str:
-    address = cluster._runtime.addresses.advertised
+def _connection(cluster: DRMAACluster, job: JobRecord) -> str:
+    address = cluster.controller.snapshot().address
     # The cluster ends a job that does not connect, so this needs no deadline of its own.
-    _until(lambda: bool(job.addresses or job.reason), float("inf"))
-    if not job.addresses:
+    _until(lambda: bool(job.status.addresses or job.reason), float("inf"))
+    if not (workers := job.status.addresses):
         log = textwrap.indent(failures.tail(job.stderr, 15) or "", "    ")
         ended = job.exit_status is not None
         fix = "Mend what the log shows." if ended else connection_advice(address)
@@ -117,7 +122,7 @@ def _connection(cluster: DRMAACluster, job: Job) -> str:
             client.submit(abs, -1).result(60)
         except Exception as error:
             raise Fault(
-                f"The worker connected, but no result came from {job.addresses} ({error!r}).\n"
+                f"The worker connected, but no result came from {workers} ({error!r}).\n"
                 "Choose a network with --interface, or open ports with "
                 "--worker-extra-args=--worker-port=9000:9100."
             ) from None
@@ -145,11 +150,11 @@ def _versions(cluster: DRMAACluster) -> str:
     return "the same here and on the node"
 
 
-def _cancellation(cluster: DRMAACluster, job: Job) -> str:
-    cluster._change(cluster._main.pools[0].abandon, time.monotonic(), 0)
+def _cancellation(cluster: DRMAACluster, job: JobRecord) -> str:
+    cluster.controller.stop([job.job_id], by_policy=False, at_once=True)
     # An end that we merely gave up waiting for would come later than this.
     if not _until(lambda: job.state is State.ENDED, 25) or job.reason is not Reason.STOPPED:
-        command = cluster._runtime.drafter.dialect.cancel_command
+        command = DIALECTS[cluster.controller.snapshot().site.dialect].cancel_command
         raise Fault(f"The job did not leave the queue. Try: {command} {job.job_id}")
     return f"job {job.job_id} has left the queue"
 

@@ -1,65 +1,83 @@
 """``dask-drmaa 10``: run a cluster until interrupted."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
+import logging
+import queue
+import sys
 import time
 from typing import Any
 
 from distributed import Status
 
-from .. import config, display
+from .. import checks
 from ..cluster import DRMAACluster
+from ..control.interface import Event, JobEvent, JobStatus, WarningEvent
+from ..display.table import note
 from ..errors import BatchSystemError
-from ..jobs import Job
+from ..spec import config
 
 
-def run(keywords: dict[str, Any], workers: int | None = None, **bounds: str) -> int:
+def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> int:
     settings = config.combine(keywords)
-    keywords["connection_file"] = settings.get("connection_file") or "dask-drmaa.json"
+    path = keywords["connection_file"] = settings.get("connection_file") or "dask-drmaa.json"
     if settings.get("security") is False and "port" not in settings["scheduler_options"]:
         keywords["scheduler_options"]["port"] = 8786
+    logging.getLogger("dask_drmaa").addFilter(_is_not_about_a_pause)
 
     with DRMAACluster(**keywords) as cluster, contextlib.suppress(KeyboardInterrupt):
+        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        cluster.controller.subscribe(events.put)
         if workers is None:
-            cluster.adapt(**dict[str, Any](bounds))
+            cluster.adapt(**bounds)
         else:
             cluster.scale(workers)
-        runtime = cluster._runtime
-        print(f"Scheduler at {runtime.addresses.advertised}, jobs on {runtime.site.system}")
-        print(f"Dashboard at {cluster.dashboard_link}")
-        path = cluster._options.connection_file
-        print(
-            f"Connect with:\n    import dask_drmaa; client = dask_drmaa.connect({path!r})",
-            flush=True,
-        )
-        return _follow(cluster)
+        snapshot = cluster.controller.snapshot()
+        print(f"Scheduler at {snapshot.address}, jobs on {snapshot.site.system}")
+        print(f"Dashboard at {snapshot.dashboard_link}")
+        line = f"import dask_drmaa; client = dask_drmaa.connect({checks.path(path)!r})"
+        print(f"Connect with:\n    {line}", flush=True)
+        _follow(cluster, events)
     return 0
 
 
-def _follow(cluster: DRMAACluster) -> int:
+def _is_not_about_a_pause(record: logging.LogRecord) -> bool:
+    """That warning says to call ``scale()``, which nobody can do here."""
+    event = getattr(record, "drmaa_event", None)
+    return not (event and event.pause_cause)
+
+
+def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:
     shown: dict[str, str] = {}
+    cause = ""
     while cluster.status == Status.running:
-        jobs = cluster.jobs
-        now = {job_id: _status(job) for job_id, job in jobs.items()}
-        changed = [job_id for job_id in now if now[job_id] != shown.get(job_id)]
-        for status, group in itertools.groupby(changed, now.get):
-            first, *others = group
-            label = f"{first} to {others[-1]} ({1 + len(others)} jobs)" if others else first
-            print(f"{time.strftime('%X')}  {label}  {status}", flush=True)
-        shown = now
-        # Nobody can resume the pool from here, so it is of no use once its jobs are gone.
-        if any(pool.stuck() for pool in cluster._fleet.pools) and not cluster.workers:
-            cluster._notices.muted = True
-            try:
-                cluster.wait_for_workers(len(cluster.plan))
-            except BatchSystemError as error:  # its last line tells how to resume
-                raise BatchSystemError(str(error).rpartition("\n")[0]) from None
         time.sleep(0.2)
-    return 0
+        news = [events.get() for _ in range(events.qsize())]
+        _print_changes([each for each in news if isinstance(each, JobEvent)], shown)
+        causes = [e.pause_cause for e in news if isinstance(e, WarningEvent) and e.pause_cause]
+        cause = causes[-1] if causes else cause
+        # Nobody can resume submission from here, so the cluster is of no use without its jobs.
+        stuck = any(pool.stuck for pool in cluster.controller.snapshot().pools.values())
+        if cause and stuck and not cluster.workers:
+            raise BatchSystemError(cause)
+        if causes:
+            print(cause, file=sys.stderr)
 
 
-def _status(job: Job) -> str:
+def _print_changes(events: list[JobEvent], shown: dict[str, str]) -> None:
+    """``shown`` has the last line of each live job. Neighbours that change alike share a line."""
+    latest = {job_id: event.status for event in events for job_id in event.job_ids}
+    lines = {job_id: _describe(status) for job_id, status in latest.items()}
+    changed = [job_id for job_id in lines if lines[job_id] != shown.get(job_id)]
+    for line, group in itertools.groupby(changed, lines.get):
+        first, *others = group
+        label = f"{first} to {others[-1]} ({1 + len(others)} jobs)" if others else first
+        print(f"{time.strftime('%X')}  {label}  {line}", flush=True)
+    shown.update(lines)
+    for job_id in [job_id for job_id, status in latest.items() if status.ended_at]:
+        del shown[job_id]
+
+
+def _describe(job: JobStatus) -> str:
     where = f" on {job.host}" if job.host else ""
-    return ": ".join(filter(None, [f"{job.state}{where}", display.note(job)]))
+    return ": ".join(filter(None, [f"{job.state}{where}", note(job)]))

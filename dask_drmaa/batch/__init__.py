@@ -1,0 +1,1 @@
+"""Batch systems: their jobs, their options, their commands and their libdrmaa. No Dask."""

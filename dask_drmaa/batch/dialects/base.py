@@ -1,0 +1,225 @@
+"""What all dialects share: reading native options, and letting the user's win."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...errors import SubmissionError
+from ..requests import JobRequest, Site
+
+
+@dataclass(frozen=True)
+class Option:
+    """One native option. Two with the same key ask for the same thing."""
+
+    key: str
+    flag: str
+    values: tuple[str, ...] = ()
+
+    @property
+    def value(self) -> str:
+        return " ".join(self.values)
+
+
+Options = Mapping[str, Option]
+
+
+@dataclass(frozen=True)
+class NativeRequest:
+    """A request in one batch system's words."""
+
+    native: str
+    #: The time limit that those words ask for, after any rounding.
+    walltime: float | None
+    #: The memory that the user's own options ask for, if they do.
+    memory: int | None
+    warnings: tuple[str, ...]
+    #: Template attributes that the user has given as native options.
+    attributes: Mapping[str, str]
+
+
+class Dialect:
+    #: Matches the start of ``drmsInfo``.
+    drms_info: ClassVar[str] = ""
+    #: The job's id, as a shell in the job spells it.
+    job_id: ClassVar[str]
+    #: The job's id in a log path. Without one, the script opens its own logs.
+    log_id: ClassVar[str] = ""
+    #: The paths that the batch system takes as they are.
+    plain_path: ClassVar[str] = r"[A-Za-z0-9_/.+-]+"
+    #: Whether its libdrmaa submits real arrays.
+    has_arrays: ClassVar[bool] = True
+    #: Whether the job's files travel with it.
+    transfers_files: ClassVar[bool] = False
+    cancel_command: ClassVar[str]
+    #: Refusals that a retry may get past, and those of an array's size with the limit as a group.
+    retryable: ClassVar[str] = r"(?!)"
+    too_large: ClassVar[str] = r"(?!)"
+    #: Keys that would change what a job's id is.
+    reserved: ClassVar[tuple[str, ...]] = ()
+    #: Other spellings of a key.
+    aliases: ClassVar[Mapping[str, str]] = {}
+    #: Keys that say what a template attribute says. They become that, and so they win.
+    attributes: ClassVar[Mapping[str, str]] = {
+        "-N": "jobName",
+        "-o": "outputPath",
+        "-e": "errorPath",
+    }
+    #: Flags whose value is a list of separate requests, and what stands between those.
+    lists: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+
+    def translate(self, job: JobRequest) -> NativeRequest:
+        """Generate options for ``job``, and lay the user's own over them."""
+        given = self._by_key(job.job_extra_directives)
+        for key in given.keys() & self.reserved:
+            raise ValueError(f"The native option {given[key].flag} is the cluster's to set.")
+
+        attributes = {
+            name: given.pop(key).value for key, name in self.attributes.items() if key in given
+        }
+        generated = [line for line in self.generate(job, given) if not job.skips(line)]
+        options = {**self._by_key(generated), **given}
+        warnings = []
+        if self.spans_nodes(options):
+            warnings.append(
+                "The native options ask for several nodes, but a job's workers use only the "
+                "first. Ask for one node, and scale to more jobs."
+            )
+        return NativeRequest(
+            self.render(options.values()),
+            self.walltime(options, job),
+            self.memory(given, job),
+            tuple(warnings),
+            attributes,
+        )
+
+    @classmethod
+    def refusal(cls, words: str, array_limit: int | None = None) -> SubmissionError:
+        """The error for a refusal in the batch system's own ``words``."""
+        error = SubmissionError(f"The batch system refused the submission: {words.strip()}")
+        if match := re.search(cls.too_large, words, re.IGNORECASE):
+            error.too_large = True
+            error.array_limit = int(match[1]) if match.lastindex else array_limit
+        else:
+            error.retryable = bool(re.search(cls.retryable, words, re.IGNORECASE))
+        return error
+
+    # What each batch system says in its own way
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        """Native options for ``job``. The ``given`` ones will replace those with their keys."""
+        return iter(())
+
+    def walltime(self, options: Options, job: JobRequest) -> float | None:
+        return None
+
+    def memory(self, given: Options, job: JobRequest) -> int | None:
+        """Bytes for the whole job, if the ``given`` options ask for memory."""
+        return None
+
+    def spans_nodes(self, options: Options) -> bool:
+        return False
+
+    def check_name(self, job_name: str) -> None:
+        """Raise if jobs cannot have this name."""
+
+    # Reading and writing options
+
+    def parse(self, line: str) -> Iterator[Option]:
+        groups: list[list[str]] = []
+        for word in self.split(re.sub(r"^\s*#(\$|SBATCH|PBS|BSUB)", "", line)):
+            if re.match(r"--?[A-Za-z]", word):
+                groups.append([word])
+            elif groups:
+                groups[-1].append(word)
+            else:
+                raise ValueError("it does not start with a flag")
+        for flag, *values in groups:
+            if flag not in self.lists:
+                yield Option(self.aliases.get(flag, flag), flag, tuple(values))
+                continue
+            for name, item in self.items(flag, " ".join(values)):
+                key = f"{flag} {name}"
+                yield Option(self.aliases.get(key, key), flag, (item,))
+
+    def split(self, line: str) -> list[str]:
+        return shlex.split(line)
+
+    def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
+        """The requests in the value of one of ``lists``, each after its name."""
+        for item in text.split(self.lists[flag]):
+            yield re.split("[=:]", item)[0], item
+
+    def render(self, options: Iterable[Option]) -> str:
+        words = []
+        listed: dict[str, list[str]] = {}
+        for option in options:
+            if option.flag in self.lists:
+                listed.setdefault(option.flag, []).append(option.value)
+            else:
+                words.append(self.spell(option.flag, option.values))
+        words += [self.spell(flag, (self.join(flag, items),)) for flag, items in listed.items()]
+        return " ".join(words)
+
+    def join(self, flag: str, items: list[str]) -> str:
+        return self.lists[flag].join(items)
+
+    def spell(self, flag: str, values: tuple[str, ...]) -> str:
+        return " ".join([flag, *map(self.quote, values)])
+
+    def quote(self, word: str) -> str:
+        """For Grid Engine's and LSF's libraries, which know both quotes and no escapes."""
+        if re.fullmatch(r"""[^\s'"]+""", word):
+            return word
+        for mark in "\"'":
+            if mark not in word:
+                return f"{mark}{word}{mark}"
+        raise ValueError(f"A native option cannot hold both kinds of quote: {word!r}")
+
+    def _by_key(self, native: Iterable[str]) -> dict[str, Option]:
+        options = {}
+        for line in "\n".join(native).splitlines():
+            try:
+                options.update({option.key: option for option in self.parse(line)})
+            except ValueError as error:
+                raise ValueError(f"Bad native option {line!r}: {error}") from None
+        return options
+
+
+class Local(Dialect):
+    """Processes on this machine. Requests meant for a batch system are left out."""
+
+    job_id = "$$"
+    cancel_command = "kill"
+
+    def parse(self, line: str) -> Iterator[Option]:
+        return iter(())
+
+
+def value(options: Options, key: str) -> str:
+    return options[key].value if key in options else ""
+
+
+def setting(options: Options, key: str) -> str:
+    """What follows the name in a listed ``name=value``, or nothing."""
+    return value(options, key).partition("=")[2]
+
+
+def read_clock(text: str, last_unit: int = 1) -> float | None:
+    """Seconds in ``[[H:]M:]S``, or with ``last_unit`` 60 in ``[H:]M``. None for no limit."""
+    if not re.fullmatch(r"\d*(:\d*){0,2}", text):
+        return None
+    parts = reversed(text.split(":"))
+    return sum(int(part or 0) * 60**place for place, part in enumerate(parts)) * last_unit or None
+
+
+def unquoted(word: str) -> str:
+    """For libraries that split native options at every space."""
+    if re.search(r"\s", word):
+        raise ValueError(f"This libdrmaa cannot take a native option with a space: {word!r}")
+    return word

@@ -1,0 +1,58 @@
+"""HTCondor, whose native options are the lines of a submit description."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from ... import units
+from ..requests import JobRequest
+from .base import Dialect, Option, Options, read_clock, value
+
+
+class HTCondor(Dialect):
+    job_id = "$1"
+    log_id = "$(ClusterId).$(ProcId)"
+    plain_path = r"""[^$"'\\\x00-\x1f]+"""
+    transfers_files = True
+    cancel_command = "condor_rm"
+    retryable = r"MAX_JOBS_PER_OWNER|MAX_JOBS_SUBMITTED"
+    too_large = r"MAX_JOBS_PER_SUBMISSION"
+    reserved = ("executable", "arguments", "log")
+    attributes = {"batch_name": "jobName", "output": "outputPath", "error": "errorPath"}
+    aliases = {f"request{name}": f"request_{name}" for name in ("cpus", "memory", "gpus")}
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        if job.queue:
+            raise ValueError(
+                f"Bad queue={job.queue!r}: HTCondor has no queues. Choose machines with "
+                "job_extra_directives={'requirements': ...}."
+            )
+        yield f"request_cpus = {job.cores}"
+        if account := job.account_or_project:
+            yield f"accounting_group = {account}"
+        if job.walltime:
+            yield f"allowed_execute_duration = {math.ceil(job.walltime)}"
+        if job.memory:
+            yield f"request_memory = {units.mebibytes(job.memory)}"
+        if job.gpus:
+            yield f"request_gpus = {job.gpus}"
+
+    def walltime(self, options: Options, job: JobRequest) -> float | None:
+        return read_clock(value(options, "allowed_execute_duration")) or job.walltime
+
+    def memory(self, given: Options, job: JobRequest) -> int | None:
+        # HTCondor's GB is binary.
+        return units.read_size(value(given, "request_memory").rstrip("Bb"), bare=units.MiB)
+
+    def spans_nodes(self, options: Options) -> bool:
+        return value(options, "machine_count") not in ("", "1")
+
+    def parse(self, line: str) -> Iterator[Option]:
+        if not line.strip():
+            return
+        name, equals, text = (part.strip() for part in line.partition("="))
+        if not equals or len(name.split()) != 1 or text.endswith("\\"):
+            raise ValueError("HTCondor takes lines of the form name = value")
+        yield Option(self.aliases.get(name.lower(), name.lower()), name, (text,))
+
+    def render(self, options: Iterable[Option]) -> str:
+        return "\n".join(f"{option.flag} = {option.value}" for option in options)

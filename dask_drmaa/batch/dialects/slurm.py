@@ -1,0 +1,107 @@
+"""Slurm. Generated options are spelt so that sbatch and slurm-drmaa read them alike."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator
+
+from ... import units
+from ..requests import JobRequest
+from .base import Dialect, Options, read_clock, unquoted, value
+
+
+class Slurm(Dialect):
+    drms_info = r"(?i)slurm"
+    job_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+    log_id = "%A_$drmaa_incr_ph$"
+    cancel_command = "scancel"
+    # slurm-drmaa has one text for all limits of policy, lasting or not, so those count as final.
+    retryable = r"MaxSubmit|SubmitJobs?Limit|temporarily un|try again|queue full"
+    too_large = r"Invalid job array specification"
+    reserved = ("--array", "--clusters", "--wrap", "--wait")
+    aliases = {
+        "-A": "--account",
+        "-J": "--job-name",
+        "-M": "--clusters",
+        "-N": "--nodes",
+        "-W": "--wait",
+        "-a": "--array",
+        "-c": "--cpus-per-task",
+        "-e": "--error",
+        "-n": "--ntasks",
+        "-o": "--output",
+        "-p": "--partition",
+        "-t": "--time",
+        "--requeue": "--no-requeue",
+        # Slurm refuses a job that has two from one of these groups.
+        "--cpus-per-gpu": "--cpus-per-task",
+        **dict.fromkeys(["--mem-per-cpu", "--mem-per-gpu"], "--mem"),
+        **dict.fromkeys(["-G", "--gpus", "--gpus-per-node", "--gpus-per-task"], "--gres gpu"),
+    }
+    attributes = {"--job-name": "jobName", "--output": "outputPath", "--error": "errorPath"}
+    lists = {"--gres": ","}
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        yield "--no-requeue"
+        if not given.keys() & {"--nodes", "--ntasks-per-node"}:
+            yield "--ntasks=1"
+        yield f"--cpus-per-task={job.cores}"
+        if job.queue:
+            yield f"--partition={job.queue}"
+        if account := job.account_or_project:
+            yield f"--account={account}"
+        if job.walltime:
+            yield f"--time={units.clock(math.ceil(job.walltime / 60) * 60)}"
+        if job.memory:
+            yield f"--mem={units.mebibytes(job.memory)}"
+        if job.gpus:
+            yield f"--gres=gpu:{job.gpus}"
+
+    def walltime(self, options: Options, job: JobRequest) -> float | None:
+        days, _, rest = value(options, "--time").rpartition("-")
+        colons = rest.count(":")
+        if days.isdigit():  # D-H, D-H:M or D-H:M:S
+            return int(days) * 86400 + (read_clock(rest + ":00" * (2 - colons)) or 0)
+        # With one colon, slurm-drmaa reads H:M where sbatch reads M:S.
+        ends_in_minutes = colons == 0 or (colons == 1 and self.site.backend == "drmaa")
+        return read_clock(rest, 60 if ends_in_minutes else 1)
+
+    def memory(self, given: Options, job: JobRequest) -> int | None:
+        if not (size := units.read_size(value(given, "--mem"), bare=units.MiB)):
+            return None
+        generated = "" if job.skips(f"--cpus-per-task={job.cores}") else str(job.cores)
+        cpus = value(given, "--cpus-per-task") or generated
+        times = {
+            "--mem-per-cpu": int(cpus) if cpus.isdigit() else 1,
+            "--mem-per-gpu": job.gpus or 1,
+        }
+        return size * times.get(given["--mem"].flag, 1)
+
+    def spans_nodes(self, options: Options) -> bool:
+        return value(options, "--nodes") not in ("", "1", "1-1")
+
+    def split(self, line: str) -> list[str]:
+        words: list[str] = []
+        for word in shlex.split(line):
+            joined = re.fullmatch(r"(--[\w-]+)=(.*)|(-[A-Za-z])(.+)", word, re.DOTALL)
+            words += [part for part in joined.groups() if part is not None] if joined else [word]
+        return words
+
+    def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
+        return super().items(flag, re.sub(r"\bgres[:/]", "", text))
+
+    def join(self, flag: str, items: list[str]) -> str:
+        """slurm-drmaa passes --gres on as it is, without the prefix that sbatch adds."""
+        release = re.search(r"\d\d\.\d\d", self.site.system)
+        if self.site.backend != "drmaa" or not release or release[0] < "21.08":
+            return super().join(flag, items)
+        prefix = "gres:" if release[0] < "23.11" else "gres/"
+        return super().join(flag, [prefix + item for item in items])
+
+    def spell(self, flag: str, values: tuple[str, ...]) -> str:
+        if flag.startswith("--") and values:
+            return f"{flag}={self.quote(' '.join(values))}"
+        return super().spell(flag, values)
+
+    def quote(self, word: str) -> str:
+        return unquoted(word) if self.site.backend == "drmaa" else shlex.quote(word)

@@ -1,0 +1,77 @@
+"""Jobs as batch systems know them: their states and their ids."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+
+
+class _Word(str, Enum):
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class State(_Word):
+    QUEUED = "queued"
+    HELD = "held"
+    STARTING = "starting"  # the batch system runs it, and no worker is connected
+    RUNNING = "running"
+    DRAINING = "draining"
+    ENDED = "ended"
+
+
+WAITING = (State.QUEUED, State.HELD)
+
+
+class Reason(_Word):
+    """Why a job ended, or is about to."""
+
+    STOPPED = "stopped by us"
+    WALLTIME = "walltime"
+    KILLED = "killed from outside"
+    NEVER_CONNECTED = "never connected"
+    LOST = "lost contact"
+    EXITED = "exited"
+
+
+@dataclass(frozen=True)
+class Report:
+    """What the batch system says of a job. It knows nothing of starting or draining."""
+
+    state: State
+    host: str | None = None
+    exit_status: int | None = None  # 128 + n after signal n
+    reason: Reason | None = None  # for a held job: it is held for a fault, and will never run
+    detail: str = ""
+
+
+#: A job that left the queue without a trace was cancelled before it started.
+VANISHED = Report(State.ENDED, reason=Reason.KILLED)
+
+_TASK = re.compile(r"(\d+)[._\[](\d+)\]?")
+
+
+def split_id(job_id: str) -> tuple[str, int | None]:
+    """The array and index in ``34.1``, ``34_1`` or ``34[1]``. Other ids stand alone."""
+    match = _TASK.fullmatch(job_id)
+    return (match[1], int(match[2])) if match else (job_id, None)
+
+
+def spans(job_ids: Iterable[str]) -> dict[str, list[tuple[int, int]]]:
+    """For each array, its runs of consecutive indices as (first, last). A lone job has none."""
+    runs: dict[str, list[tuple[int, int]]] = {}
+    for array, index in sorted(map(split_id, job_ids)):
+        found = runs.setdefault(array, [])
+        if index is not None:
+            first = found.pop()[0] if found and found[-1][1] == index - 1 else index
+            found.append((first, index))
+    return runs
+
+
+def indices(text: str) -> list[int]:
+    """The members of a list of ranges such as ``1-3:1,7,10-20:2``."""
+    return [
+        index
+        for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", text)
+        for index in range(int(first), int(last or first) + 1, int(step or 1))
+    ]

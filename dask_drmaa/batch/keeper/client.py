@@ -1,0 +1,152 @@
+"""The driver's side of a keeper: start it, call it without blocking, replace it."""
+
+import asyncio
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
+from ..requests import Site, Submission
+from .ledger import Ledger
+from .process import Process, child_environment
+
+# Never "local", which would put workers on a login node unannounced.
+_AUTO = ("drmaa", "slurm", "htcondor")
+#: For a new keeper's Python to start, which is no fault of the batch system's.
+_START_SECONDS = 10
+_EXIT_SECONDS = 10
+
+
+class KeeperClient:
+    """Calls a keeper's methods, one at a time. A keeper that dies or hangs is replaced."""
+
+    def __init__(self, ledger: Ledger, timeout: float) -> None:
+        self._ledger = ledger
+        #: Seconds that a call may take. A change applies to the running call too.
+        self.timeout = timeout
+        #: Gives the live jobs and the unconfirmed submission, of which a new keeper is told.
+        self.jobs: Callable[[], tuple[set[str], Submission | None]] = lambda: (set(), None)
+        #: Each timeout doubles a method's time, so that a call that is merely slow gets through.
+        self._timeouts: Counter[str] = Counter()
+        self._process: Process | None = None
+        self._busy = False
+        # A later keeper must reach the same batch system, whatever os.environ has become.
+        self._environ = child_environment(os.environ)
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None and self._process.alive
+
+    @property
+    def ledger(self) -> Ledger:
+        live, unconfirmed = self.jobs()
+        return replace(self._ledger, live=live, unconfirmed=unconfirmed)
+
+    async def open(self) -> Site:
+        """Open the session. For ``backend="auto"``, try each backend in turn."""
+        auto, errors = self._ledger.backend == "auto", {}
+        for backend in _AUTO if auto else [self._ledger.backend]:
+            self._ledger.backend = backend
+            try:
+                site: Site = await self.call("site")
+            except BatchSystemError as error:
+                if not auto:
+                    raise
+                errors[backend] = error
+                self.discard()
+                continue
+            if isinstance(fault := errors.get("drmaa"), LibraryLoadError):
+                warning = f"Using the commands of {site.system}, because {fault}"
+                return replace(site, warning=warning)
+            return site
+        raise _no_backend(errors)
+
+    async def add_key_file(self, path: Path, content: bytes) -> None:
+        """Have this file removed at the end. Call this before the file is written."""
+        self._ledger.key_files[path] = content
+        await self.call("add_key_file", path, content)
+
+    async def call(self, method: str, *arguments: object) -> Any:
+        messages: list[object] = [(method, arguments)]
+        began, process = time.monotonic(), self._process
+        if process is None or not process.alive:
+            self.discard()
+            process = self._process = Process("server", self._environ)
+            messages.insert(0, self.ledger)
+            began += _START_SECONDS
+
+        stretch = 2 ** self._timeouts[method]
+        self._busy = True
+        answer = asyncio.wrap_future(process.ask(*messages))
+        try:
+            while not answer.done() and time.monotonic() < began + stretch * self.timeout:
+                await asyncio.wait([answer], timeout=0.25)
+        finally:
+            timed_out = answer.cancel()
+        self._busy = False
+        self._timeouts[method] = min(self._timeouts[method] + 1, 4) if timed_out else 0
+        if timed_out:
+            self.discard()
+            raise UnreachableError(f"No answer came in {stretch * self.timeout:g} s.")
+        if answer.exception():
+            words = self.discard()
+            status = process.popen.returncode
+            raise UnreachableError(f"The session's process ended with status {status}. {words}")
+        if isinstance(reply := answer.result(), BatchSystemError):
+            raise reply
+        return reply
+
+    def discard(self) -> str:
+        """Kill the keeper, so that it cleans up nothing. Returns its last words."""
+        process, self._process = self._process, None
+        if process is None:
+            return ""
+        words = process.kill()
+        process.wait(1)
+        return words
+
+    async def close(self) -> Ledger:
+        """Let the keeper go. It stays for any jobs in the returned ledger, to cancel them."""
+        ledger = self.ledger
+        process = self._hang_up(ledger)
+        if process and not ledger.has_jobs:
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while process.alive and time.monotonic() < deadline:
+                await asyncio.sleep(0.01)
+            process.popen.kill()
+        return ledger
+
+    def release(self) -> bool:
+        """Like ``close``, but needs no event loop. True if the keeper has now cancelled all."""
+        process = self._hang_up(self.ledger)
+        return process is not None and process.wait(_EXIT_SECONDS)
+
+    def _hang_up(self, ledger: Ledger) -> Process | None:
+        process, self._process = self._process, None
+        self.jobs = lambda: (set(), None)
+        if ledger.has_jobs and not (process and process.alive):
+            process = Process("server", self._environ)
+            process.tell(ledger)
+        elif process and self._busy and not ledger.has_jobs:
+            process.kill()
+        if process:
+            process.hang_up()
+        ledger.remove_files()
+        return process
+
+
+def _no_backend(errors: dict[str, BatchSystemError]) -> BatchSystemError:
+    """An error of the class that the backend raised which came closest to working."""
+    kind = type(errors["drmaa"])
+    if kind is LibraryNotFoundError and (shutil.which("squeue") or shutil.which("condor_q")):
+        kind = UnreachableError
+    tried = "".join(f"\n  {backend}: {error}" for backend, error in errors.items())
+    return kind(
+        f"No batch system can be used from here.{tried}\n"
+        'To run the workers on this machine instead, pass backend="local".'
+    )

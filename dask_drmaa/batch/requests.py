@@ -1,0 +1,72 @@
+"""What is asked of a batch system, and what is known of the site that is asked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from .. import checks, units
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a session found out about its batch system."""
+
+    backend: str
+    dialect: str
+    system: str = ""
+    #: Which libdrmaa, if any.
+    library: str = ""
+    #: Grid Engine's parallel environments that keep a job on one host. None if unknown.
+    environments: tuple[str, ...] | None = None
+    #: Grid Engine's requestable resources, and whether each is consumable: YES, JOB or NO.
+    resources: Mapping[str, str] = field(default_factory=dict)
+    #: What the user should hear about how the backend was chosen.
+    warning: str = ""
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """The keywords that a batch system gets to see. Sizes are bytes and times are seconds."""
+
+    cores: Annotated[int, checks.positive] = 1
+    processes: Annotated[int, checks.positive] = 1
+    memory: Annotated[int | None, units.size] = None
+    walltime: Annotated[float | None, units.duration] = None
+    gpus: Annotated[int, checks.count] = 0
+    queue: Annotated[str | None, checks.word] = None
+    account: Annotated[str | None, checks.word] = None
+    project: Annotated[str | None, checks.word] = None
+    job_extra_directives: Annotated[tuple[str, ...], checks.directives] = ()
+    job_directives_skip: Annotated[tuple[str, ...], checks.lines] = ()
+    parallel_environment: Annotated[str | None, checks.word] = None
+    memory_resource: Annotated[str | None, checks.name] = None
+    gpu_resource: Annotated[str | None, checks.name] = None
+
+    @property
+    def account_or_project(self) -> str | None:
+        return self.account or self.project
+
+    def skips(self, option: str) -> bool:
+        return any(text and text in option for text in self.job_directives_skip)
+
+
+@dataclass(frozen=True)
+class Submission:
+    """One job array."""
+
+    #: DRMAA template attributes. The command is always a shell, and its argument our script.
+    template: Mapping[str, Any]
+    count: int
+    #: Marks these jobs in the queue, in case the answer to the submission is lost.
+    tag: str
+    #: What the script reads, for batch systems that carry files to the node.
+    inputs: tuple[str, ...] = ()
+
+    @property
+    def held(self) -> bool:
+        return self.template.get("jobSubmissionState") == "drmaa_hold"
+
+    def log_path(self, attribute: str, index: str) -> str:
+        """A DRMAA log path as a plain one, with ``index`` in the place of the task's number."""
+        path: str = self.template["outputPath" if self.template.get("joinFiles") else attribute]
+        return path.partition(":")[2].replace("$drmaa_incr_ph$", index)

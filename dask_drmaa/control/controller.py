@@ -1,0 +1,198 @@
+"""The one owner of a cluster's state. ``Control`` describes its methods."""
+
+import asyncio
+import contextlib
+import copy
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from distributed import Scheduler
+
+from ..errors import ClosedError
+from ..scheduling import backlog, connection, credentials, network, threads
+from ..spec.job import resolve
+from ..spec.options import ClusterOptions, JobOptions
+from ..state import adaptation
+from ..state.cluster import ClusterState
+from ..state.events import Listener, ScalingEvent
+from ..state.jobs import Job
+from ..submit.files import ClusterFiles
+from .interface import DEFAULT_POOL, AdaptiveSettings, Snapshot
+from .runtime import Runtime
+
+_T = TypeVar("_T")
+
+
+class Controller:
+    """Making one checks its options and starts nothing. It can be scaled before it starts."""
+
+    def __init__(self, options: ClusterOptions, job: JobOptions, fits_large_tasks: bool) -> None:
+        self._options, self._job, self._fits_large_tasks = options, job, fits_large_tasks
+        self._files = ClusterFiles(options.log_directory, options.name)
+        self.name = options.name or self._files.token
+        self.security = credentials.resolve(options.security)
+        network.check(options.scheduler_options, self.security)
+        if options.connection_file:
+            connection.check_free(Path(options.connection_file))
+        template = {
+            "jobName": job.job_name or f"dask-{self._files.label}",
+            "workingDirectory": os.getcwd(),
+            "nativeSpecification": "",
+            "jobEnvironment": {},
+            "args": [],
+            **copy.deepcopy(dict(options.template)),
+        }
+        self._state = ClusterState(template, options.max_jobs)
+        self._state.add_pool(DEFAULT_POOL, job)
+        self._runtime: Runtime | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pid = os.getpid()
+        #: Undoes as much of the start as was done, and needs no event loop.
+        self._cleanup = contextlib.ExitStack()
+        self.check(DEFAULT_POOL, {})
+        self.resize(DEFAULT_POOL, options.n_workers, "workers", by_policy=False)
+
+    # For the process that holds the controller
+
+    async def start(self) -> str:
+        """Returns the scheduler's address on this host."""
+        self._loop, runtime = asyncio.get_running_loop(), Runtime(self._state, self._cleanup)
+        await runtime.start(self._options, self._files, self.security)
+        self._runtime = runtime
+        return runtime.local_address
+
+    @property
+    def scheduler(self) -> Scheduler:
+        if self._runtime is None:  # Dask's client asks with hasattr()
+            raise AttributeError("There is no scheduler yet. Await the cluster first.")
+        return self._runtime.scheduler
+
+    @property
+    def _started(self) -> Runtime:
+        if self._runtime is None:
+            raise RuntimeError("The cluster has not started. Await the cluster first.")
+        return self._runtime
+
+    async def close(self) -> None:
+        self._state.closed = True
+        if self._runtime:
+            await self._runtime.close()
+
+    def release(self) -> None:
+        """Follows ``close``, or stands in for it when the event loop has stopped."""
+        self._state.closed = True
+        self._cleanup.close()
+
+    # Questions
+
+    @property
+    def template(self) -> dict[str, Any]:
+        return self._state.template
+
+    @template.setter
+    def template(self, template: dict[str, Any]) -> None:
+        self._state.template = template
+
+    def subscribe(self, listener: Listener) -> None:
+        self._state.events.subscribe(listener)
+
+    def snapshot(self) -> Snapshot:
+        pools = {name: pool.status() for name, pool in self._state.pools.items()}
+        if (runtime := self._runtime) is None:
+            return Snapshot(pools)
+        link = "" if self._state.closed else network.dashboard_link(runtime.scheduler)
+        return Snapshot(pools, runtime.site, runtime.builder.address, link)
+
+    def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
+        self._require_open()
+        state = self._state.pools[pool]
+        spec = resolve(state.base.options.changed(overrides), self.template)
+        self._state.check_size(workers / spec.processes, instead_of=state.sets)
+        if self._runtime:
+            self._runtime.builder.build(spec)
+        elif spec.script:
+            self._files.read_script(spec.script)
+
+    def job_script(self) -> str:
+        return str(self._started.builder.build(resolve(self._job, self.template)))
+
+    def script_path(self) -> str:
+        job = self._started.builder.build(resolve(self._job, self.template))
+        if not self._state.closed:
+            self._files.store(job.files)
+        return job.program
+
+    async def running_workers(self, awaited: int, waited: float) -> int:
+        self._require_open()
+        return await self._started.monitor.running_workers(awaited, waited)
+
+    # Changes
+
+    def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
+        self._change(self._state.add_pool, name, self._job.changed(overrides))
+
+    def resize(self, pool: str, amount: int, unit: str, by_policy: bool) -> None:
+        self._change(self._state.scale, pool, amount, unit, by_policy, self._load)
+
+    def stop(self, workers: Sequence[str], by_policy: bool, at_once: bool = False) -> list[str]:
+        now = time.monotonic()
+        return self._change(self._state.stop, workers, by_policy, at_once, now, self._load)
+
+    def set_adaptive(self, pool: str, adaptive: bool) -> None:
+        self._change(self._state.pools[pool].set_adaptive, adaptive)
+
+    async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:
+        state = self._state
+        policies = state.pools[pool].policies
+        demand = await backlog.demand(self.scheduler, state)
+        if state.closed or policies is not state.pools[pool].policies:  # someone has taken over
+            return []
+        state.follow_template()
+        if self._fits_large_tasks and pool == DEFAULT_POOL:
+            adaptation.add_sets_for_large_tasks(state, demand)
+        decisions = adaptation.adapt(state, state.pools[pool], settings, demand, time.monotonic())
+        events = [ScalingEvent(time.time(), decision) for decision in decisions]
+        for event in events:
+            state.events.emit(event)
+            self._started.wake()
+        return events
+
+    async def submit(self, n: int, overrides: Mapping[str, Any], replace: bool = True) -> list[str]:
+        self._require_open()
+        self._state.check_size(n)
+        added = self._state.add_set(DEFAULT_POOL, self._job.changed(overrides))
+        added.resize(n)
+        submitted = self._started.dispatcher.submitted(added)
+        self._started.wake()
+        job_ids = await submitted
+        if not replace:
+            added.retries.disabled = True
+        elif not overrides:
+            self._state.pools[DEFAULT_POOL].base.absorb(added)
+        return job_ids
+
+    # Steps
+
+    def _change(self, action: Callable[..., _T], *arguments: object) -> _T:
+        """Changes are made on the event loop, so nothing else sees one half done."""
+
+        def change() -> _T:
+            self._require_open()
+            result = action(*arguments)
+            if self._runtime:
+                self._runtime.wake()
+            return result
+
+        self._require_open()
+        return threads.call(self._loop, change)
+
+    def _load(self, job: Job) -> tuple[int, int]:
+        return backlog.load(self.scheduler, job)
+
+    def _require_open(self) -> None:
+        threads.require_process(self._pid)
+        if self._state.closed:
+            raise ClosedError

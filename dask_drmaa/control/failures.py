@@ -1,0 +1,58 @@
+"""Say what went wrong with a job, in words that lead to the fix."""
+
+import asyncio
+import os
+import textwrap
+
+from ..batch.jobs import Reason
+from ..errors import BatchSystemError, SubmissionError, WorkerStartError, connection_advice
+from ..state.jobs import Job
+from ..state.retries import FAILED_STARTS, Retries
+from .history import JobRecord
+
+
+def tail(path: str, lines: int, size: int = 2**16) -> str | None:
+    """The end of a log, or None if it cannot be read."""
+    try:
+        with open(path, "rb") as log:
+            log.seek(max(0, os.fstat(log.fileno()).st_size - size))
+            return "\n".join(log.read(size).decode(errors="replace").splitlines()[-lines:])
+    except OSError:
+        return None
+
+
+def summary(job: JobRecord) -> str:
+    """One sentence on how a job ended."""
+    where = f" on {job.host}" if job.host else ""
+    facts = [f"exit status {job.exit_status}" if job.exit_status is not None else "", job.detail]
+    more = "; ".join(filter(None, facts))
+    return f"Job {job.job_id}{where}: {job.reason}{f' ({more})' if more else ''}."
+
+
+async def why_paused(
+    retries: Retries, address: str, script_folder: str
+) -> tuple[BatchSystemError, str]:
+    """The error for jobs that are no longer submitted, and its text without how to resume."""
+    resume, job = "then call scale() or adapt() again.", retries.paused_by
+    if not isinstance(job, Job):
+        advice = f"No more jobs will be submitted. Fix the cause, {resume}"
+        return SubmissionError(f"{job}\n{advice}"), str(job)
+
+    if len(retries.failed_starts) >= FAILED_STARTS:
+        what = f"{len(retries.failed_starts)} submissions in a row ended before a worker connected"
+    else:
+        what = f"The jobs of {len(retries.short_lives)} submissions in a row ended early"
+    record = JobRecord(job.job_id, job)
+    lines = [f"{what}; no more will be submitted.", summary(record)]
+    if text := await asyncio.to_thread(tail, record.stderr, 15):
+        lines += [f"End of {record.stderr}:", textwrap.indent(text, "    ")]
+    else:
+        lines += [f"It wrote nothing to {record.stderr}. Can the nodes write there?"]
+    if job.exit_status == 127 and (not text or f"Job {job.job_id} started" not in text):
+        lines += [f"The nodes may not see {script_folder}. Set log_directory= to a shared folder."]
+    ended_by_us = job.terminated or job.ended_at is None
+    if job.reason is Reason.NEVER_CONNECTED and job.started_at and ended_by_us:
+        lines += ["It was ended after start_timeout=; raise that if the start is only slow."]
+        lines += [connection_advice(address)]
+    cause = "\n".join(lines)
+    return WorkerStartError(f"{cause}\nFix the cause (see cluster.job_script()), {resume}"), cause

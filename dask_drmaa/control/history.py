@@ -1,0 +1,76 @@
+"""What users see of a controller, kept up to date from its events."""
+
+from collections import deque
+from operator import attrgetter
+
+from ..state.events import Change, Event, JobEvent, ScalingEvent, WarningEvent
+from ..state.jobs import JobStatus, log_path
+
+_ENDED_KEPT = 200
+_PUBLIC = ("job_id", "pool", "state", "host", "exit_status", "reason", "detail")
+
+
+class JobRecord:
+    """A job, for reading. It stays up to date for as long as the job lives."""
+
+    __slots__ = ("job_id", "status")
+
+    pool = property(attrgetter("status.array.pool"))
+    state = property(attrgetter("status.state"))
+    host = property(attrgetter("status.host"))
+    exit_status = property(attrgetter("status.exit_status"))
+    reason = property(attrgetter("status.reason"))
+    detail = property(attrgetter("status.detail"))
+
+    def __init__(self, job_id: str, status: JobStatus) -> None:
+        self.job_id, self.status = job_id, status
+
+    @property
+    def stdout(self) -> str:
+        return log_path(self.status.array.stdout, self.job_id)
+
+    @property
+    def stderr(self) -> str:
+        return log_path(self.status.array.stderr, self.job_id)
+
+    def __repr__(self) -> str:
+        return f"Job({', '.join(f'{name}={getattr(self, name)!r}' for name in _PUBLIC)})"
+
+
+class History:
+    """Other threads may read this while events arrive, so each copy is made in one step."""
+
+    def __init__(self) -> None:
+        self.live: dict[str, JobRecord] = {}
+        self.warnings: deque[str] = deque(maxlen=1000)
+        self.decisions: deque[ScalingEvent] = deque(maxlen=100)
+        # Kept apart, so that cancelling a thousand jobs does not push out the one that failed.
+        self._failed: deque[JobRecord] = deque(maxlen=_ENDED_KEPT)
+        self._finished: deque[JobRecord] = deque(maxlen=_ENDED_KEPT)
+
+    def record(self, event: Event) -> None:
+        if isinstance(event, JobEvent):
+            self._update(event)
+        elif isinstance(event, WarningEvent):
+            self.warnings.append(event.text)
+        else:
+            self.decisions.append(event)
+
+    def _update(self, event: JobEvent) -> None:
+        change, job_ids, status = event
+        if change is Change.SUBMITTED:
+            self.live.update({job_id: JobRecord(job_id, status) for job_id in job_ids})
+            return
+        jobs = [self.live[job_id] for job_id in job_ids]
+        for job in jobs:
+            job.status = status
+        if change is Change.ENDED:
+            (self._failed if status.failed else self._finished).extend(jobs)
+            for job_id in job_ids:
+                del self.live[job_id]
+
+    def jobs(self) -> dict[str, JobRecord]:
+        """Those that have lately ended, oldest first, and then the live ones."""
+        live, ended = self.live.copy(), [*self._failed.copy(), *self._finished.copy()]
+        ended.sort(key=lambda job: job.status.ended_at or 0)
+        return {**{job.job_id: job for job in ended}, **live}

@@ -1,0 +1,136 @@
+"""Make sure that nobody waits in silence: warn of trouble, and fail tasks that can never run."""
+
+from time import monotonic
+
+from distributed import Scheduler
+
+from ..errors import BatchSystemError
+from ..scheduling import backlog
+from ..spec.job import Needs
+from ..state.adaptation import grows_for
+from ..state.cluster import ClusterState
+from ..state.events import Change, Event, JobEvent
+from ..state.job_set import JobSet
+from ..submit.builder import JobBuilder
+from . import failures
+from .history import JobRecord
+
+#: Tasks are often submitted a moment before the call that provides their workers.
+_HINT_SECONDS = 3
+#: A worker often pauses for a moment, while it spills to disk.
+_PAUSE_SECONDS = 10
+_LONG_WAIT_SECONDS = 60
+
+
+class Monitor:
+    def __init__(self, scheduler: Scheduler, state: ClusterState, builder: JobBuilder) -> None:
+        self._scheduler, self._state, self._builder = scheduler, state, builder
+        self._warn = state.events.warn
+        self._stranded_since: dict[Needs, float] = {}
+        self._awaited: set[frozenset[str]] = set()
+        self._unpaused_at = monotonic()
+        self._reported: dict[JobSet, object] = {}
+        state.events.subscribe(self._report_failed_job)
+
+    async def running_workers(self, awaited: int, waited: float) -> int:
+        if (running := len(self._scheduler.running)) >= awaited:
+            return running
+        stuck = [each for each in self._state.sets if each.stuck()]
+        wanted = sum(pool.wanted("workers") for pool in self._state.pools.values())
+        lacking = sum(each.missing() * each.spec.processes for each in stuck)
+        if stuck and wanted - lacking < awaited:
+            raise (await self._why_paused(stuck[0]))[0]
+        if wanted < awaited and waited > _HINT_SECONDS:
+            self._warn(
+                f"Waiting for {awaited} worker(s), but only {wanted} have been asked for. Call "
+                f"scale({awaited}) or adapt(minimum={awaited}) first."
+            )
+        return running
+
+    async def run(self) -> None:
+        await self._report_stuck_sets()
+        stranded, awaited = await backlog.stranded(self._scheduler)
+        await self._look_after_tasks(stranded)
+        self._report_ties(awaited)
+        self._report_paused_workers()
+
+    async def _why_paused(self, job_set: JobSet) -> tuple[BatchSystemError, str]:
+        address, folder = self._builder.address, str(self._builder.files.private)
+        return await failures.why_paused(job_set.retries, address, folder)
+
+    def _report_failed_job(self, event: Event) -> None:
+        if isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
+            job = JobRecord(event.job_ids[0], event.status)
+            # Retries of a start that fails tell nothing new.
+            array = event.status.connected_at and event.status.array.number
+            topic = (job.pool, job.reason, job.exit_status, array)
+            if not self._state.closed:
+                self._warn(f"{failures.summary(job)} Its log is {job.stderr}", topic)
+
+    async def _report_stuck_sets(self) -> None:
+        stuck = {each: each.retries.paused_by for each in self._state.sets if each.stuck()}
+        for each, paused_by in stuck.items():
+            if self._reported.get(each) is not paused_by and each.stuck():
+                error, cause = await self._why_paused(each)
+                self._warn(f"In pool {each.pool!r}: {error}", paused_by, pause_cause=cause)
+        self._reported = dict(stuck)
+
+    async def _look_after_tasks(self, stranded: set[Needs]) -> None:
+        now = monotonic()
+        self._stranded_since = {needs: self._stranded_since.get(needs, now) for needs in stranded}
+        for needs, since in self._stranded_since.items():
+            able = [each for each in self._state.sets if each.spec.slots(needs)]
+            stuck = [each for each in able if each.stuck()]
+            if stuck and not any(self._may_deliver(each, needs) for each in able):
+                error, _ = await self._why_paused(stuck[0])
+                await backlog.fail(self._scheduler, error, needs)
+            elif now > since + _HINT_SECONDS:
+                self._hint(needs, able, now - since)
+
+    def _report_ties(self, awaited: set[frozenset[str]]) -> None:
+        # One look is not enough, since Dask unties a shuffle's tasks a moment after a loss.
+        for workers in awaited & self._awaited:
+            self._warn(
+                f"Tasks may run only on {', '.join(sorted(workers))}, and no such worker is left. "
+                "Submit them again, with allow_other_workers=True."
+            )
+        self._awaited = awaited
+
+    def _report_paused_workers(self) -> None:
+        if not backlog.all_paused(self._scheduler):
+            self._unpaused_at = monotonic()
+        elif monotonic() > self._unpaused_at + _PAUSE_SECONDS:
+            self._warn(
+                "Tasks are waiting, but every worker has paused because its memory is nearly "
+                "full. If that lasts, ask for jobs with more memory=."
+            )
+
+    def _may_deliver(self, job_set: JobSet, needs: Needs) -> bool:
+        if any(job.reason is None for job in job_set.jobs.values()):
+            return True
+        would_grow = grows_for(self._state.pools[job_set.pool], job_set, needs)
+        return not job_set.retries.paused_by and (bool(job_set.wanted) or would_grow)
+
+    def _hint(self, needs: Needs, able: list[JobSet], waited: float) -> None:
+        asked = ", ".join(f"{name}={amount:g}" for name, amount in needs)
+        tasks = f"Tasks that need {asked}" if needs else "Tasks"
+        waiting = [job for each in able for job in each.jobs.values() if job.waits]
+        if not able:
+            self._warn(
+                f"{tasks} cannot run: no pool's workers have that. Give it in resources=, to "
+                "the cluster or to add_pool().",
+                topic=("unserved", *sorted(name for name, _ in needs)),
+            )
+        elif not any(each.wanted or each.jobs for each in able):
+            owner = f"the pool {able[0].pool!r}" if needs else "the cluster"
+            self._warn(
+                f"{tasks} are waiting, but no job that could run them has been asked for. Call "
+                f"scale(n) or adapt() on {owner}."
+            )
+        elif waited > _LONG_WAIT_SECONDS and waiting:
+            why = f" ({waiting[0].detail})" if waiting[0].detail else ""
+            self._warn(
+                f"{tasks} are waiting for job {waiting[0].job_id}, which is {waiting[0].state}"
+                f"{why}. See cluster.jobs.",
+                topic=("queued", needs),
+            )

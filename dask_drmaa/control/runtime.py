@@ -1,0 +1,168 @@
+"""All that runs for a controller: its start, the loop that reconciles, and its end."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+from distributed import Security
+
+from .. import openssl
+from ..batch.dialects import DIALECTS
+from ..batch.jobs import split_id
+from ..batch.keeper.client import KeeperClient
+from ..batch.keeper.ledger import Ledger
+from ..scheduling import backlog, connection, credentials, network
+from ..scheduling.drain import Drain
+from ..scheduling.log_filter import LevelFilter
+from ..scheduling.overruns import Overruns
+from ..scheduling.presence import Presence
+from ..spec.job import resolve
+from ..spec.options import ClusterOptions
+from ..state.cluster import ClusterState
+from ..state.jobs import Job
+from ..state.pool import DEFAULT_POOL
+from ..submit.builder import JobBuilder
+from ..submit.files import ClusterFiles
+from .dispatcher import Dispatcher
+from .monitor import Monitor
+from .ticker import Ticker
+
+#: At close: for workers to exit by themselves, and for the whole of it.
+_GRACE_SECONDS = 5
+_CLOSE_SECONDS = 20
+
+
+class Runtime:
+    """The controller uses one only after its ``start`` has returned."""
+
+    def __init__(self, state: ClusterState, cleanup: ExitStack) -> None:
+        """``cleanup`` gets what undoes each step of the start without an event loop."""
+        self._state, self._cleanup = state, cleanup
+        self._drains: dict[Job, asyncio.Task[None]] = {}
+
+    async def start(self, options: ClusterOptions, files: ClusterFiles, security: Security) -> None:
+        state, cleanup = self._state, self._cleanup
+        openssl.isolate_errors()
+        ledger = Ledger(options.backend, options.dialect, files.private)
+        self._keeper = KeeperClient(ledger, options.batch_timeout)
+        cleanup.callback(files.remove_if_empty)
+        cleanup.callback(self._release_keeper)
+        files.create()
+        self.site = await self._keeper.open()
+        if self.site.warning:
+            state.events.warn(self.site.warning)
+
+        dialect = DIALECTS[self.site.dialect](self.site)
+        self.builder = JobBuilder(dialect, files, credentials.for_workers(security))
+        state.template.update({**self.builder.usual_logs(), **state.template})
+        spec = resolve(state.pools[DEFAULT_POOL].base.options, state.template)
+        self.builder.build(spec)  # what this site cannot do raises here
+
+        self._log_filter = LevelFilter(options.silence_logs)
+        cleanup.callback(self._log_filter.remove)
+        self.scheduler, self.local_address, self.builder.address = await network.start_scheduler(
+            options.scheduler_options, security, spec.interface
+        )
+        cleanup.callback(network.stop_listening, self.scheduler)
+        if options.connection_file:
+            await self._publish(Path(options.connection_file), security)
+
+        self.dispatcher = Dispatcher(state, self._keeper, self.builder)
+        self.monitor = Monitor(self.scheduler, state, self.builder)
+        self._presence = Presence(self.scheduler, state, on_loss=self.dispatcher.poll_soon)
+        self._overruns = Overruns(self.scheduler, state.events)
+        self._reconciling = Ticker(self._reconcile, 0.25)
+        self._dispatching = Ticker(self._dispatch, 1)
+        self._monitoring = Ticker(self.monitor.run, 0.5)
+        cleanup.callback(self._cancel_tasks)
+        self.wake()
+
+    async def _publish(self, path: Path, security: Security) -> None:
+        content = connection.content(self.builder.address, security)
+        try:
+            await self._keeper.add_key_file(path, content)
+            connection.create(path, content)
+        except BaseException:
+            await self.scheduler.close()
+            raise
+
+    def wake(self) -> None:
+        self._reconciling.wake()
+
+    async def _reconcile(self) -> None:
+        """This never waits for the batch system, so jobs drain on time in an outage too."""
+        state, now = self._state, monotonic()
+        if now < self._presence.last_arrival + 1:
+            backlog.share_out(self.scheduler)
+        self._presence.attach_early()
+        state.follow_template()
+        longest_task = backlog.longest_task(self.scheduler)
+        self._drains = {job: task for job, task in self._drains.items() if not task.done()}
+        for job_set in state.sets:
+            job_set.review(now, partial(backlog.load, self.scheduler), longest_task)
+            for job in [] if state.closed else job_set.to_drain():
+                if job not in self._drains:
+                    drain = Drain(job, self.scheduler, state, self._overruns)
+                    self._drains[job] = asyncio.ensure_future(drain.run())
+        self._dispatching.wake()
+
+    async def _dispatch(self) -> None:
+        if await self.dispatcher.run():
+            self.wake()
+
+    async def close(self) -> None:
+        """Close the scheduler, and see every job out of the queue."""
+        for task in (self._monitoring.task, *self._drains.values()):
+            task.cancel()
+        if self._log_filter.level:  # a closing scheduler logs each result as lost
+            self._log_filter.level = logging.CRITICAL
+        state, scheduler, began = self._state, self.scheduler, monotonic()
+        state.stop_all(began + _GRACE_SECONDS, began)
+        self.dispatcher.begin_closing()
+        try:
+            if scheduler.workers:
+                # A nanny that loses the scheduler while it registers hangs until it is killed.
+                await self._wait_while(partial(backlog.nannies_are_registering, scheduler), 2.5)
+            else:  # closing the scheduler first would only delay the cancellation
+                await self._wait_while(lambda: any(s.to_terminate(began) for s in state.sets), 0.5)
+            await scheduler.close()
+            self._presence.forget_all()
+            # A worker that connected meanwhile has put off its job's deadline.
+            state.stop_all(began + _GRACE_SECONDS, monotonic())
+            await self._wait_while(self.dispatcher.has_jobs, began + _CLOSE_SECONDS - monotonic())
+        finally:
+            await asyncio.wait(self._cancel_tasks())
+            if (left := await self._keeper.close()).has_jobs:
+                state.events.warn(_left_behind(left, self.builder.dialect.cancel_command))
+
+    async def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = monotonic() + seconds
+        while condition() and monotonic() < deadline:
+            self._dispatching.wake()
+            await asyncio.sleep(0.02)
+
+    def _release_keeper(self) -> None:
+        """If the cluster could not close by itself, the keeper cancels the jobs."""
+        if self._keeper.release():
+            self._state.end_all(monotonic())
+
+    def _cancel_tasks(self) -> list[asyncio.Task[None]]:
+        tickers = self._reconciling, self._dispatching, self._monitoring
+        tasks = [*(each.task for each in tickers), *self._drains.values()]
+        with suppress(RuntimeError):  # the loop has closed, and they will never run
+            for task in tasks:
+                task.cancel()
+        return tasks
+
+
+def _left_behind(left: Ledger, cancel_command: str) -> str:
+    lines = ["The batch system did not answer, so jobs may remain."]
+    if arrays := " ".join(sorted({split_id(job_id)[0] for job_id in left.live})):
+        lines += [f"To cancel these {len(left.live)} job(s), run: {cancel_command} {arrays}"]
+    if left.unconfirmed:
+        lines += [f"Look for jobs named {left.unconfirmed.template['jobName']}."]
+    return "\n".join([*lines, "A background process keeps trying to cancel them for an hour."])

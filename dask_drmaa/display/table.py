@@ -1,0 +1,111 @@
+"""A cluster and its jobs, as text and as HTML."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from html import escape
+from time import monotonic
+from typing import Any
+
+from ..batch.jobs import split_id
+from ..control.history import JobRecord
+from ..control.interface import JobStatus, State
+
+_HEADINGS = ("job", "pool", "state", "host", "queued for", "time left", "note")
+_ORDER = [State.DRAINING, State.STARTING, State.HELD, State.QUEUED, State.RUNNING, State.ENDED]
+#: Rows for each state, and as many again for failures.
+_ROWS = 8
+
+
+class JobTable(dict[str, JobRecord]):
+    """Jobs by id, as they were when this was made. Prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "no jobs"
+        rows = [_HEADINGS, *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(repr(self))  # IPython would print a dict
+
+    def _repr_html_(self) -> str:
+        if not self:
+            return "<p>No jobs.</p>"
+        rows = [_html_row("th", _HEADINGS), *(_html_row("td", row) for row in self._rows())]
+        return f"<table>{''.join(rows)}</table>"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        groups: dict[tuple[int, bool], list[JobRecord]] = {}
+        for job in self.values():
+            groups.setdefault((_ORDER.index(job.state), not job.status.failed), []).append(job)
+        rows = []
+        for _, jobs in sorted(groups.items()):
+            state = jobs[0].state
+            runs = [list(run) for _, run in itertools.groupby(jobs, _likeness)]
+            if state is State.ENDED:
+                runs.reverse()  # the latest first
+            rows += [_row(run) for run in runs[:_ROWS]]
+            if rest := sum(map(len, runs[_ROWS:])):
+                rows.append((f"{rest} more", "", str(state), "", "", "", ""))
+        return rows
+
+
+def _likeness(job: JobRecord) -> object:
+    """Neighbours in an array that never started share a row."""
+    if job.status.started_at is None and split_id(job.job_id)[1] is not None:
+        return job.status.array.number, job.reason, job.detail, job.exit_status
+    return job
+
+
+def _row(jobs: list[JobRecord]) -> tuple[str, ...]:
+    job, status, now = jobs[0], jobs[0].status, monotonic()
+    waited = (status.started_at or status.ended_at or now) - status.array.submitted_at
+    left = status.limit_at - now if status.limit_at and job.state is not State.ENDED else None
+    label = job.job_id if len(jobs) == 1 else f"{job.job_id} to {jobs[-1].job_id} ({len(jobs)})"
+    times = short_time(waited), "" if left is None else short_time(left)
+    return label, job.pool, str(job.state), job.host or "", *times, note(status)
+
+
+def note(job: JobStatus) -> str:
+    """Why a job waits, leaves or has ended."""
+    status = "" if job.exit_status is None else f"exit status {job.exit_status}"
+    return "; ".join(filter(None, [str(job.reason or ""), status, " ".join(job.detail.split())]))
+
+
+def short_time(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    style = "text-align: left; vertical-align: top; line-height: 1.4; padding: 2px 16px 2px 0"
+    styles = [f"{style}; white-space: nowrap"] * (len(cells) - 1) + [style]  # the note may wrap
+    # Two dollar signs in a notebook's HTML would start a formula.
+    columns = (
+        f'<{tag} class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(cell)}</{tag}>'
+        for cell, style in zip(cells, styles, strict=True)
+    )
+    return f"<tr>{''.join(columns)}</tr>"
+
+
+def counts(jobs: Collection[JobRecord]) -> str:
+    states = Counter(job.state for job in jobs)
+    queued = states[State.QUEUED] + states[State.HELD]
+    running = len(jobs) - queued - states[State.ENDED]
+    failed = sum(job.status.failed for job in jobs if job.state is State.ENDED)
+    return f"{queued} queued, {running} running, {failed} failed"
+
+
+def cluster_html(title: str, facts: Mapping[str, str], dashboard: str, jobs: JobTable) -> str:
+    lines = [f"<b>{escape(name)}:</b> {escape(text)}" for name, text in facts.items()]
+    if dashboard:
+        link, style = escape(dashboard), "text-decoration: underline"
+        anchor = f'<a href="{link}" style="{style}" target="_blank">{link}</a>'
+        lines.append(f"<b>Dashboard:</b> {anchor}")
+    body = f'<p style="line-height: 1.6">{"<br>".join(lines)}</p>'
+    return f"<div><h3>{escape(title)}</h3>{body}{jobs._repr_html_()}</div>"

@@ -1,0 +1,62 @@
+"""``python -m dask_drmaa.node JOB_ID STARTED GPUS ARGUMENTS``.
+
+The arguments are those of ``dask worker``, and standard input holds the Dask configuration,
+credentials included. Unlike that command, this keeps a name such as ``123_4`` as text, imports
+Dask once, and gives each process its own GPUs.
+"""
+
+import gc
+import json
+import os
+import sys
+from typing import Any
+
+from .. import openssl
+
+
+def _configure(settings: dict[str, Any]) -> None:
+    """Comes before the import of distributed, which reads some settings only then."""
+    env = settings.pop("job-env")
+    # A wrapper may have dropped the environment. Then only a new interpreter can take all of it.
+    may_fork = "PYTHONHASHSEED" in os.environ
+    for name, value in env.items():
+        os.environ.setdefault(name, value)
+
+    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+    import dask.config
+
+    dask.config.update(dask.config.config, settings)
+
+    import distributed  # noqa: F401  (imported here, the fork server has it too)
+
+    from . import forkserver
+
+    gc.freeze()  # which also keeps forked workers from copying these pages
+    gc.enable()
+
+    # The nanny would overwrite what the user has set with Dask's defaults.
+    key = "distributed.nanny.pre-spawn-environ"
+    dask.config.set({key: {name: os.environ.get(name) for name in dask.config.get(key)}})
+    key = "distributed.worker.multiprocessing-method"
+    if may_fork and not dask.config.get(key, None, settings) and forkserver.start():
+        dask.config.set({key: "forkserver"})
+
+
+def main() -> int:
+    job_id, started, gpus, *arguments = sys.argv[1:]
+    os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started)  # a wrapper may drop them
+    openssl.isolate_errors()
+    _configure(json.load(sys.stdin))
+
+    from distributed.compatibility import asyncio_run
+    from distributed.config import get_loop_factory
+
+    from .servers import serve
+
+    job = serve(job_id, gpus.split(",") if gpus else [], arguments)
+    status: int = asyncio_run(job, loop_factory=get_loop_factory())
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,49 @@
+"""Start multiprocessing's fork server by forking, so that a job imports Dask only once.
+
+Python starts that server as a new interpreter, which would import everything again. Nannies
+then fork their workers from the server, at first and at each restart; it never has threads or a
+running loop.
+"""
+
+import contextlib
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import psutil
+
+
+def start() -> bool:
+    """False if forking is not safe here, or the server cannot listen."""
+    if sys.platform != "linux" or psutil.Process().num_threads() > 1:
+        return False
+    multiprocessing.resource_tracker.ensure_running()
+    util: Any = multiprocessing.util
+    spawn, util.spawnv_passfds = util.spawnv_passfds, _fork
+    try:
+        multiprocessing.forkserver.ensure_running()
+    except OSError:  # $TMPDIR may be too long a path for a socket
+        return False
+    finally:
+        util.spawnv_passfds = spawn
+    return True
+
+
+def _fork(_python: object, arguments: Sequence[str], keep: Sequence[int]) -> int:
+    """Run the ``python -c`` command that ``spawnv_passfds`` would, in a copy of this process."""
+    if pid := os.fork():
+        return pid
+    try:
+        # A pipe left open here would keep the server, or the job, from ever ending.
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
+            with contextlib.suppress(OSError):  # one of them was the listing's own
+                os.close(descriptor)
+        position = arguments.index("-c")
+        sys.argv = ["-c", *arguments[position + 2 :]]
+        exec(arguments[position + 1], {})
+    finally:
+        os._exit(0)

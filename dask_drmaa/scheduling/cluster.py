@@ -1,0 +1,167 @@
+"""Opening and closing a cluster, from threads, coroutines and interpreter exit alike."""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Generator
+from typing import Any, Protocol, TypeVar
+
+from distributed import Scheduler, SchedulerPlugin, Security, Status
+from distributed.deploy import Cluster
+from distributed.utils import NoOpAwaitable
+
+from ..errors import ClosedError
+from . import threads
+from .policies import SchedulerComm
+
+_Self = TypeVar("_Self", bound="BaseCluster")
+
+
+class Service(Protocol):
+    """What a cluster starts and closes."""
+
+    name: str
+    security: Security
+
+    @property
+    def scheduler(self) -> Scheduler: ...
+    async def start(self) -> str: ...
+    async def close(self) -> None: ...
+    def release(self) -> None: ...
+
+
+class BaseCluster(Cluster):
+    """What Dask's ``Cluster`` leaves to its subclasses."""
+
+    def __init__(self, service: Service, asynchronous: bool, loop: Any) -> None:
+        self._service, self.security = service, service.security
+        self._asynchronous, self._pid = asynchronous, os.getpid()
+        self._close_requested = asyncio.Event()
+        self._starting: asyncio.Task[None] | None = None
+        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=service.name)  # type: ignore[no-untyped-call]
+        if not asynchronous:
+            self._loop_runner.start()
+        self._loop = self._loop_runner.loop
+        if not asynchronous:
+            try:
+                threads.run(self._loop.asyncio_loop, self._started)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._service.scheduler
+
+    @property
+    def loop(self) -> Any:
+        threads.require_process(self._pid)
+        return self._loop
+
+    def sync(self, func: Any, *args: Any, asynchronous: bool | None = None, **kwargs: Any) -> Any:
+        loop = self.loop.asyncio_loop
+        start = functools.partial(super().sync, func, *args, asynchronous=True, **kwargs)
+        awaited = self.asynchronous if asynchronous is None else asynchronous
+        return start() if awaited else threads.run(loop, start)
+
+    # Starting
+
+    def __await__(self: _Self) -> Generator[Any, None, _Self]:
+        return self._started().__await__()
+
+    async def _started(self: _Self) -> _Self:
+        if self._starting is None:
+            if self._close_requested.is_set():
+                raise ClosedError
+            self._starting = asyncio.ensure_future(self._start())
+            # This task waits from now on, so that the end of asyncio.run() cancels it too.
+            self._closing = asyncio.ensure_future(self._close_on_request())
+            self._closing.add_done_callback(lambda _: self._release())
+            atexit.register(self._close_at_exit)
+        try:
+            if not self._starting.done():
+                await asyncio.wait([self._starting])  # which, if cancelled, lets the start go on
+            if self._starting.cancelled():
+                raise ClosedError
+            self._starting.result()
+        except BaseException:
+            if self.status != Status.running:
+                await self._close()
+            raise
+        return self
+
+    async def _start(self) -> None:
+        self.status = Status.starting
+        address = await self._service.start()
+        self.scheduler.add_plugin(_OnClose(self._close_requested.set), name="drmaa-close")
+        arguments = self.security.get_connection_args("client")
+        self.scheduler_comm = SchedulerComm(address, connection_args=arguments)
+        await super()._start()  # type: ignore[no-untyped-call]
+
+    # Closing
+
+    def close(self, timeout: float | None = None) -> Any:
+        """End every job and the scheduler, and delete the credentials. Logs stay."""
+        loop = self.loop.asyncio_loop
+        if threads.is_current(loop):
+            return self.sync(self._close, callback_timeout=timeout)
+        running = loop.is_running()
+        if running and self.status != Status.closed:
+            with contextlib.suppress(ClosedError):  # another thread has closed it
+                self.sync(self._close, callback_timeout=timeout)
+        self._release()
+        if not self._asynchronous:
+            self._loop_runner.stop()
+        return NoOpAwaitable() if self._asynchronous and not running else None
+
+    async def _close(self) -> None:
+        self._close_requested.set()
+        if self._starting is None:
+            self._release()
+        elif self.status != Status.closed:
+            await asyncio.wait([self._closing])
+            if not self._closing.cancelled():
+                self._closing.result()
+
+    async def _close_on_request(self) -> None:
+        await self._close_requested.wait()
+        if self._starting and self._starting.cancel():
+            await asyncio.wait([self._starting])
+        self.status = Status.closing
+        try:
+            await self._service.close()
+        finally:
+            await super()._close()  # type: ignore[no-untyped-call]
+            self._release()
+
+    def _release(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        self._service.release()
+        self.status = Status.closed
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close()
+
+    # Dask's copy of what the scheduler knows
+
+    def _update_worker_status(self, op: str, msg: Any) -> None:
+        if op != "remove" or msg in self.scheduler_info["workers"]:  # Dask would raise KeyError
+            super()._update_worker_status(op, msg)  # type: ignore[no-untyped-call]
+
+    def _refresh_scheduler_info(self) -> None:
+        """The copy lags a moment behind, and whoever has waited for workers may look at once."""
+        workers = self.scheduler.workers.items()
+        self.scheduler_info["workers"].update({at: each.identity() for at, each in workers})
+
+
+class _OnClose(SchedulerPlugin):
+    """A scheduler also closes on ``idle_timeout``, or at a remote client's ``shutdown()``."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    async def before_close(self) -> None:
+        self._callback()

@@ -1,0 +1,85 @@
+"""TLS credentials: making throw-away ones, and passing them on."""
+
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from distributed import Security
+
+
+def resolve(security: Security | bool) -> Security:
+    if isinstance(security, Security):
+        return security
+    if security:
+        return _throw_away()
+    return for_every_role(None, None, None)
+
+
+def _throw_away() -> Security:
+    """``Security.temporary`` is slower, and fails on a node whose clock is a second behind."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dask-drmaa")])
+    now = datetime.now(timezone.utc)
+    certificate = (
+        x509.CertificateBuilder()
+        .subject_name(name)
+        .issuer_name(name)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(now - timedelta(days=2))
+        .not_valid_after(now + timedelta(days=3650))
+        .sign(key, hashes.SHA256())
+        .public_bytes(serialization.Encoding.PEM)
+        .decode()
+    )
+    private = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return for_every_role(certificate, certificate, private.decode())
+
+
+def for_every_role(authority: str | None, cert: str | None, key: str | None) -> Security:
+    roles = {
+        f"tls_{role}_{part}": value
+        for role in ("client", "scheduler", "worker")
+        for part, value in {"cert": cert, "key": key}.items()
+    }
+    return Security(require_encryption=bool(cert), tls_ca_file=authority, **roles)
+
+
+def uses_tls(security: Security) -> bool:
+    config = security.get_tls_config_for_role("scheduler")
+    return bool(config["ca_file"] and config["cert"])
+
+
+def of_role(security: Security, role: str) -> dict[str, str | None]:
+    """``ca_file``, ``cert`` and ``key`` as their contents, so that they work on any host."""
+    config = security.get_tls_config_for_role(role)
+    return {name: _contents(config[name]) for name in ("ca_file", "cert", "key")}
+
+
+def for_workers(security: Security) -> dict[str, Any]:
+    """The worker's credentials as configuration. Tasks that start a client use them too."""
+    mine = of_role(security, "worker")
+    pair = {"cert": mine["cert"], "key": mine["key"]}
+    tls = {
+        "ca-file": mine["ca_file"],
+        "ciphers": security.get_tls_config_for_role("worker")["ciphers"],
+        "worker": pair,
+        "client": pair,
+    }
+    return {
+        "distributed": {"comm": {"tls": tls, "require-encryption": security.require_encryption}}
+    }
+
+
+def _contents(value: str | None) -> str | None:
+    if value is None or "\n" in value:
+        return value
+    try:
+        return Path(value).read_text()
+    except FileNotFoundError:  # it may be on the nodes alone
+        return value

@@ -1,0 +1,162 @@
+"""Take a job's workers out without losing their work.
+
+Dask's retirement moves data but interrupts running tasks. So the workers are first fenced off,
+and retired when they have nothing left to run.
+"""
+
+import asyncio
+import contextlib
+import math
+import pickle
+from time import monotonic
+
+from distributed import Scheduler, Status
+from distributed.core import rpc
+from distributed.scheduler import WorkerState
+
+from ..batch.jobs import Reason, State
+from ..node import preload
+from ..state import walltime
+from ..state.cluster import ClusterState
+from ..state.jobs import Job
+from .network import NO_ANSWER
+from .overruns import Overruns, shuffles
+
+#: How long an explicit stop waits for tasks and data that have nowhere to go.
+PATIENCE_SECONDS = 30
+_STIMULUS = "drmaa-drain"
+
+
+class Drain:
+    def __init__(
+        self, job: Job, scheduler: Scheduler, state: ClusterState, overruns: Overruns
+    ) -> None:
+        self._job, self._scheduler, self._state, self._overruns = job, scheduler, state, overruns
+        self._began = monotonic()
+        self._retry_at = self._began
+
+    @property
+    def _workers(self) -> list[WorkerState]:
+        return [self._scheduler.workers[address] for address in self._job.addresses]
+
+    async def run(self) -> None:
+        while self._job.reason and self._spares_a_shuffle():
+            if self._job.reason is not Reason.WALLTIME and self._overdue():
+                self._warn("stays until its shuffle ends. close() would end it now, and then")
+            await asyncio.sleep(0.25)
+        while self._job.reason and self._job.addresses:
+            for each in self._workers:
+                self._set_status(each, Status.closing_gracefully)
+            await asyncio.gather(*map(self._give_back_tasks, self._workers))
+            if self._job.reason:
+                await self._step()
+            await asyncio.sleep(min(1, 0.05 + (monotonic() - self._began) / 20))
+        for each in self._workers:  # it is wanted again
+            if each.status == Status.closing_gracefully:
+                self._set_status(each, Status.running)
+
+    def _spares_a_shuffle(self) -> bool:
+        """A shuffle cannot end while one of its workers is fenced off."""
+        in_shuffle = bool(shuffles(self._scheduler, self._job))
+        return in_shuffle and self._others_stay() and not self._out_of_time()
+
+    async def _step(self) -> None:
+        job, out_of_time = self._job, self._out_of_time()
+        busy = any(each.processing for each in self._workers)
+        has_room = bool(self._scheduler.running)
+        if (out_of_time or not busy) and (has_room or not self._sole_keys()):
+            if monotonic() < self._retry_at:
+                return
+            if out_of_time:
+                self._overruns.interrupt(job)
+            await self._retire()
+            self._retry_at = monotonic() + 5  # each failure logs a warning
+        if not job.addresses:
+            return
+
+        if self._is_optional():
+            if not (busy and has_room) and (found := self._state.find(job.job_id)):
+                found[0].keep(job)
+        elif job.reason is Reason.WALLTIME:
+            jobs = () if has_room or out_of_time else self._state.jobs()
+            if not has_room and not any(each.state is State.STARTING for each in jobs):
+                self._warn("is near its walltime, and no other worker is up. Unless one starts,")
+        elif (has_room and busy) or (self._others_stay() and not has_room):
+            if self._overdue():
+                self._warn("is still draining. close() would end it now, and then")
+        elif self._overdue() or not (busy or has_room):
+            self._warn("is stopped with nowhere to hand over to, so")
+            for address in job.addresses:
+                await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
+
+    async def _retire(self) -> None:
+        """Dask tries for ever to move a result that cannot be pickled, and says nothing."""
+        addresses = list(self._job.addresses)
+        if found := self._state.find(self._job.job_id):
+            found[0].retiring(self._job)
+        retiring = asyncio.ensure_future(
+            self._scheduler.retire_workers(addresses, close_workers=True)
+        )
+        try:
+            left = self._sole_keys()
+            while not (await asyncio.wait([retiring], timeout=PATIENCE_SECONDS))[0]:
+                before, left = left, self._sole_keys()
+                if left < before:
+                    continue
+                if self._is_optional():
+                    return
+                self._warn(
+                    f"has moved no result in {PATIENCE_SECONDS} s. If they cannot be pickled, "
+                    "release them. If it ends first,"
+                )
+            retiring.result()
+        finally:
+            retiring.cancel()
+            policies = self._scheduler.extensions["amm"].policies
+            policies -= {each for each in policies if getattr(each, "address", "") in addresses}
+
+    def _others_stay(self) -> bool:
+        """Whether a worker that could take over is coming, or is here, if only paused."""
+        staying = any(job.reason is None for job in self._state.jobs())
+        return staying or any(each.expects_workers() for each in self._state.sets)
+
+    def _is_optional(self) -> bool:
+        return bool(self._job.departure and self._job.departure.optional)
+
+    def _out_of_time(self) -> bool:
+        return monotonic() >= (walltime.last_call(self._job) or math.inf)
+
+    def _overdue(self) -> bool:
+        return monotonic() > self._began + PATIENCE_SECONDS
+
+    def _set_status(self, each: WorkerState, status: Status) -> None:
+        if each.status != status:
+            self._scheduler.handle_worker_status_change(status, each, _STIMULUS)
+            message = {"op": "worker-status-change", "status": status.name}
+            self._scheduler.worker_send(each.address, {**message, "stimulus_id": _STIMULUS})
+
+    async def _give_back_tasks(self, each: WorkerState) -> None:
+        """Only the worker knows which of its tasks have started."""
+        if not each.processing:
+            return
+        arguments = self._scheduler.connection_args
+        with contextlib.suppress(*NO_ANSWER):  # the next round asks again
+            async with rpc(each.address, connection_args=arguments) as remote:
+                asking = remote.run(function=pickle.dumps(preload.unstarted))
+                reply = await asyncio.wait_for(asking, 5)
+            for key in reply.get("result", ()):
+                if key in self._scheduler.tasks:
+                    self._scheduler._reschedule(key, each.address, stimulus_id=_STIMULUS)
+
+    def _sole_keys(self) -> int:
+        """Results of which no staying worker has a copy."""
+        keys = {task for each in self._workers for task in each.has_what}
+        return sum(self._scheduler.running.isdisjoint(task.who_has or ()) for task in keys)
+
+    def _warn(self, situation: str) -> None:
+        tasks = sum(len(each.processing) for each in self._workers)
+        self._state.events.warn(
+            f"Job {self._job.job_id} {situation} {self._sole_keys()} result(s) and {tasks} "
+            "running task(s) will be lost.",
+            topic=(self._job.job_id, situation),
+        )

@@ -1,0 +1,27 @@
+"""Quieten Dask's own log."""
+
+import logging
+
+
+class LevelFilter(logging.Filter):
+    """Holds back Dask's log lines below a level.
+
+    Dask's own way changes its handlers' levels, which goes wrong when several clusters close in
+    another order than they opened.
+    """
+
+    def __init__(self, level: int) -> None:
+        self.level = level
+        self._handlers = list(logging.getLogger("distributed").handlers)
+        for handler in self._handlers:
+            handler.addFilter(self)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        # A worker's last heartbeat often crosses its retirement. Of a real loss we warn ourselves.
+        routine = "heartbeat from unregistered worker" in str(record.msg)
+        level = logging.INFO if routine else record.levelno
+        return level >= self.level or record.name == "dask_drmaa"  # the handler may be shared
+
+    def remove(self) -> None:
+        for handler in self._handlers:
+            handler.removeFilter(self)

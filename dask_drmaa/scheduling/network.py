@@ -1,0 +1,123 @@
+"""Start the scheduler, and work out the addresses at which others reach it."""
+
+import asyncio
+import inspect
+import re
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+import psutil
+from distributed import Scheduler, Security, Status
+from distributed.comm.addressing import get_address_host_port, parse_host_port, unparse_host_port
+from distributed.utils import format_dashboard_link, get_ip_interface, parse_ports
+
+from ..errors import suggestion
+from . import credentials
+
+#: What a call to a dying process can raise. ValueError is Tornado's, for a reset just before TLS.
+NO_ANSWER = (OSError, RuntimeError, ValueError, asyncio.TimeoutError)
+
+_EVERYWHERE = ("0.0.0.0", "::", "")
+_ADDRESS = r"(\w+://)?([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?"
+
+
+def check(options: Mapping[str, Any], security: Security) -> None:
+    known = set(inspect.signature(Scheduler).parameters) - {"kwargs", "security", "loop"}
+    for name in options.keys() - known:
+        raise TypeError(f"Unknown scheduler_options key {name!r}. {suggestion(name, known)}")
+    if str(options.get("protocol")).startswith("tcp") and security.require_encryption:
+        raise ValueError("Bad scheduler_options protocol: to do without TLS, give security=False.")
+    for name in ("contact_address", "dashboard_address"):
+        if (address := options.get(name)) and not re.fullmatch(_ADDRESS, str(address)):
+            raise ValueError(f'Bad scheduler_options {name} {address!r}: give "host:port".')
+    interfaces = psutil.net_if_addrs()
+    if (interface := options.get("interface")) and interface not in interfaces:
+        raise ValueError(
+            f"Bad scheduler_options interface {interface!r}: this host has none of that name. "
+            + suggestion(interface, interfaces)
+        )
+
+
+async def start_scheduler(
+    options: Mapping[str, Any], security: Security, workers_interface: str | None
+) -> tuple[Scheduler, str, str]:
+    """Also returns its address for this host, and its address for workers and other hosts."""
+    keywords = dict(options)
+    contact = keywords.pop("contact_address", None)
+    protocol = keywords.setdefault("protocol", "tls" if credentials.uses_tls(security) else "tcp")
+    keywords.setdefault("dashboard", True)
+    if keywords.get("dashboard_address") is None:
+        keywords["dashboard_address"] = f"127.0.0.1:{8787 if _is_free(8787) else 0}"
+    if keywords.get("port"):
+        keywords["port"] = _first_free(keywords["port"])
+
+    try:
+        scheduler = Scheduler(security=security, **keywords)
+        await scheduler
+    except asyncio.CancelledError:  # Dask cleans up only after an error
+        await scheduler.close()
+        raise
+    except (OSError, OverflowError, RuntimeError) as error:
+        raise OSError(
+            f"The scheduler cannot listen as scheduler_options says ({dict(options)}): "
+            f"{error.__cause__ or error}"
+        ) from error
+
+    host, port = get_address_host_port(scheduler.listen_address)
+    if contact:
+        public = parse_host_port(contact.rpartition("://")[2], port)
+    elif host not in _EVERYWHERE:
+        public = host, port
+    elif workers_interface in psutil.net_if_addrs():
+        public = get_ip_interface(workers_interface), port
+    else:
+        # The batch system already needs the nodes to resolve this name. The address of the default
+        # route, which Dask would take, is often a login node's public one.
+        public = socket.gethostname(), port
+    local = "127.0.0.1" if host in _EVERYWHERE else host, port
+    scheme = f"{protocol.removesuffix('://')}://"
+    return scheduler, scheme + unparse_host_port(*local), scheme + unparse_host_port(*public)
+
+
+def stop_listening(scheduler: Scheduler) -> None:
+    """Free the ports of a scheduler whose event loop has ended before it could close."""
+    if scheduler.status != Status.closed:
+        scheduler.stop()
+        for server in scheduler.services.values():
+            server.stop()
+
+
+def dashboard_link(scheduler: Scheduler) -> str:
+    """Dask would name the scheduler's host, where a dashboard on loopback is not."""
+    server = scheduler.services["dashboard"]
+    host = socket.gethostname() if server.address in _EVERYWHERE else server.address
+    try:
+        return str(format_dashboard_link(host, server.port))
+    except KeyError:  # the link template wants a variable that only JupyterHub sets
+        return f"http://{unparse_host_port(host, server.port)}/status"
+
+
+def _first_free(ports: Any) -> int:
+    try:
+        candidates = parse_ports(ports)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'Bad scheduler_options port {ports!r}: give a number, or a range as "9000:9100".'
+        ) from None
+    for port in candidates:
+        if port is not None and _is_free(port):
+            return int(port)
+    raise OSError(
+        f"The scheduler's port {ports} is not available. Give another, or a range of them."
+    )
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except (OSError, OverflowError):
+            return False
+    return True

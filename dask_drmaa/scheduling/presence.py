@@ -1,0 +1,93 @@
+"""Tell the job sets when the workers of their jobs come and go."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+from distributed.scheduler import WorkerState
+
+from ..state.cluster import ClusterState
+from ..state.job_set import SILENCE_SECONDS
+from ..state.jobs import Job
+from .network import NO_ANSWER
+
+_NANNY_SECONDS = 5
+
+
+class Presence(SchedulerPlugin):
+    def __init__(
+        self, scheduler: Scheduler, state: ClusterState, on_loss: Callable[[], None]
+    ) -> None:
+        self._scheduler, self._state, self._on_loss = scheduler, state, on_loss
+        #: Both by worker address.
+        self._job_ids: dict[str, str] = {}
+        self._nannies: dict[str, str | None] = {}
+        #: By worker address: when it connected, ahead of the answer to its submission.
+        self._early: dict[str, float] = {}
+        self.last_arrival = -math.inf
+        self._checks: set[asyncio.Task[None]] = set()
+        scheduler.add_plugin(self, name="drmaa-presence")
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._early[worker] = self.last_arrival = monotonic()
+        self._attach(scheduler.workers[worker])
+
+    def attach_early(self) -> None:
+        for address in list(self._early):
+            self._attach(self._scheduler.workers[address])
+
+    def _attach(self, worker: WorkerState) -> None:
+        if found := self._state.find(worker.extra.get("job_id", worker.name)):
+            job_set, job = found
+            now = monotonic()
+            age = worker.extra.get("job_age", 0) + now - self._early.pop(worker.address)
+            self._job_ids[worker.address] = job.job_id
+            self._nannies[worker.address] = worker.nanny
+            host = worker.extra.get("job_host", worker.host)
+            job_set.connected(job, worker.address, host, age, now)
+
+    def remove_worker(
+        self, scheduler: Scheduler, worker: str, *, stimulus_id: str = "", **_: Any
+    ) -> None:
+        self._early.pop(worker, None)
+        job_id, nanny = self._job_ids.pop(worker, ""), self._nannies.pop(worker, None)
+        if not (found := self._state.find(job_id)):
+            return
+        job_set, job = found
+        retired = stimulus_id.startswith("retire-workers")  # on purpose, so it is not replaced
+        if retired and job.addresses == (worker,):
+            job_set.stop([job], monotonic())
+        job_set.disconnected(job, worker, monotonic())
+        self._on_loss()
+        if job.reason is None and not retired:
+            check = asyncio.ensure_future(self._look_for_restart(job, nanny))
+            self._checks.add(check)
+            check.add_done_callback(self._checks.discard)
+
+    async def _look_for_restart(self, job: Job, nanny: str | None) -> None:
+        """A batch system can take minutes to notice a dead node. A nanny answers at once."""
+        while nanny and await self._answers(nanny):
+            await asyncio.sleep(1)
+            if job.reason or nanny in self._nannies.values():
+                return
+        if job.addresses:
+            await asyncio.sleep(SILENCE_SECONDS)  # its other workers may be about to follow
+        if found := self._state.find(job.job_id):
+            found[0].silent(job, monotonic())
+
+    async def _answers(self, address: str) -> bool:
+        try:
+            await asyncio.wait_for(self._scheduler.rpc(address).identity(), _NANNY_SECONDS)
+        except NO_ANSWER:
+            return False
+        return True
+
+    def forget_all(self) -> None:
+        """A scheduler that closes does not tell of each worker."""
+        for check in self._checks:
+            check.cancel()
+        for address in list(self._job_ids):
+            self.remove_worker(self._scheduler, address)

@@ -1,0 +1,89 @@
+"""The one description of a job, resolved from its keywords and the cluster's template."""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from .. import checks
+from ..batch.requests import JobRequest
+from . import template, worker_args
+from .options import JobOptions
+
+#: The Dask resources that a task asks for.
+Needs = tuple[tuple[str, float], ...]
+
+
+@dataclass(frozen=True)
+class JobSpec(JobOptions):
+    """Each keyword here also holds what the template and the worker arguments add to it."""
+
+    #: Of each worker.
+    threads: int = 1
+
+    @property
+    def request(self) -> JobRequest:
+        """What to ask the batch system for, which need not be what the workers use."""
+        cores, memory = self.job_cpu or self.cores, self.job_mem or self.memory
+        return replace(self, cores=cores, memory=memory, processes=min(self.processes, cores))
+
+    @property
+    def specialised(self) -> bool:
+        """Whether such jobs are too precious to start for tasks that could run anywhere."""
+        return bool(self.gpus or self.resources)
+
+    def slots(self, needs: Needs) -> int:
+        """How many tasks with these needs one job runs at a time."""
+        if any(name not in self.resources for name, _ in needs):
+            return 0
+        fits = [math.floor(self.resources[name] / amount) for name, amount in needs if amount > 0]
+        return self.processes * min([self.threads, *fits])
+
+    def size(self, unit: str) -> int:
+        """How many workers, jobs, cores or bytes of memory one job is."""
+        sizes = {"workers": self.processes, "jobs": 1, "cores": self.cores, "memory": self.memory}
+        if (size := sizes[unit]) is None:
+            raise ValueError("To scale by memory, say how much one job has, with memory=.")
+        return size
+
+
+def resolve(options: JobOptions, stored: Mapping[str, Any]) -> JobSpec:
+    """Where a keyword and a template attribute say the same thing, the attribute wins."""
+    attributes = template.combined(template.checked(stored), options.attributes)
+    args, native = attributes.pop("args"), attributes.pop("nativeSpecification")
+    resource_spec = [f"-l {options.resource_spec}"] if options.resource_spec else []
+    merged = {
+        "env": {**options.env, **attributes.pop("jobEnvironment", {})},
+        "job_extra_directives": (*resource_spec, *options.job_extra_directives, native),
+        "script": None if "remoteCommand" in attributes else options.script,
+        "attributes": attributes,
+    }
+    if options.script or "remoteCommand" in attributes:
+        merged |= _for_own_program(options, args)
+    else:
+        merged |= _for_workers(options, args and checks.one("args", args, worker_args.check))
+    return JobSpec(**{**vars(options), **merged})
+
+
+def _for_workers(options: JobOptions, args: Sequence[str]) -> dict[str, Any]:
+    """Take threads and resources out of the arguments. Resources from every source add up."""
+    threads, arguments = worker_args.take((*options.worker_extra_args, *args), "--nthreads")
+    resources, arguments = worker_args.take(arguments, "--resources")
+    return {
+        "threads": int(threads[-1] if threads else 0) or options.cores // options.processes,
+        "resources": {**options.resources, **worker_args.read_resources(*resources)},
+        "worker_extra_args": tuple(arguments),
+    }
+
+
+def _for_own_program(options: JobOptions, args: Sequence[str]) -> dict[str, Any]:
+    """The user's program gets its arguments as they are, and may pass them to ``dask worker``."""
+    arguments, fields = (*options.worker_extra_args, *args), _for_workers(options, ())
+    with contextlib.suppress(ValueError):  # its flags need not mean what Dask's do
+        fields = _for_workers(options, args)
+        given, _ = worker_args.take(arguments, "--resources")
+        if given and worker_args.read_resources(given[-1]) != fields["resources"]:
+            # dask worker heeds only the last of these.
+            arguments += ("--resources", worker_args.write_resources(fields["resources"]))
+    return {**fields, "worker_extra_args": arguments}

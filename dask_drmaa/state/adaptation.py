@@ -1,0 +1,145 @@
+"""One round of adaptive scaling: share the waiting tasks out to job sets, and resize those."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..batch.jobs import State
+from ..spec import compat
+from ..spec.job import Needs, resolve
+from .cluster import ClusterState
+from .job_set import JobSet
+from .policy import Connected, Decision, Policy, Situation, Work
+from .pool import DEFAULT_POOL, PoolState
+
+
+@dataclass(frozen=True)
+class AdaptiveSettings:
+    #: In workers.
+    minimum: int
+    maximum: float
+    #: A job must have this many seconds of work to be worth asking for.
+    target_duration: float
+    #: Queued jobs outlast a gap this long between two computations.
+    linger: float
+    idle_timeout: float | None
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What the scheduler shows at one moment."""
+
+    work: Sequence[tuple[Needs, Work]]
+    #: Tasks that wait for other tasks.
+    blocked: int
+    #: By job id.
+    connected: Mapping[str, Connected]
+
+
+def adapt(
+    state: ClusterState, pool: PoolState, settings: AdaptiveSettings, demand: Demand, now: float
+) -> list[dict[str, Any]]:
+    """The changes that were made, as ``cluster.decisions`` shows them."""
+    if pool.policies is None:
+        return []
+    routes = {needs: _route(state, needs) for needs in {needs for needs, _ in demand.work}}
+    changes = []
+    for gone in pool.policies.keys() - set(pool.sets):
+        del pool.policies[gone]
+    for each in pool.sets:
+        work = [(w, each.spec.slots(needs)) for needs, w in demand.work if routes[needs] is each]
+        minimum, maximum = _bounds(pool, each, settings, has_work=bool(work))
+        staying = [job for job in each.jobs.values() if job.reason is None]
+        situation = Situation(
+            work=work,
+            blocked=demand.blocked / each.spec.slots(()),
+            wanted=each.wanted,
+            connected=[demand.connected[job.job_id] for job in staying if job.addresses],
+            starting=sum(job.state is State.STARTING for job in staying),
+            queue_wait=each.queue_wait(now),
+            minimum=minimum,
+            maximum=maximum,
+            room_elsewhere=_room_in_plain_jobs(state, demand) if each.spec.specialised else 0,
+        )
+        new = Policy(settings.target_duration, settings.linger, settings.idle_timeout)
+        decision = pool.policies.setdefault(each, new).decide(situation, now)
+        if decision and (change := _carry_out(state, each, decision, now)):
+            changes.append(change)
+    return changes
+
+
+def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
+    """For ``SGECluster``: a job that fits each task whose ``memory`` resource no pool has."""
+    base = state.pools[DEFAULT_POOL].base
+    every_need = {needs for needs, _ in demand.work}
+    for needs in sorted(every_need, key=lambda needs: -dict(needs).get("memory", 0)):
+        if (memory := dict(needs).get("memory")) and not _route(state, needs):
+            # Half is for the tasks' working memory, and half for the results that Dask keeps.
+            total = max(4 * memory, base.spec.memory or 0, 2**30)
+            overrides = {"memory": total, "processes": 1, "resources": base.spec.resources}
+            options = base.options.changed(compat.sge_overrides((), overrides, 1))
+            if resolve(options, state.template).slots(needs):
+                state.add_set(DEFAULT_POOL, options)
+
+
+def grows_for(pool: PoolState, job_set: JobSet, needs: Needs) -> bool:
+    """Whether adaptive scaling may add jobs to this set for tasks with these needs."""
+    plain = job_set is pool.base and (pool.name == DEFAULT_POOL or not job_set.spec.specialised)
+    return pool.adapts and bool(needs or plain) and job_set.spec.slots(needs) > 0
+
+
+def _route(state: ClusterState, needs: Needs) -> JobSet | None:
+    """The one set that grows for these tasks: the most modest that works."""
+    able = [each for each in state.sets if grows_for(state.pools[each.pool], each, needs)]
+    return min(able, key=_modesty, default=None)
+
+
+def _modesty(job_set: JobSet) -> tuple[float, ...]:
+    spec = job_set.spec
+    return bool(job_set.retries.paused_by), spec.gpus, sum(spec.resources.values())
+
+
+def _bounds(
+    pool: PoolState, job_set: JobSet, settings: AdaptiveSettings, has_work: bool
+) -> tuple[int, float]:
+    """In jobs of this set. All sets of a pool share its minimum and maximum."""
+    processes, is_base, most = job_set.spec.processes, job_set is pool.base, settings.maximum
+    taken = pool.wanted("workers") - job_set.wanted * processes
+    minimum = math.ceil(max(0, settings.minimum - taken) / processes) if is_base else 0
+    if most == math.inf:
+        return minimum, math.inf
+
+    def room(workers: int) -> int:
+        # One job may have more workers than a maximum allows, and is better than none.
+        return max(int(most - workers) // processes, int(most > workers))
+
+    # Tasks that only an added set can run get a job even at the maximum. Another job makes way
+    # when that is up, and so can take its data.
+    others = [each for each in pool.sets if each is not job_set]
+    present = sum(len(job.addresses) for each in others for job in each.counted())
+    needed = int(has_work and not is_base and most > 0)
+    return minimum, max(room(taken), min(job_set.wanted, room(present)), needed, minimum)
+
+
+def _room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:
+    """Bytes that they could take from a specialised job, which is too dear just to hold data."""
+    plain = [each for each in state.sets if not each.spec.specialised]
+    jobs = [demand.connected[job.job_id] for s in plain for job in s.counted() if job.addresses]
+    return sum(max(0, job.memory / 2 - job.data - job.unmeasured) for job in jobs)
+
+
+def _carry_out(
+    state: ClusterState, job_set: JobSet, decision: Decision, now: float
+) -> dict[str, Any] | None:
+    before = job_set.wanted
+    job_set.stop([job_set.jobs[job_id] for job_id in decision.release], now, by_policy=True)
+    state.resize(job_set, decision.wanted, by_policy=True)
+    if job_set.wanted == before:
+        return None
+    return {
+        "status": "up" if job_set.wanted > before else "down",
+        "pool": job_set.pool,
+        "jobs": job_set.wanted,
+        "reason": decision.reason,
+    }

@@ -1,0 +1,124 @@
+"""All state of a cluster: its template, its pools, their jobs, and its events."""
+
+import contextlib
+import math
+import re
+from collections.abc import Collection
+from typing import Any
+
+from ..spec.job import resolve
+from ..spec.options import JobOptions
+from .events import EventStream
+from .job_set import JobSet, Load
+from .jobs import Job
+from .pool import PoolState
+
+
+class ClusterState:
+    def __init__(self, template: dict[str, Any], max_jobs: int) -> None:
+        #: The user may change this at any time, from any thread.
+        self.template = template
+        self.events = EventStream()
+        self.pools: dict[str, PoolState] = {}
+        self.closed = False
+        self._max_jobs = max_jobs
+        self._resolved_template = ""
+
+    # What is known
+
+    @property
+    def sets(self) -> list[JobSet]:
+        return [each for pool in self.pools.values() for each in pool.sets]
+
+    def jobs(self) -> list[Job]:
+        return [job for each in self.sets for job in each.jobs.values()]
+
+    def find(self, name: object) -> tuple[JobSet, Job] | None:
+        """The live job with this id, or with a worker of this name."""
+        for job_id in (str(name), re.sub(r"-\d+$", "", str(name))):
+            for each in self.sets:
+                if job_id in each.jobs:
+                    return each, each.jobs[job_id]
+        return None
+
+    def check_size(self, jobs: float, instead_of: Collection[JobSet] = ()) -> None:
+        total = math.ceil(jobs) + sum(each.wanted for each in self.sets if each not in instead_of)
+        if total > self._max_jobs:
+            raise ValueError(
+                f"That would be {total:,} jobs, and max_jobs is {self._max_jobs:,}. "
+                "If you mean it, raise max_jobs=."
+            )
+
+    # Pools and their sets
+
+    def add_pool(self, name: str, options: JobOptions) -> None:
+        if name in self.pools:
+            raise ValueError(f"Bad name={name!r}: the cluster already has a pool of that name.")
+        base = JobSet(name, options, resolve(options, self.template), self.events)
+        self.pools = {**self.pools, name: PoolState(base)}  # another thread may be reading
+
+    def add_set(self, pool: str, options: JobOptions) -> JobSet:
+        added = JobSet(pool, options, resolve(options, self.template), self.events)
+        self.pools[pool].sets.append(added)
+        return added
+
+    def prune(self, in_use: JobSet | None) -> None:
+        """Forget added sets of which nothing is wanted or left."""
+        for pool in self.pools.values():
+            added = [each for each in pool.sets[1:] if each.wanted or each.jobs or each is in_use]
+            pool.sets = [pool.base, *added]
+
+    def follow_template(self) -> None:
+        """Resolve each set's spec again if the template has changed."""
+        if (text := repr(self.template)) != self._resolved_template:
+            self._resolved_template = text
+            for each in self.sets:
+                with contextlib.suppress(TypeError, ValueError):  # the next submission raises it
+                    each.spec = resolve(each.options, self.template)
+
+    # What is wanted
+
+    def scale(self, name: str, amount: int, unit: str, by_policy: bool, load: Load) -> None:
+        """A person's choice also ends adaptation, and any pause."""
+        pool = self.pools[name]
+        if amount:
+            self.check_size(amount / pool.base.spec.size(unit), instead_of=pool.sets)
+        if not by_policy:
+            pool.policies = None
+            pool.resume()
+        for each, jobs in pool.sizes_for(amount, unit, load).items():
+            self.resize(each, jobs, by_policy)
+
+    def resize(self, job_set: JobSet, jobs: int, by_policy: bool) -> None:
+        """Growth ends at ``max_jobs``."""
+        room = self._max_jobs - sum(each.wanted for each in self.sets)
+        job_set.resize(min(jobs, job_set.wanted + max(0, room)), by_policy)
+
+    def stop(
+        self, workers: Collection[str], by_policy: bool, at_once: bool, now: float, load: Load
+    ) -> list[str]:
+        by_address = {address: job.job_id for job in self.jobs() for address in job.addresses}
+        names = set(workers)
+        found = dict.fromkeys(self.find(by_address.get(name, name)) for name in workers)
+        chosen: dict[JobSet, list[Job]] = {}
+        for each, job in filter(None, found):
+            # Dask's Adaptive thinks in workers. Ending a job for one of several would make it ask
+            # for the others again.
+            if not by_policy or names.issuperset(job.array.worker_names(job.job_id)):
+                chosen.setdefault(each, []).append(job)
+        for each, jobs in chosen.items():
+            each.stop(jobs, now, by_policy, deadline=now if at_once else math.inf)
+            each.review(now, load)  # so that the next call finds any surplus already leaving
+        return [job.job_id for jobs in chosen.values() for job in jobs]
+
+    def stop_all(self, deadline: float, now: float) -> None:
+        """Want nothing, and give connected jobs until ``deadline`` to end by themselves."""
+        for each in self.sets:
+            each.stop(list(each.jobs.values()), now, deadline=deadline)
+            each.resize(0)
+
+    def end_all(self, now: float) -> None:
+        """Someone else has cancelled every job."""
+        self.stop_all(now, now)
+        for each in self.sets:
+            each.end(list(each.jobs.values()), now)

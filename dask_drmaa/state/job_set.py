@@ -1,0 +1,318 @@
+"""Wanted against actual, for jobs of one description.
+
+The controller tells a set what happened and when, and asks it what to submit, drain, poll and
+terminate.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+from ..batch.jobs import WAITING, Reason, Report, State
+from ..spec.job import JobSpec
+from ..spec.options import JobOptions
+from . import walltime
+from .events import Change, EventStream, JobEvent
+from .jobs import Departure, Job, JobArray, JobStatus, Stage, status_fields
+from .retries import Retries
+
+#: Time for a job whose workers have closed to end by itself, with its epilogue and exit status.
+EXIT_SECONDS = 30
+#: Time for the batch system to say why a job went silent, before we end it as lost.
+SILENCE_SECONDS = 4
+#: Time for a terminated job to leave the queue. On a dead node it may never.
+LINGER_SECONDS = 30
+
+#: A job's running tasks and bytes of data.
+Load = Callable[[Job], tuple[int, int]]
+
+_COSTS = {State.HELD: (0,), State.QUEUED: (1,), State.STARTING: (2,)}
+
+
+def cost_of_losing(job: Job, load: Load) -> tuple[int, ...]:
+    return _COSTS.get(job.state) or (3, *load(job))
+
+
+class JobSet:
+    def __init__(self, pool: str, options: JobOptions, spec: JobSpec, events: EventStream) -> None:
+        self.pool, self.options = pool, options
+        #: Resolved from the options, and again whenever the cluster's template changes.
+        self.spec = spec
+        #: Live jobs, oldest first.
+        self.jobs: dict[str, Job] = {}
+        self.retries = Retries()
+        self._events = events
+        self._wanted = 0
+        self._by_policy = False
+        self._last_wait = 0.0
+
+    # What is known
+
+    @property
+    def wanted(self) -> int:
+        return self._wanted
+
+    def counted(self) -> list[Job]:
+        # The copy is made in one step, so that another thread may ask.
+        return [job for job in list(self.jobs.values()) if job.departure is None]
+
+    def missing(self) -> int:
+        return max(0, self.wanted - len(self.counted()))
+
+    def expects_workers(self) -> bool:
+        """Whether a worker that is not here yet is on its way."""
+        if self.missing() and not self.retries.paused_by:
+            return True
+        return any(not job.addresses for job in self.counted())
+
+    def stuck(self) -> bool:
+        """Whether submission is paused, and no job is starting that could end the pause."""
+        return bool(self.retries.paused_by and self.missing()) and not any(
+            job.state is State.STARTING for job in self.counted()
+        )
+
+    def queue_wait(self, now: float) -> float:
+        """Seconds from submission to a worker: the last seen, or longer if a job waits longer."""
+        oldest = next((job for job in self.jobs.values() if job.state is State.QUEUED), None)
+        return max(self._last_wait, now - oldest.array.submitted_at if oldest else 0)
+
+    # What is wanted
+
+    def resize(self, jobs: int, by_policy: bool | None = None) -> None:
+        """``by_policy`` says who chose the size. None leaves that as it was."""
+        self._wanted = max(0, jobs)
+        if by_policy is not None:
+            self._by_policy = by_policy
+        if by_policy is False:
+            for job in self.jobs.values():
+                if job.departure and job.departure.optional:
+                    job.departure = job.departure._replace(optional=False)
+
+    def stop(
+        self, jobs: Sequence[Job], now: float, by_policy: bool = False, deadline: float = math.inf
+    ) -> None:
+        """End these jobs, by ``deadline`` whatever they are doing, and want that many fewer."""
+        working = [job for job in jobs if job.reason is None]
+        # A job that awaits its successor holds one place together with it.
+        awaiting = sum(job.departure is not None for job in working)
+        coming = sum(job.departure is None and not job.addresses for job in working)
+        self.resize(self.wanted - len(working) + min(awaiting, coming))
+        self._leave(working, Departure(Reason.STOPPED, optional=by_policy), now)
+        for job in () if by_policy else jobs:  # a person's word is final, also for those that left
+            if job.connected_at is not None and (it := job.departure) and it.stage is Stage.LEAVING:
+                job.departure = Departure(it.reason, deadline=min(it.deadline, deadline))
+
+    def keep(self, job: Job) -> None:
+        """Call off an optional departure, and want the job again."""
+        self.resize(self.wanted + 1)
+        self._take_back(job)
+
+    def absorb(self, other: "JobSet") -> None:
+        """Take over the jobs of a set with the same options."""
+        self.resize(self.wanted + other.wanted)
+        self.jobs.update(other.jobs)
+        other.resize(0)
+        other.jobs.clear()
+
+    # What to do
+
+    def review(self, now: float, load: Load, longest_task: float = 0) -> None:
+        """Decide which jobs leave: the silent, the expiring and the surplus."""
+        wait = self.queue_wait(now)
+        for job in [job for job in self.jobs.values() if job.departure or job.state not in WAITING]:
+            departure = job.departure
+            if departure is None or departure.stage is Stage.AWAITING_SUCCESSOR:
+                if now >= job.connect_by:
+                    self._give_up(job, now)
+                elif job.addresses:
+                    self._watch_walltime(job, walltime.handover(job, wait, longest_task), now)
+            elif departure.stage is Stage.TERMINATED:
+                if now > departure.deadline:
+                    self.end([job], now)
+            elif departure.reason is Reason.WALLTIME and not self.wanted:
+                job.departure = departure._replace(reason=Reason.STOPPED)
+                self._emit(Change.UPDATED, job)
+        self._match_wanted(now, load)
+        self._release_succeeded(now)
+
+    def to_submit(self, now: float) -> int:
+        return self.retries.allowed(self.missing(), now)
+
+    def to_drain(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.addresses and job.reason]
+
+    def to_poll(self) -> list[str]:
+        """A job with a connected worker is alive, so there is no need to ask."""
+        return [job.job_id for job in self.jobs.values() if not job.addresses]
+
+    def to_terminate(self, now: float) -> list[str]:
+        leaving = Stage.LEAVING
+        return [
+            job.job_id
+            for job in self.jobs.values()
+            if (it := job.departure) and it.stage is leaving and it.deadline <= now
+        ]
+
+    # What happened
+
+    def submitted(self, job_ids: Sequence[str], array: JobArray) -> None:
+        self.jobs.update((job_id, Job(array, job_id=job_id)) for job_id in job_ids)
+        self.retries.accepted(all_submitted=not self.missing())
+        self._events.emit(JobEvent(Change.SUBMITTED, job_ids, JobStatus(array)))
+
+    def terminated(self, job_ids: Iterable[str], now: float) -> None:
+        """They end when the batch system says so. One that was queued may just have started."""
+        by_reason = {why: Departure(why, Stage.TERMINATED, now + LINGER_SECONDS) for why in Reason}
+        for job in filter(None, map(self.jobs.get, job_ids)):
+            job.departure = by_reason[job.reason or Reason.STOPPED]
+
+    def reported(self, reports: Iterable[tuple[str, Report | None]], now: float) -> None:
+        changed: dict[Change, list[Job]] = {change: [] for change in Change}
+        for job_id, report in reports:
+            job = self.jobs.get(job_id)
+            # A job may have connected while we were asking.
+            if job and report and not job.addresses and (change := self._apply(job, report, now)):
+                changed[change].append(job)
+        self.end(changed.pop(Change.ENDED), now)
+        for change, jobs in changed.items():
+            self._emit(change, *jobs)
+
+    def connected(self, job: Job, address: str, host: str, age: float, now: float) -> None:
+        """A worker of a job that started ``age`` seconds ago has connected."""
+        job.addresses += (address,)
+        job.state = State.DRAINING if job.reason else State.RUNNING
+        job.started_at = min(now - age, now if job.started_at is None else job.started_at)
+        job.host, job.detail, job.connect_by = host, "", math.inf
+        if (departure := job.departure) and departure.stage is Stage.LEAVING:
+            if departure.deadline <= now:  # the request to terminate it may be under way
+                departure = Departure(departure.reason)
+            job.departure = departure._replace(deadline=math.inf)
+        if job.connected_at is None:
+            job.connected_at = now
+            self._last_wait = now - job.array.submitted_at
+            self.retries.connected()
+        self._emit(Change.CONNECTED, job)
+
+    def disconnected(self, job: Job, address: str, now: float) -> None:
+        job.addresses = tuple(other for other in job.addresses if other != address)
+        if not job.addresses and job.reason is None:  # its nanny may be restarting it
+            job.state, job.connect_by = State.STARTING, now + self.spec.start_timeout
+        elif not job.addresses and job.departure and job.departure.deadline == math.inf:
+            job.departure = job.departure._replace(deadline=now + EXIT_SECONDS)
+        self._emit(Change.UPDATED, job)
+
+    def retiring(self, job: Job) -> None:
+        """Its workers are being retired, so it is too late to take it back for more work."""
+        job.departure = job.departure and job.departure._replace(surplus=False)
+
+    def silent(self, job: Job, now: float) -> None:
+        """The nanny of a lost worker does not answer, so no restart is under way."""
+        if job.connect_by < math.inf:
+            job.connect_by = min(job.connect_by, now + SILENCE_SECONDS)
+        elif job.departure is None and 0 < len(job.addresses) < job.array.processes:
+            job.detail = "one of its workers is gone"
+            self._ask_for_successor(job, Reason.LOST, now)
+
+    def end(self, jobs: Sequence[Job], now: float) -> None:
+        for job in jobs:
+            job.state, job.ended_at, job.addresses = State.ENDED, now, ()
+            del self.jobs[job.job_id]
+        self._emit(Change.ENDED, *jobs)
+
+    # Steps
+
+    def _apply(self, job: Job, report: Report, now: float) -> Change | None:
+        before, works_on = (job.state, job.host, job.detail), job.reason is None
+        job.host = job.host or report.host
+        if works_on:
+            job.detail = report.detail
+        if report.state in WAITING:
+            job.state, job.started_at, job.connect_by = report.state, None, math.inf
+            if report.reason and works_on:  # it is held for a fault
+                self._failed(job, _diagnose(job, report, now), now)
+                return Change.LEAVING
+        elif report.state is State.ENDED:
+            job.exit_status = report.exit_status
+            if works_on:
+                self._failed(job, _diagnose(job, report, now), now)
+            return Change.ENDED
+        elif job.waits:
+            job.state, job.started_at = State.STARTING, now
+            job.connect_by = now + self.spec.start_timeout
+            return Change.STARTED
+        return Change.UPDATED if before != (job.state, job.host, job.detail) else None
+
+    def _match_wanted(self, now: float, load: Load) -> None:
+        # A worker that is still here beats a wait in the queue, maybe for the very slot it holds.
+        if leaving := [job for job in self.to_drain() if job.departure and job.departure.surplus]:
+            for job in leaving[: self.missing()]:
+                self._take_back(job)
+        newest_first = self.counted()[::-1]
+        if (surplus := len(newest_first) - self.wanted) > 0:
+            ranked = sorted(newest_first, key=lambda job: cost_of_losing(job, load))
+            departure = Departure(Reason.STOPPED, surplus=True, optional=self._by_policy)
+            self._leave(ranked[:surplus], departure, now)
+
+    def _release_succeeded(self, now: float) -> None:
+        """Jobs that await a successor leave when there are enough connected jobs without them."""
+        if awaiting := [job for job in self.jobs.values() if job.departure and not job.reason]:
+            present = sum(bool(job.addresses) for job in self.counted()) + len(awaiting)
+            awaiting.sort(key=lambda job: job.limit_at or 0)
+            for job in awaiting[: max(0, present - self.wanted)]:
+                reason = job.departure.reason if job.departure and self.wanted else Reason.STOPPED
+                self._leave([job], Departure(reason), now)
+
+    def _watch_walltime(self, job: Job, plan: walltime.Handover | None, now: float) -> None:
+        if plan and now >= plan.request_at and job.departure is None:
+            self._ask_for_successor(job, Reason.WALLTIME, now)
+        if plan and now >= plan.drain_at:
+            self._leave([job], Departure(Reason.WALLTIME), now)
+
+    def _ask_for_successor(self, job: Job, reason: Reason, now: float) -> None:
+        job.departure = Departure(reason, Stage.AWAITING_SUCCESSOR)
+        self.retries.gone(job, now, expired=reason is Reason.WALLTIME)
+        self._emit(Change.UPDATED, job)
+
+    def _leave(self, jobs: Sequence[Job], departure: Departure, now: float) -> None:
+        at_once = Departure(departure.reason, deadline=now)
+        for job in jobs:
+            if job.connected_at is None:
+                job.departure = at_once
+            else:
+                deadline = math.inf if job.addresses else now + EXIT_SECONDS
+                job.state = State.DRAINING
+                job.departure = departure._replace(deadline=deadline, previous=job.departure)
+            job.connect_by = math.inf
+        self._emit(Change.LEAVING, *jobs)
+
+    def _take_back(self, job: Job) -> None:
+        job.state, job.departure = State.RUNNING, job.departure and job.departure.previous
+        self._emit(Change.UPDATED, job)
+
+    def _give_up(self, job: Job, now: float) -> None:
+        self._failed(job, Reason.NEVER_CONNECTED if job.connected_at is None else Reason.LOST, now)
+        self._emit(Change.LEAVING, job)
+
+    def _failed(self, job: Job, reason: Reason, now: float) -> None:
+        if reason is Reason.NEVER_CONNECTED:
+            self.retries.failed_start(job, now)
+        elif job.departure is None:  # or its successor was counted when it was asked for
+            self.retries.gone(job, now)
+        job.departure = Departure(reason, deadline=now)
+
+    def _emit(self, change: Change, *jobs: Job) -> None:
+        """Thousands of queued jobs change alike, and then share one event."""
+        for status, alike in itertools.groupby(jobs, status_fields):
+            self._events.emit(JobEvent(change, [job.job_id for job in alike], JobStatus(*status)))
+
+
+def _diagnose(job: Job, report: Report, now: float) -> Reason:
+    """Why a job has ended that we did not stop."""
+    if job.connected_at is None:
+        return Reason.KILLED if report.reason is Reason.KILLED else Reason.NEVER_CONNECTED
+    if report.reason in (Reason.KILLED, Reason.WALLTIME):
+        return report.reason
+    if job.limit_at is not None and now >= job.limit_at:
+        return Reason.WALLTIME
+    by_itself = report.exit_status is not None and report.exit_status <= 128
+    return Reason.EXITED if by_itself else Reason.KILLED

@@ -1,0 +1,117 @@
+"""One job: the state that the controller changes, and the plain data that others get of it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, fields
+from enum import Enum, auto
+from operator import attrgetter
+from typing import NamedTuple
+
+from ..batch.jobs import WAITING, Reason, State, split_id
+
+#: In a log path, this comes before "job", "array" or "index". No path can contain it.
+ID = "\0"
+
+
+class JobArray(NamedTuple):
+    """What the jobs of one submission have in common. Times are on the monotonic clock."""
+
+    number: int = 0
+    pool: str = ""
+    processes: int = 1
+    walltime: float | None = None
+    stdout: str = ""
+    stderr: str = ""
+    submitted_at: float = 0
+
+    def worker_names(self, job_id: str) -> list[str]:
+        if self.processes == 1:
+            return [job_id]
+        return [f"{job_id}-{number}" for number in range(self.processes)]
+
+
+def log_path(pattern: str, job_id: str) -> str:
+    array, index = split_id(job_id)
+    path = pattern.replace(f"{ID}array", array).replace(f"{ID}index", str(index))
+    return path.replace(f"{ID}job", job_id)
+
+
+class Stage(Enum):
+    #: A successor counts in its place, and it works on until that has connected.
+    AWAITING_SUCCESSOR = auto()
+    #: Its workers hand over and exit. At the deadline we terminate it.
+    LEAVING = auto()
+    #: The batch system has been told to end it. At the deadline we stop waiting for that.
+    TERMINATED = auto()
+
+
+class Departure(NamedTuple):
+    """Why a job leaves, and by when."""
+
+    reason: Reason
+    stage: Stage = Stage.LEAVING
+    deadline: float = math.inf
+    #: It leaves only because fewer are wanted, and is taken back if more are.
+    surplus: bool = False
+    #: A policy chose it, so it is taken back if its work has nowhere to go.
+    optional: bool = False
+    #: What holds again if it is taken back.
+    previous: Departure | None = None
+
+
+@dataclass(eq=False, slots=True)
+class JobStatus:
+    """A job at one moment. It has no id, so that the queued jobs of an array can share one."""
+
+    array: JobArray
+    state: State = State.QUEUED
+    host: str | None = None
+    exit_status: int | None = None
+    #: A job counts towards the wanted number for as long as it has none.
+    departure: Departure | None = None
+    detail: str = ""
+    started_at: float | None = None
+    connected_at: float | None = None
+    ended_at: float | None = None
+    #: Of its connected workers.
+    addresses: tuple[str, ...] = ()
+
+    @property
+    def reason(self) -> Reason | None:
+        """Why it is leaving or has ended. None for as long as it works on."""
+        it = self.departure
+        return it.reason if it and it.stage is not Stage.AWAITING_SUCCESSOR else None
+
+    @property
+    def terminated(self) -> bool:
+        return self.departure is not None and self.departure.stage is Stage.TERMINATED
+
+    @property
+    def waits(self) -> bool:
+        return self.state in WAITING
+
+    @property
+    def failed(self) -> bool:
+        if self.reason is Reason.EXITED:
+            return bool(self.exit_status)
+        return self.reason in (Reason.KILLED, Reason.NEVER_CONNECTED, Reason.LOST)
+
+    @property
+    def limit_at(self) -> float | None:
+        """When the batch system will kill it."""
+        if self.started_at is None or self.array.walltime is None:
+            return None
+        return self.started_at + self.array.walltime
+
+
+@dataclass(eq=False, slots=True)
+class Job(JobStatus):
+    """Only its ``JobSet`` changes it. Others get a copy of its status with each change."""
+
+    job_id: str = ""
+    #: We give up on it unless a worker connects by then.
+    connect_by: float = math.inf
+
+
+status_fields = attrgetter(*(field.name for field in fields(JobStatus)))

@@ -1,0 +1,75 @@
+"""A pool: jobs that are scaled together under one name."""
+
+import math
+from typing import NamedTuple
+
+from ..spec.job import JobSpec
+from .job_set import JobSet, Load, cost_of_losing
+from .policy import Policy
+
+DEFAULT_POOL = "default"
+
+
+class PoolStatus(NamedTuple):
+    spec: JobSpec
+    #: Workers that are wanted, and how many of them have no job yet.
+    wanted: int
+    unsubmitted: int
+    #: Whether submission has stopped for a fault, until it is resumed.
+    stuck: bool
+
+
+class PoolState:
+    def __init__(self, base: JobSet) -> None:
+        self.name = base.pool
+        #: Jobs with the pool's own options. Only this set grows when the pool is scaled.
+        self.base = base
+        #: The base, and then a set for each call of ``start_workers`` with overrides.
+        self.sets = [base]
+        #: While the pool adapts: what the policy remembers of each set.
+        self.policies: dict[JobSet, Policy] | None = None
+
+    @property
+    def adapts(self) -> bool:
+        return self.policies is not None
+
+    def wanted(self, unit: str) -> int:
+        return sum(each.wanted * each.spec.size(unit) for each in self.sets)
+
+    def status(self) -> PoolStatus:
+        unsubmitted = sum(each.missing() * each.spec.processes for each in self.sets)
+        stuck = any(each.stuck() for each in self.sets)
+        return PoolStatus(self.base.spec, self.wanted("workers"), unsubmitted, stuck)
+
+    def set_adaptive(self, adaptive: bool) -> None:
+        self.policies = {} if adaptive else None
+        if adaptive:
+            self.resume()
+
+    def resume(self) -> None:
+        """Submit again after a pause."""
+        for each in self.sets:
+            if each.retries.paused_by and each is not self.base:
+                each.resize(each.wanted - each.missing())  # nobody can mend its overrides
+            each.retries.reset()
+
+    def sizes_for(self, amount: int, unit: str, load: Load) -> dict[JobSet, int]:
+        """The jobs of each set that come to at least ``amount``, at the least loss."""
+        if not amount:
+            return dict.fromkeys(self.sets, 0)
+        sizes = {each: each.wanted for each in self.sets}
+        excess = self.wanted(unit) - amount
+        if excess < 0 or len(self.sets) == 1:
+            sizes[self.base] += math.ceil(-excess / self.base.spec.size(unit))
+            return sizes
+        for each in self._cheapest_first(load):
+            if sizes[each] and each.spec.size(unit) <= excess:
+                sizes[each] -= 1
+                excess -= each.spec.size(unit)
+        return sizes
+
+    def _cheapest_first(self, load: Load) -> list[JobSet]:
+        """Each set once for each of its wanted jobs, in the order in which to give those up."""
+        unsubmitted = [each for each in self.sets for _ in range(each.missing())]
+        costs = [(cost_of_losing(job, load), each) for each in self.sets for job in each.counted()]
+        return unsubmitted + [each for _, each in sorted(costs, key=lambda pair: pair[0])]

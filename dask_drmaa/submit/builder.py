@@ -1,0 +1,163 @@
+"""Turn a job's spec into all that a submission needs, in one batch system's words."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from shlex import quote
+from typing import Any
+
+import dask.config
+
+from ..batch.dialects import Dialect
+from ..spec import config, template, worker_args
+from ..spec.job import JobSpec
+from ..state.jobs import ID, JobArray
+from . import script
+from .files import ClusterFiles
+
+_LOGS = {1: ("outputPath", "out"), 2: ("errorPath", "err")}
+_PLACEHOLDERS = {
+    r"\$JOB_ID|%A|%J|\$\(Cluster(Id)?\)": f"{ID}array",
+    r"\$drmaa_incr_ph\$|\$TASK_ID|%a|%I|\$\(Proc(Id|ess)\)": f"{ID}index",
+}
+#: These work only if they are set when Python starts. Each Dask thread has a core, so libraries
+#: get no further threads; that is Dask's default for them, too.
+_BEFORE_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "6640"}
+
+
+@dataclass(frozen=True)
+class PreparedJob:
+    #: What the session is given. Its one argument is the job script.
+    template: Mapping[str, Any]
+    script: str
+    #: The path of the user's own program, or else of the job script.
+    program: str
+    #: For the private folder. A name follows from the content, so equal jobs share files.
+    files: Mapping[str, bytes]
+    array: JobArray
+    warnings: tuple[str, ...]
+
+    def __str__(self) -> str:
+        first, rest = self.script.split("\n", 1)
+        attributes = "".join(f"# {name}: {value!r}\n" for name, value in self.template.items())
+        return f"{first}\n{attributes}{rest}"
+
+
+class JobBuilder:
+    def __init__(self, dialect: Dialect, files: ClusterFiles, credentials: dict[str, Any]) -> None:
+        self.dialect, self.files = dialect, files
+        #: Where workers find the scheduler. Until that listens, building serves only as a check.
+        self.address = ""
+        self._credentials = credentials
+        self._first_config = config.snapshot()
+        self._defaults = {"jobName": "dask", "workingDirectory": os.getcwd(), **self.usual_logs()}
+
+    def usual_logs(self) -> dict[str, str]:
+        job_id = self.dialect.log_id or "$DRMAA_JOB_ID"
+        return {name: f":{self.files.logs}/worker.{job_id}.{end}" for name, end in _LOGS.values()}
+
+    def build(self, spec: JobSpec) -> PreparedJob:
+        request = self.dialect.translate(spec.request)
+        attributes = {**self._defaults, **spec.attributes, **template.checked(request.attributes)}
+        self.dialect.check_name(attributes["jobName"])
+        directory = attributes["workingDirectory"]
+        logs, redirects = self._place_logs(attributes)
+
+        settings = dask.config.merge(self._first_config, config.snapshot(), self._credentials)
+        env = settings["job-env"] = {**_dask_environment(settings), **spec.env}
+        spec = replace(spec, env=env, attributes=attributes)
+        files: dict[str, bytes] = {}
+        if program := spec.script or attributes.get("remoteCommand", ""):
+            program, run = self._own_program(spec, program, settings, files)
+        else:
+            memory = min(filter(None, (spec.memory, spec.job_mem, request.memory)), default=0)
+            name = _add(files, "settings.json", json.dumps(settings).encode())
+            run = script.our_workers(spec, self.address, memory, name)
+        private = None if self.dialect.transfers_files else str(self.files.private)
+        text = script.job_script(spec, self.dialect.job_id, private, redirects, run)
+
+        path = str(self.files.private / _add(files, "job.sh", os.fsencode(text)))
+        attributes.update(
+            remoteCommand="/bin/bash",
+            args=[path],
+            nativeSpecification=request.native,
+            workingDirectory=directory if self._is_plain(directory) else "/",
+        )
+        warnings = request.warnings
+        if (threads := spec.threads * spec.processes) > spec.request.cores:
+            warnings += (
+                f"Each job runs {threads} threads on the {spec.request.cores} core(s) that it "
+                "reserves. Raise cores=, or leave out --nthreads.",
+            )
+        array = JobArray(
+            processes=spec.processes, walltime=request.walltime, stdout=logs[1], stderr=logs[2]
+        )
+        return PreparedJob(attributes, text, program or path, files, array, warnings)
+
+    def _own_program(
+        self, spec: JobSpec, path: str, settings: dict[str, Any], files: dict[str, bytes]
+    ) -> tuple[str, list[str]]:
+        """The path of the program that runs, and the shell lines that run it."""
+        # The preload tells the scheduler which job a worker is in, whatever its name.
+        worker = {**worker_args.with_our_preload(), "resources": dict(spec.resources)}
+        settings = dask.config.merge(settings, {"distributed": {"worker": worker}})
+        name = _add(files, "settings.json", json.dumps(settings).encode())
+        files["dask"] = script.wrapper(spec.python, "dask")
+        files["dask-worker"] = script.wrapper(spec.python, "distributed.cli.dask_worker")
+        program = quote(path)
+        if spec.script:
+            copy = _add(files, "script", self.files.read_script(path))
+            path, program = str(self.files.private / copy), f'"$drmaa_private/{copy}"'
+        return path, script.own_program(program, self.address, name, spec.worker_extra_args)
+
+    def _place_logs(self, attributes: dict[str, Any]) -> tuple[dict[int, str], dict[int, str]]:
+        """Each log's path, and those that the script must open because the batch system cannot.
+
+        The batch system does it where it can: only then does a log also catch what goes wrong
+        before the script starts, and why the job was killed.
+        """
+        paths, redirects = {}, {}
+        joined = attributes.get("joinFiles")
+        for fd, (name, end) in _LOGS.items():
+            given = attributes["outputPath" if joined else name]
+            if given in self.usual_logs().values():
+                paths[fd] = f"{self.files.logs}/worker.{ID}job.{'out' if joined else end}"
+                if not (self.dialect.log_id and self._is_plain(str(self.files.logs))):
+                    redirects[fd] = paths[fd]
+            else:
+                paths[fd] = _expanded(given, attributes["workingDirectory"])
+                if self.dialect.site.backend == "local":
+                    redirects[fd] = paths[fd] = re.sub(f"{ID}(array|index)", f"{ID}job", paths[fd])
+        for fd, (name, _) in _LOGS.items():
+            path = "/dev/null" if fd in redirects else attributes[name]
+            attributes[name] = path if re.match(r"[\w.-]*:", path) else f":{path}"
+        return paths, redirects
+
+    def _is_plain(self, path: str) -> bool:
+        return bool(re.fullmatch(self.dialect.plain_path, path))
+
+
+def _dask_environment(settings: dict[str, Any]) -> dict[str, str]:
+    key = "distributed.nanny.pre-spawn-environ"
+    variables = {**_BEFORE_PYTHON, **dask.config.get(key), **dask.config.get(key, {}, settings)}
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def _add(files: dict[str, bytes], name: str, content: bytes) -> str:
+    name = f"{hashlib.sha256(content).hexdigest()[:10]}-{name}"
+    files[name] = content
+    return name
+
+
+def _expanded(drmaa_path: str, directory: str) -> str:
+    path = re.sub(r"^[\w.-]*:", "", drmaa_path)
+    path = path.replace("$drmaa_hd_ph$", f"{Path.home()}/").replace(
+        "$drmaa_wd_ph$", f"{directory}/"
+    )
+    for pattern, mark in _PLACEHOLDERS.items():
+        path = re.sub(pattern, mark, path)
+    return os.path.join(directory, path)

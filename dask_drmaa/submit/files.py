@@ -1,0 +1,66 @@
+"""Where a cluster's files are: logs that stay, and secrets that go when it closes."""
+
+import contextlib
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..batch.dialects import Dialect
+
+
+class ClusterFiles:
+    def __init__(self, log_directory: str, name: str | None) -> None:
+        self.token = secrets.token_hex(4)
+        slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", name or "").strip("-.")[:40]
+        #: In the names of the cluster's jobs and of its folder.
+        self.label = f"{slug}-{self.token}" if slug else self.token
+        self.logs = Path(log_directory, self.label).absolute()
+        # The nodes must see the script. Logs are where they surely can, but libraries mangle all
+        # but the plainest of paths.
+        places = [self.logs / "private", Path.home() / ".cache/dask-drmaa" / self.label]
+        plain = [place for place in places if re.fullmatch(Dialect.plain_path, str(place))]
+        if not plain:
+            raise ValueError(
+                f"Bad log_directory={log_directory!r}: it or your home folder must have a path "
+                "of only letters, digits and / . + _ -, to hold the job script."
+            )
+        self.private = plain[0]
+        self._in_default_folder = log_directory == "dask-logs"
+        self._scripts: dict[str, bytes] = {}
+
+    def create(self) -> None:
+        try:
+            self.logs.mkdir(parents=True)
+            self.private.mkdir(0o700, parents=True)
+        except OSError as error:
+            raise ValueError(
+                f"Bad log_directory: cannot create {error.filename} ({error.strerror}). Give a "
+                "folder that you can write to and that the nodes can see."
+            ) from None
+
+    def read_script(self, path: str) -> bytes:
+        """The user's script as it is now, or as it last was if it has gone."""
+        try:
+            self._scripts[path] = Path(path).read_bytes()
+        except OSError as error:
+            if path not in self._scripts:
+                raise ValueError(f"Bad script: cannot read {path} ({error.strerror}).") from None
+        return self._scripts[path]
+
+    def store(self, files: Mapping[str, bytes]) -> None:
+        """Put files in the private folder. At no moment is one incomplete, or open to others."""
+        for name, content in files.items():
+            if not (self.private / name).exists():
+                with tempfile.NamedTemporaryFile(dir=self.private, delete=False) as file:
+                    file.write(content)
+                os.chmod(file.name, 0o700)
+                os.replace(file.name, self.private / name)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):  # a folder stays if it holds a log
+            self.logs.rmdir()
+            if self._in_default_folder:
+                self.logs.parent.rmdir()

@@ -1,0 +1,64 @@
+"""Which jobs leave, and which stay, when several things happen to them at once."""
+
+import pytest
+from helpers import bare_job_set, no_load
+
+from dask_drmaa.batch.jobs import Report, State
+from dask_drmaa.state.jobs import JobArray
+
+
+def submit(job_set, job_id, walltime=None, connects=True):
+    job_set.submitted([job_id], JobArray(walltime=walltime))
+    if connects:
+        job_set.connected(job_set.jobs[job_id], f"tls://{job_id}", "node", age=0, now=0)
+    return job_set.jobs[job_id]
+
+
+@pytest.mark.parametrize(
+    "calls", [["old new"], ["new old"], ["old", "new"], ["new", "old"], ["old"], ["new"]], ids=str
+)
+def test_an_expiring_job_and_its_successor_hold_one_place(calls):
+    job_set, _ = bare_job_set()
+    job_set.resize(2)
+    submit(job_set, "old", walltime=1000)
+    third = submit(job_set, "third")
+    now = next(t for t in range(1000) if job_set.review(t, no_load) or job_set.missing())
+    submit(job_set, "new", connects=False)
+
+    for call in calls:
+        job_set.stop([job_set.jobs[job_id] for job_id in call.split()], now)
+        job_set.review(now, no_load)
+    assert (job_set.wanted, job_set.counted(), third.state) == (1, [third], "running")
+    assert (job_set.to_drain(), job_set.to_terminate(now)) == ([job_set.jobs["old"]], ["new"])
+
+
+@pytest.mark.parametrize("answered", ["before it connects", "afterwards"])
+@pytest.mark.parametrize("restarting", [False, True])
+def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restarting):
+    job_set, _ = bare_job_set()
+    job_set.resize(1)
+    job = submit(job_set, "1.1", connects=restarting)
+    job_set.disconnected(job, "tls://1.1", 0)
+    job_set.reported([("1.1", Report(State.RUNNING))], 0)
+    job_set.resize(0)
+    job_set.review(1, no_load)
+    assert job_set.to_terminate(40) == ["1.1"]
+
+    if answered == "before it connects":
+        job_set.terminated(["1.1"], 40)
+    job_set.connected(job, "tls://1.1", "node", age=1, now=41)
+    job_set.resize(1)
+    job_set.review(41, no_load)
+    assert (job.state, job_set.counted(), job_set.to_submit(41)) == ("draining", [], 1)
+
+
+def test_a_job_that_is_kept_still_awaits_the_successor_that_it_asked_for():
+    job_set, _ = bare_job_set()
+    job_set.resize(1)
+    job_set.submitted(["1.1"], JobArray(processes=2))
+    job = job_set.jobs["1.1"]
+    job_set.connected(job, "tls://the-other-is-lost", "node", age=0, now=0)
+    job_set.silent(job, 1)
+    job_set.stop([job], 2, by_policy=True)
+    job_set.keep(job)
+    assert (job.state, job.reason, job_set.to_submit(3)) == ("running", None, 1)

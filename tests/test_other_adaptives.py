@@ -1,0 +1,122 @@
+"""Dask's own Adaptive and its subclasses drive a cluster, and are never taken for a person."""
+
+import asyncio
+
+import distributed
+import pytest
+from cells import wait_until
+from helpers import stays
+
+import dask_drmaa
+from dask_drmaa import DRMAACluster, WorkerStartError
+
+pytestmark = [pytest.mark.core, pytest.mark.on("local")]
+
+
+class Blunt(distributed.Adaptive):
+    """Has an adapt() of its own, which asks for its minimum again and again."""
+
+    rounds = 0
+
+    async def adapt(self):
+        self.rounds += 1
+        self.cluster.scale(self.minimum)
+
+
+def start(cluster, way, kind, **keywords):
+    keywords["interval"] = "100ms"
+    return cluster.adapt(kind, **keywords) if way == "adapt()" else kind(cluster, **keywords)
+
+
+def pass_rounds(adaptive, count):
+    goal = adaptive.rounds + count
+    wait_until(lambda: adaptive.rounds > goal)
+
+
+@pytest.mark.on("local", "gridengine")
+@pytest.mark.parametrize("way", ["adapt()", "by hand"])
+def test_a_subclass_with_its_own_adapt_adapts_and_keeps_data(system, way):
+    cluster = system.cluster()
+    client = system.client(cluster)
+    adaptive = start(cluster, way, Blunt, minimum=1)
+    cluster.wait_for_workers(1, timeout=90)
+    adaptive.minimum = 2
+    cluster.wait_for_workers(2, timeout=90)
+    data = client.scatter(list(range(4)))
+
+    adaptive.minimum = 0
+    pass_rounds(adaptive, 20)
+    assert client.gather(data) == list(range(4))
+    client.cancel(data)
+    wait_until(lambda: not cluster.workers and not system.queue())
+    assert (adaptive.state, adaptive.cluster) == ("running", cluster)
+
+
+@pytest.mark.parametrize("way", ["adapt()", "by hand"])
+def test_a_policy_does_not_end_a_pause(system, way):
+    cluster = system.cluster(job_script_prologue="exit 3")
+    adaptive = start(cluster, way, Blunt, minimum=1)
+    with pytest.raises(WorkerStartError, match="exit status 3"):
+        system.client(cluster).submit(abs, -1).result(90)
+    pass_rounds(adaptive, 10)
+    assert len(cluster.jobs) == 3
+
+
+@pytest.mark.parametrize(
+    ("way", "kind"), [("adapt()", Blunt), ("by hand", distributed.Adaptive)], ids=str
+)
+def test_on_an_asynchronous_cluster_a_policy_keeps_data_and_a_person_does_not(system, way, kind):
+    async def main():
+        async with (
+            DRMAACluster(asynchronous=True) as cluster,
+            distributed.Client(cluster, asynchronous=True) as client,
+        ):
+            adaptive = start(cluster, way, kind, minimum=1, maximum=1, wait_count=1)
+            await cluster.wait_for_workers(1, timeout=90)
+            data = await client.scatter(7)
+            adaptive.minimum = adaptive.maximum = 0
+            while getattr(adaptive, "rounds", len(adaptive.log)) < 5:
+                await asyncio.sleep(0.1)
+            await asyncio.sleep(2)
+            assert await data == 7
+
+            # Looking at what a policy looks at does not make one.
+            assert len(cluster.plan | cluster.requested | cluster.observed) == 1
+            await cluster.scale(0)
+            assert adaptive.state == ("stopped" if way == "adapt()" else "running")
+            while cluster.workers:
+                await asyncio.sleep(0.1)
+
+    asyncio.run(main())
+
+
+def test_a_scale_from_a_callback_ends_adaptation(system):
+    cluster = system.cluster()
+    adaptive = cluster.adapt()
+    cluster.loop.add_callback(cluster.scale, 0)
+    wait_until(lambda: adaptive.state == "stopped")
+
+
+def test_a_subclass_of_ours_decides_when_the_policy_runs(system):
+    class OfficeHours(dask_drmaa.Adaptive):
+        is_open = False
+
+        async def adapt(self):
+            if self.is_open:
+                await super().adapt()
+
+    cluster = system.cluster()
+    adaptive = cluster.adapt(OfficeHours, minimum=1, interval="100ms")
+    stays(lambda: not cluster.jobs, 1)
+    adaptive.is_open = True
+    cluster.wait_for_workers(1, timeout=90)
+    assert list(adaptive.log) == cluster.decisions != []
+
+
+def test_tasks_go_to_another_pool_when_one_stops_adapting(system):
+    cluster = system.cluster()
+    cluster.adapt().stop()
+    other = cluster.add_pool("other")
+    other.adapt(maximum=1)
+    assert system.client(cluster).submit(abs, -1).result(90) == 1
+    assert list(cluster.jobs) == list(other.workers)
