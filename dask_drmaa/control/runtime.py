@@ -74,6 +74,7 @@ class Runtime:
         self.dispatcher = Dispatcher(state, self._keeper, self.builder)
         self.monitor = Monitor(self.scheduler, state, self.builder)
         self._presence = Presence(self.scheduler, state, on_loss=self.dispatcher.poll_soon)
+        self.scheduler.add_plugin(self._presence, name="drmaa-presence")
         self._overruns = Overruns(self.scheduler, state.events)
         self._reconciling = Ticker(self._reconcile, 0.25)
         self._dispatching = Ticker(self._dispatch, 1)

@@ -29,7 +29,6 @@ class Presence(SchedulerPlugin):
         self._early: dict[str, float] = {}
         self.last_arrival = -math.inf
         self._checks: set[asyncio.Task[None]] = set()
-        scheduler.add_plugin(self, name="drmaa-presence")
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         self._early[worker] = self.last_arrival = monotonic()
