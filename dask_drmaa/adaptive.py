@@ -1,6 +1,5 @@
 """What ``adapt()`` returns: its settings, and Dask's timer, which runs the controller's policy."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -25,7 +24,7 @@ class Adaptive(distributed.Adaptive):
         values = {k: v for k, v in checks.apply(_CHECKS, keywords).items() if v is not None}
         if values.get("minimum", 0) > values.get("maximum", math.inf):
             raise ValueError(f"Bad minimum={values['minimum']}: it is above the maximum.")
-        self._pool = pool or ours.default_pool
+        self._pool, self._default_pool = pool or ours.default_pool, ours.default_pool
         self._controller: Control = ours.controller
         self._controller.check(self._pool.name, {}, workers=values.get("minimum", 0))
         self._idle_timeout = values.pop("idle_timeout", None)
@@ -33,6 +32,7 @@ class Adaptive(distributed.Adaptive):
         self._pool.follow(self)
 
     async def adapt(self) -> None:
+        self._default_pool.notice_stop()  # Dask's own Adaptive tells nobody when it stops
         if self._pool.adaptive is self:
             linger = self.wait_count * (self.interval or 0)
             settings = AdaptiveSettings(
@@ -41,10 +41,9 @@ class Adaptive(distributed.Adaptive):
             self.log.extend(await self._controller.adapt(self._pool.name, settings))
 
     def stop(self, reason: str = "unknown") -> None:
-        if self.state in ("starting", "running") and self._pool.adaptive is self:
-            with contextlib.suppress(RuntimeError):  # the cluster has closed
-                self._controller.set_adaptive(self._pool.name, False)
-        super().stop(reason)
+        if self.state in ("starting", "running"):
+            super().stop(reason)
+            self._pool.notice_stop()
 
 
 def _limit(value: Any) -> float:

@@ -1,5 +1,6 @@
 """A pool as users call it: how many of its jobs are wanted, and who decides that."""
 
+import contextlib
 import itertools
 import math
 from typing import Any
@@ -89,6 +90,12 @@ class Pool:
         """Let this Adaptive size the pool from now on."""
         self._replace_adaptive(policy)
         self._controller.set_adaptive(self.name, True)
+
+    def notice_stop(self) -> None:
+        """Tell the controller if the pool's Adaptive has been stopped."""
+        if self.adaptive and self.adaptive.state == "stopped":
+            with contextlib.suppress(RuntimeError):  # the cluster has closed
+                self._controller.set_adaptive(self.name, False)
 
     def called_by_policy(self) -> bool:
         adapting = self.adaptive is not None and self.adaptive.state != "stopped"

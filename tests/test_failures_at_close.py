@@ -2,6 +2,7 @@
 
 import os
 import signal
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -126,6 +127,23 @@ def test_a_close_without_a_controller_says_what_remains(system, warned, monkeypa
         assert keepers()
     wait_until(lambda: not system.queue())
     wait_until(lambda: not keepers())
+
+
+def test_jobs_go_even_if_a_new_keeper_gets_no_thread_to_talk_through(system):
+    limit = """
+        import threading, dask_drmaa.control.runtime
+        dask_drmaa.control.runtime._CLOSE_SECONDS = 2
+        def start(thread, real=threading.Thread.start):
+            if "_exchange" in thread.name:
+                raise RuntimeError("can't start new thread")
+            real(thread)
+        threading.Thread.start = start
+        print("ready"); input(); cluster.close(); sys.exit()
+    """
+    driver = started(system, textwrap.dedent(limit))
+    keeper_of(driver).kill()
+    assert "4 job(s)" in driver.communicate("\n", timeout=60)[1]
+    wait_until(lambda: not system.queue() and not keys(), 20)
 
 
 def test_a_scheduler_that_closes_itself_takes_the_jobs_along(system):

@@ -113,9 +113,10 @@ def test_a_subclass_of_ours_decides_when_the_policy_runs(system):
     assert list(adaptive.log) == cluster.decisions != []
 
 
-def test_tasks_go_to_another_pool_when_one_stops_adapting(system):
+@pytest.mark.parametrize("kind", [dask_drmaa.Adaptive, distributed.Adaptive])
+def test_tasks_go_to_another_pool_when_one_stops_adapting(system, kind):
     cluster = system.cluster()
-    cluster.adapt().stop()
+    cluster.adapt(kind).stop()
     other = cluster.add_pool("other")
     other.adapt(maximum=1)
     assert system.client(cluster).submit(abs, -1).result(90) == 1

@@ -23,7 +23,7 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
     path = keywords["connection_file"] = settings.get("connection_file") or "dask-drmaa.json"
     if settings.get("security") is False and "port" not in settings["scheduler_options"]:
         keywords["scheduler_options"]["port"] = 8786
-    logging.getLogger("dask_drmaa").addFilter(_is_not_about_a_pause)
+    logging.getLogger("dask_drmaa").addFilter(_hide_pause_warnings)
 
     with DRMAACluster(**keywords) as cluster, contextlib.suppress(KeyboardInterrupt):
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -41,8 +41,8 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
     return 0
 
 
-def _is_not_about_a_pause(record: logging.LogRecord) -> bool:
-    """That warning says to call ``scale()``, which nobody can do here."""
+def _hide_pause_warnings(record: logging.LogRecord) -> bool:
+    """They say to call ``scale()``, which nobody can do here."""
     event = getattr(record, "drmaa_event", None)
     return not (event and event.pause_cause)
 

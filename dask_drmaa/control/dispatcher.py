@@ -84,7 +84,8 @@ class Dispatcher:
         if monotonic() < self._outage.due:
             return False
         self._has_called, outage = False, None
-        for step in (self._terminate, self._find_lost, self._submit, self._poll, self._guard):
+        steps = self._terminate, self._find_lost, self._submit, self._poll, self._replace_keeper
+        for step in steps:
             try:
                 await step()
             except BatchSystemError as error:
@@ -176,7 +177,7 @@ class Dispatcher:
             if len(known) < len(job_ids) <= 100 or any(r.state is State.ENDED for r in known):
                 self.poll_soon()
 
-    async def _guard(self) -> None:
+    async def _replace_keeper(self) -> None:
         """Replace a dead keeper at once, or nobody would cancel the jobs if we were killed."""
         if not self._keeper.alive and self.has_jobs():
             await self._call("site")

@@ -8,6 +8,7 @@ from ..batch.jobs import Reason
 from ..errors import BatchSystemError, SubmissionError, WorkerStartError, connection_advice
 from ..state.jobs import Job
 from ..state.retries import FAILED_STARTS, Retries
+from ..submit.builder import JobBuilder
 from .history import JobRecord
 
 
@@ -29,9 +30,7 @@ def summary(job: JobRecord) -> str:
     return f"Job {job.job_id}{where}: {job.reason}{f' ({more})' if more else ''}."
 
 
-async def why_paused(
-    retries: Retries, address: str, script_folder: str
-) -> tuple[BatchSystemError, str]:
+async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystemError, str]:
     """The error for jobs that are no longer submitted, and its text without how to resume."""
     resume, job = "then call scale() or adapt() again.", retries.paused_by
     if not isinstance(job, Job):
@@ -49,10 +48,11 @@ async def why_paused(
     else:
         lines += [f"It wrote nothing to {record.stderr}. Can the nodes write there?"]
     if job.exit_status == 127 and (not text or f"Job {job.job_id} started" not in text):
-        lines += [f"The nodes may not see {script_folder}. Set log_directory= to a shared folder."]
+        folder = builder.files.private
+        lines += [f"The nodes may not see {folder}. Set log_directory= to a shared folder."]
     ended_by_us = job.terminated or job.ended_at is None
     if job.reason is Reason.NEVER_CONNECTED and job.started_at and ended_by_us:
         lines += ["It was ended after start_timeout=; raise that if the start is only slow."]
-        lines += [connection_advice(address)]
+        lines += [connection_advice(builder.address)]
     cause = "\n".join(lines)
     return WorkerStartError(f"{cause}\nFix the cause (see cluster.job_script()), {resume}"), cause

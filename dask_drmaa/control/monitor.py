@@ -4,7 +4,6 @@ from time import monotonic
 
 from distributed import Scheduler
 
-from ..errors import BatchSystemError
 from ..scheduling import backlog
 from ..spec.job import Needs
 from ..state.adaptation import grows_for
@@ -39,7 +38,7 @@ class Monitor:
         wanted = sum(pool.wanted("workers") for pool in self._state.pools.values())
         lacking = sum(each.missing() * each.spec.processes for each in stuck)
         if stuck and wanted - lacking < awaited:
-            raise (await self._why_paused(stuck[0]))[0]
+            raise (await failures.why_paused(stuck[0].retries, self._builder))[0]
         if wanted < awaited and waited > _HINT_SECONDS:
             self._warn(
                 f"Waiting for {awaited} worker(s), but only {wanted} have been asked for. Call "
@@ -51,17 +50,13 @@ class Monitor:
         await self._report_stuck_sets()
         stranded, awaited = await backlog.stranded(self._scheduler)
         await self._look_after_tasks(stranded)
-        self._report_ties(awaited)
+        self._report_missing_workers(awaited)
         self._report_paused_workers()
-
-    async def _why_paused(self, job_set: JobSet) -> tuple[BatchSystemError, str]:
-        address, folder = self._builder.address, str(self._builder.files.private)
-        return await failures.why_paused(job_set.retries, address, folder)
 
     def _report_failed_job(self, event: Event) -> None:
         if isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
             job = JobRecord(event.job_ids[0], event.status)
-            # Retries of a start that fails tell nothing new.
+            # Warn once for all failed starts, and once for each array whose jobs had connected.
             array = event.status.connected_at and event.status.array.number
             topic = (job.pool, job.reason, job.exit_status, array)
             if not self._state.closed:
@@ -71,7 +66,7 @@ class Monitor:
         stuck = {each: each.retries.paused_by for each in self._state.sets if each.stuck()}
         for each, paused_by in stuck.items():
             if self._reported.get(each) is not paused_by and each.stuck():
-                error, cause = await self._why_paused(each)
+                error, cause = await failures.why_paused(each.retries, self._builder)
                 self._warn(f"In pool {each.pool!r}: {error}", paused_by, pause_cause=cause)
         self._reported = dict(stuck)
 
@@ -82,13 +77,13 @@ class Monitor:
             able = [each for each in self._state.sets if each.spec.slots(needs)]
             stuck = [each for each in able if each.stuck()]
             if stuck and not any(self._may_deliver(each, needs) for each in able):
-                error, _ = await self._why_paused(stuck[0])
+                error, _ = await failures.why_paused(stuck[0].retries, self._builder)
                 await backlog.fail(self._scheduler, error, needs)
             elif now > since + _HINT_SECONDS:
                 self._hint(needs, able, now - since)
 
-    def _report_ties(self, awaited: set[frozenset[str]]) -> None:
-        # One look is not enough, since Dask unties a shuffle's tasks a moment after a loss.
+    def _report_missing_workers(self, awaited: set[frozenset[str]]) -> None:
+        # Look twice, since Dask lifts a shuffle's worker restrictions a moment after a loss.
         for workers in awaited & self._awaited:
             self._warn(
                 f"Tasks may run only on {', '.join(sorted(workers))}, and no such worker is left. "

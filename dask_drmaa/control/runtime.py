@@ -102,7 +102,6 @@ class Runtime:
         self._presence.attach_early()
         state.follow_template()
         longest_task = backlog.longest_task(self.scheduler)
-        self._drains = {job: task for job, task in self._drains.items() if not task.done()}
         for job_set in state.sets:
             job_set.review(now, partial(backlog.load, self.scheduler), longest_task)
             for job in [] if state.closed else job_set.to_drain():
@@ -110,6 +109,8 @@ class Runtime:
                     drain = Drain(job, self.scheduler, state, self._overruns)
                     self._drains[job] = asyncio.ensure_future(drain.run())
         self._dispatching.wake()
+        for job in [job for job, task in self._drains.items() if task.done() and not state.closed]:
+            self._drains.pop(job).result()  # an error is logged, and the drain starts again
 
     async def _dispatch(self) -> None:
         if await self.dispatcher.run():

@@ -41,7 +41,7 @@ async def demand(scheduler: Scheduler, state: ClusterState) -> Demand:
 
 def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
     workers = [scheduler.workers[address] for address in job.addresses]
-    # A worker that pauses with no data is not full: more like it would pause too.
+    # If a worker pauses with no data, adding more like it would not help.
     full = [each for each in workers if each.nbytes and each.status == Status.paused]
     return Connected(
         job.job_id,

@@ -118,7 +118,7 @@ class Drain:
     def _others_stay(self) -> bool:
         """Whether a worker that could take over is coming, or is here, if only paused."""
         staying = any(job.reason is None for job in self._state.jobs())
-        return staying or any(each.expects_workers() for each in self._state.sets)
+        return staying or any(s.missing() and not s.retries.paused_by for s in self._state.sets)
 
     def _is_optional(self) -> bool:
         return bool(self._job.departure and self._job.departure.optional)

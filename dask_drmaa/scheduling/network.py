@@ -94,7 +94,7 @@ def dashboard_link(scheduler: Scheduler) -> str:
     host = socket.gethostname() if server.address in _EVERYWHERE else server.address
     try:
         return str(format_dashboard_link(host, server.port))
-    except KeyError:  # the link template wants a variable that only JupyterHub sets
+    except (LookupError, ValueError):  # the link template may want a variable of JupyterHub's
         return f"http://{unparse_host_port(host, server.port)}/status"
 
 

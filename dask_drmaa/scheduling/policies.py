@@ -22,7 +22,7 @@ def start_as_policy(adaptive_class: type, /, *arguments: Any, **keywords: Any) -
 
 
 def called_by_policy(cluster: Cluster, has_adaptive: bool) -> bool:
-    """``has_adaptive`` says that ``adapt()`` has made one, so none that was made by hand runs."""
+    """While an ``adapt()`` is in force, we assume that no Adaptive was also made by hand."""
     # People call a synchronous cluster from their own threads, and timers from its event loop.
     on_its_own_loop = cluster.asynchronous and not getattr(cluster, "_asynchronous", False)
     return _in_policy.get() or (on_its_own_loop and not has_adaptive)

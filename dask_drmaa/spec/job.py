@@ -30,7 +30,7 @@ class JobSpec(JobOptions):
 
     @property
     def specialised(self) -> bool:
-        """Whether such jobs are too precious to start for tasks that could run anywhere."""
+        """Such jobs are not started for tasks that could run anywhere."""
         return bool(self.gpus or self.resources)
 
     def slots(self, needs: Needs) -> int:

@@ -110,7 +110,6 @@ CHECKS = JOB_CHECKS | _checks_of(ClusterOptions)
 def parse(keywords: Mapping[str, Any]) -> tuple[ClusterOptions, JobOptions]:
     """Check a cluster's keywords, and sort them into its own and those of its jobs."""
     values = _without_none(checks.apply(CHECKS, keywords))
-    template.checked(values.get("template", {}))
     of_jobs = {name: values.pop(name) for name in JOB_CHECKS if name in values}
     return ClusterOptions(**values), JobOptions(**of_jobs)
 

@@ -90,12 +90,12 @@ def grows_for(pool: PoolState, job_set: JobSet, needs: Needs) -> bool:
 
 
 def _route(state: ClusterState, needs: Needs) -> JobSet | None:
-    """The one set that grows for these tasks: the most modest that works."""
+    """The one set that grows for these tasks: not paused, then fewest GPUs and resources."""
     able = [each for each in state.sets if grows_for(state.pools[each.pool], each, needs)]
-    return min(able, key=_modesty, default=None)
+    return min(able, key=_preference, default=None)
 
 
-def _modesty(job_set: JobSet) -> tuple[float, ...]:
+def _preference(job_set: JobSet) -> tuple[float, ...]:
     spec = job_set.spec
     return bool(job_set.retries.paused_by), spec.gpus, sum(spec.resources.values())
 
@@ -114,8 +114,8 @@ def _bounds(
         # One job may have more workers than a maximum allows, and is better than none.
         return max(int(most - workers) // processes, int(most > workers))
 
-    # Tasks that only an added set can run get a job even at the maximum. Another job makes way
-    # when that is up, and so can take its data.
+    # Tasks that only an added set can run get a job even at the maximum. Another job is released
+    # only once this one connects, so that its data can move there.
     others = [each for each in pool.sets if each is not job_set]
     present = sum(len(job.addresses) for each in others for job in each.counted())
     needed = int(has_work and not is_base and most > 0)
@@ -123,7 +123,7 @@ def _bounds(
 
 
 def _room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:
-    """Bytes that they could take from a specialised job, which is too dear just to hold data."""
+    """Bytes that they could take over, so that no job with GPUs is kept just to hold data."""
     plain = [each for each in state.sets if not each.spec.specialised]
     jobs = [demand.connected[job.job_id] for s in plain for job in s.counted() if job.addresses]
     return sum(max(0, job.memory / 2 - job.data - job.unmeasured) for job in jobs)

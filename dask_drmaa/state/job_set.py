@@ -59,12 +59,6 @@ class JobSet:
     def missing(self) -> int:
         return max(0, self.wanted - len(self.counted()))
 
-    def expects_workers(self) -> bool:
-        """Whether a worker that is not here yet is on its way."""
-        if self.missing() and not self.retries.paused_by:
-            return True
-        return any(not job.addresses for job in self.counted())
-
     def stuck(self) -> bool:
         """Whether submission is paused, and no job is starting that could end the pause."""
         return bool(self.retries.paused_by and self.missing()) and not any(
@@ -93,12 +87,13 @@ class JobSet:
     ) -> None:
         """End these jobs, by ``deadline`` whatever they are doing, and want that many fewer."""
         working = [job for job in jobs if job.reason is None]
-        # A job that awaits its successor holds one place together with it.
+        # A job and its successor count as one wanted job, so stopping both lowers that by one.
         awaiting = sum(job.departure is not None for job in working)
         coming = sum(job.departure is None and not job.addresses for job in working)
         self.resize(self.wanted - len(working) + min(awaiting, coming))
         self._leave(working, Departure(Reason.STOPPED, optional=by_policy), now)
-        for job in () if by_policy else jobs:  # a person's word is final, also for those that left
+        # After a person's stop, even a job that was already leaving cannot be taken back.
+        for job in () if by_policy else jobs:
             if job.connected_at is not None and (it := job.departure) and it.stage is Stage.LEAVING:
                 job.departure = Departure(it.reason, deadline=min(it.deadline, deadline))
 
@@ -133,7 +128,7 @@ class JobSet:
                 job.departure = departure._replace(reason=Reason.STOPPED)
                 self._emit(Change.UPDATED, job)
         self._match_wanted(now, load)
-        self._release_succeeded(now)
+        self._release_replaced(now)
 
     def to_submit(self, now: float) -> int:
         return self.retries.allowed(self.missing(), now)
@@ -146,11 +141,10 @@ class JobSet:
         return [job.job_id for job in self.jobs.values() if not job.addresses]
 
     def to_terminate(self, now: float) -> list[str]:
-        leaving = Stage.LEAVING
         return [
             job.job_id
             for job in self.jobs.values()
-            if (it := job.departure) and it.stage is leaving and it.deadline <= now
+            if (it := job.departure) and it.deadline <= now and it.stage is Stage.LEAVING
         ]
 
     # What happened
@@ -243,7 +237,7 @@ class JobSet:
         return Change.UPDATED if before != (job.state, job.host, job.detail) else None
 
     def _match_wanted(self, now: float, load: Load) -> None:
-        # A worker that is still here beats a wait in the queue, maybe for the very slot it holds.
+        # Reuse a draining job rather than submit one, which might have to wait for that job's slot.
         if leaving := [job for job in self.to_drain() if job.departure and job.departure.surplus]:
             for job in leaving[: self.missing()]:
                 self._take_back(job)
@@ -253,7 +247,7 @@ class JobSet:
             departure = Departure(Reason.STOPPED, surplus=True, optional=self._by_policy)
             self._leave(ranked[:surplus], departure, now)
 
-    def _release_succeeded(self, now: float) -> None:
+    def _release_replaced(self, now: float) -> None:
         """Jobs that await a successor leave when there are enough connected jobs without them."""
         if awaiting := [job for job in self.jobs.values() if job.departure and not job.reason]:
             present = sum(bool(job.addresses) for job in self.counted()) + len(awaiting)
@@ -296,7 +290,7 @@ class JobSet:
     def _failed(self, job: Job, reason: Reason, now: float) -> None:
         if reason is Reason.NEVER_CONNECTED:
             self.retries.failed_start(job, now)
-        elif job.departure is None:  # or its successor was counted when it was asked for
+        elif job.departure is None:  # one that awaits a successor has been counted already
             self.retries.gone(job, now)
         job.departure = Departure(reason, deadline=now)
 

@@ -50,7 +50,9 @@ class PoolState:
         """Submit again after a pause."""
         for each in self.sets:
             if each.retries.paused_by and each is not self.base:
-                each.resize(each.wanted - each.missing())  # nobody can mend its overrides
+                each.resize(
+                    each.wanted - each.missing()
+                )  # with its overrides, they would fail again
             each.retries.reset()
 
     def sizes_for(self, amount: int, unit: str, load: Load) -> dict[JobSet, int]:

@@ -78,7 +78,7 @@ class Retries:
         """A job that did not fail to start needs a replacement."""
         lasted = job.connected_at is not None and now - job.connected_at > SHORT_LIFE_SECONDS
         if lasted or expired:
-            # Such jobs can work, so a pause must not keep them from being replaced.
+            # This job ran well, so lift a pause that failed jobs have caused.
             self.short_lives.clear()
             if isinstance(self.paused_by, Job):
                 self.paused_by = None

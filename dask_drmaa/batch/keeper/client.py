@@ -32,7 +32,7 @@ class KeeperClient:
         #: Gives the live jobs and the unconfirmed submission, of which a new keeper is told.
         self.jobs: Callable[[], tuple[set[str], Submission | None]] = lambda: (set(), None)
         #: Each timeout doubles a method's time, so that a call that is merely slow gets through.
-        self._timeouts: Counter[str] = Counter()
+        self._timeouts_in_a_row: Counter[str] = Counter()
         self._process: Process | None = None
         self._busy = False
         # A later keeper must reach the same batch system, whatever os.environ has become.
@@ -72,29 +72,29 @@ class KeeperClient:
         await self.call("add_key_file", path, content)
 
     async def call(self, method: str, *arguments: object) -> Any:
-        messages: list[object] = [(method, arguments)]
         began, process = time.monotonic(), self._process
         if process is None or not process.alive:
             self.discard()
             process = self._process = Process("server", self._environ)
-            messages.insert(0, self.ledger)
+            process.tell(self.ledger)
             began += _START_SECONDS
 
-        stretch = 2 ** self._timeouts[method]
+        timeouts = self._timeouts_in_a_row[method]
+        factor = 2 ** min(timeouts, 4)
         self._busy = True
-        answer = asyncio.wrap_future(process.ask(*messages))
+        answer = asyncio.wrap_future(process.ask((method, arguments)))
         try:
-            while not answer.done() and time.monotonic() < began + stretch * self.timeout:
+            while not answer.done() and time.monotonic() < began + factor * self.timeout:
                 await asyncio.wait([answer], timeout=0.25)
         finally:
             timed_out = answer.cancel()
         self._busy = False
-        self._timeouts[method] = min(self._timeouts[method] + 1, 4) if timed_out else 0
+        self._timeouts_in_a_row[method] = timeouts + 1 if timed_out else 0
         if timed_out:
             self.discard()
-            raise UnreachableError(f"No answer came in {stretch * self.timeout:g} s.")
+            raise UnreachableError(f"No answer came in {factor * self.timeout:g} s.")
         if answer.exception():
-            words = self.discard()
+            words = self.discard() or answer.exception()
             status = process.popen.returncode
             raise UnreachableError(f"The session's process ended with status {status}. {words}")
         if isinstance(reply := answer.result(), BatchSystemError):
@@ -124,7 +124,7 @@ class KeeperClient:
     def release(self) -> bool:
         """Like ``close``, but needs no event loop. True if the keeper has now cancelled all."""
         process = self._hang_up(self.ledger)
-        return process is not None and process.wait(_EXIT_SECONDS)
+        return process is not None and process.wait(_EXIT_SECONDS) == 0
 
     def _hang_up(self, ledger: Ledger) -> Process | None:
         process, self._process = self._process, None

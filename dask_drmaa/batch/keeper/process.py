@@ -38,10 +38,10 @@ def child_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def restore_environment() -> str:
-    """Take back what the driver set for our loader alone, since Slurm's jobs would inherit it."""
+    """In the child: remove our entry from GLIBC_TUNABLES, or Slurm's jobs would inherit it."""
     tunables = os.environ.pop("GLIBC_TUNABLES", "")
-    if users := tunables.partition(":")[2]:
-        os.environ["GLIBC_TUNABLES"] = users
+    if user_tunables := tunables.partition(":")[2]:
+        os.environ["GLIBC_TUNABLES"] = user_tunables
     return tunables
 
 
@@ -65,43 +65,43 @@ class Process:
                 start_new_session=True,  # out of reach of Ctrl-C, and of a kill of our group
             )
         self._requests: queue.SimpleQueue[tuple[Any, Future[Any]] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        # A thread pool would take no more work once the interpreter begins to exit.
+        self._thread = threading.Thread(target=self._exchange, daemon=True)
 
     @property
     def alive(self) -> bool:
         return self.popen.poll() is None
 
-    def ask(self, *messages: object) -> Future[Any]:
-        """Send the messages and get one answer, or ``EOFError`` or ``OSError`` if it has ended."""
-        if self._socket.fileno() < 0:
-            raise EOFError
-        if self._thread is None:
-            # A thread pool would take no more work once the interpreter begins to exit.
-            arguments = [self._connect()]
-            self._thread = threading.Thread(target=self._exchange, args=arguments, daemon=True)
-            self._thread.start()
+    def ask(self, message: object) -> Future[Any]:
+        """The answer. It is an ``EOFError`` or ``OSError`` if the process cannot be reached."""
         answer: Future[Any] = Future()
         answer.set_running_or_notify_cancel()
-        self._requests.put((messages, answer))
+        try:
+            if self._socket.fileno() < 0:
+                raise EOFError
+            if self._thread.ident is None:
+                self._thread.start()
+            self._requests.put((message, answer))
+        except (EOFError, RuntimeError) as error:  # login nodes limit threads, as does an exit
+            answer.set_exception(OSError(error))
         return answer
 
     def tell(self, message: object) -> None:
-        """Send the only message that it will get. This needs no thread, and may block."""
-        with self._connect() as connection:
+        """Send a first message, which has no answer. Only a very long one blocks."""
+        with contextlib.suppress(OSError), self._connect() as connection:  # ask() will notice
             connection.send(message)
 
     def _connect(self) -> Connection[Any, Any]:
-        return Connection(os.dup(self._socket.fileno()))
+        return Connection(self._socket.dup().detach())
 
-    def _exchange(self, connection: Connection[Any, Any]) -> None:
-        with connection:
-            for messages, answer in iter(self._requests.get, None):
-                try:
-                    for message in messages:
-                        connection.send(message)
+    def _exchange(self) -> None:
+        for message, answer in iter(self._requests.get, None):
+            try:
+                with self._connect() as connection:
+                    connection.send(message)
                     answer.set_result(connection.recv())
-                except Exception as error:  # the caller waits, whatever has happened
-                    answer.set_exception(error)
+            except Exception as error:  # the caller waits, whatever has happened
+                answer.set_exception(error)
 
     def hang_up(self) -> None:
         """This tells it to clean up and exit."""
@@ -121,8 +121,8 @@ class Process:
         self.hang_up()
         return words
 
-    def wait(self, seconds: float) -> bool:
-        """Whether it has ended within that time."""
+    def wait(self, seconds: float) -> int | None:
+        """Its exit status, if it ends within that time."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(seconds)
-        return not self.alive
+        return self.popen.returncode

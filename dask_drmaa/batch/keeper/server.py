@@ -70,7 +70,7 @@ class Keeper:
     def find(self, submission: Submission) -> list[str] | None:
         job_ids = self.session.find(submission)
         if job_ids == []:
-            # A controller that has just thawed may answer us before it reads the submission.
+            # After a stall, the batch system may answer this before it handles the submission.
             time.sleep(2)
             job_ids = self.session.find(submission)
         self.ledger.live.update(job_ids or ())

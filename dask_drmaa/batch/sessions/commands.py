@@ -25,7 +25,7 @@ class CommandSession(Session):
     library_environment: ClassVar[Mapping[str, str]] = {}
     #: Whether ``states`` also tells how jobs have ended.
     reports_endings: ClassVar[bool] = True
-    #: Errors of the submit command that mean that the controller gave no answer.
+    #: Errors of the submit command that mean that the batch system gave no answer.
     no_answer: ClassVar[str]
     #: Errors of the cancel command that mean only that a job had already ended.
     already_ended: ClassVar[str]

@@ -86,7 +86,7 @@ class GridEngineSession(CommandSession):
         return Report(State.RUNNING, host)
 
     def _why_queued(self, array: str) -> str:
-        """This costs the controller a trial scheduling run, so it is asked sparingly."""
+        """This costs the batch system a trial scheduling run, so it is asked sparingly."""
         now = time.monotonic()
         due, reason = self._reasons.setdefault(array, (now + _EXPLAIN_AFTER_SECONDS, ""))
         if now >= due and self._may_explain:

@@ -21,7 +21,6 @@ _HELD_FOR_TIME = (46, 47)
 
 
 class HTCondorSession(CommandSession):
-    list_command = "condor_q"
     no_answer = "Failed to connect|Can't find address|SECMAN|CEDAR|timed out"
     already_ended = "not found|Couldn't find|already"
 

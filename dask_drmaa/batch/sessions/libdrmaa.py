@@ -167,7 +167,7 @@ class DrmaaSession(Session):
             except self._errors.InvalidJobException:
                 pass
             except self._errors.DrmaaException as error:
-                # Some libraries give one error for an ended job and for a silent controller.
+                # Some libraries give one error for an ended job and for a silent batch system.
                 ids = [job_id for job_id in job_ids if target in (job_id, split_id(job_id)[0])]
                 if self._commands:
                     self._commands.terminate(ids, ())
