@@ -19,6 +19,7 @@ from .display.table import JobTable, cluster_html, counts
 from .display.waiting import Wait
 from .pool import Pool
 from .scheduling.cluster import BaseCluster
+from .scheduling.policies import called_by_policy
 from .spec import compat, config, options
 
 logger = logging.getLogger("dask_drmaa")
@@ -102,7 +103,7 @@ class DRMAACluster(BaseCluster):
 
     def scale_down(self, workers: str | Iterable[str]) -> None:
         """End the jobs of these workers, given by name or address, after they hand over."""
-        self.controller.stop(_listed(workers), self.default_pool.called_by_policy())
+        self.controller.stop(_listed(workers), called_by_policy.get())
 
     def start_workers(self, n: int = 1, **overrides: Any) -> Any:
         """Submit ``n`` more jobs as one array, and return their ids.

@@ -13,7 +13,7 @@ from . import adaptive, checks, units
 from .control.history import History
 from .control.interface import DEFAULT_POOL, Control
 from .display.table import JobTable
-from .scheduling import policies
+from .scheduling.policies import called_by_policy
 
 _AMOUNTS: dict[str, checks.Check] = {
     "n": checks.count,
@@ -55,7 +55,7 @@ class Pool:
         if len(amounts) != 1:
             raise TypeError("scale() takes one of n, jobs=, cores= and memory=.")
         [(unit, amount)] = amounts.items()
-        by_policy = self.called_by_policy()
+        by_policy = called_by_policy.get()
         if amount and not by_policy:  # a policy would only log the error, over and over
             self._controller.check(self.name, {})
         self._controller.resize(self.name, amount, "workers" if unit == "n" else unit, by_policy)
@@ -73,12 +73,13 @@ class Pool:
         ``_memory`` at its end.
         """
         keywords = {**self._adaptive_keywords, **self._in_workers(keywords)}
+        made: distributed.Adaptive
         if issubclass(Adaptive, adaptive.Adaptive):
-            made = policies.start_as_policy(Adaptive, self._cluster, pool=self, **keywords)
+            made = Adaptive(self._cluster, pool=self, **keywords)
         elif self.name == DEFAULT_POOL:
             self._controller.check(self.name, {})
-            arguments = {"worker_key": _job_of, **keywords}
-            self.follow(made := policies.start_as_policy(Adaptive, self._cluster, **arguments))
+            made = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
+            self.follow(made)
         else:
             raise TypeError("Only a subclass of dask_drmaa.Adaptive can adapt an added pool.")
         self._adaptive_keywords = keywords
@@ -96,10 +97,6 @@ class Pool:
         if self.adaptive and self.adaptive.state == "stopped":
             with contextlib.suppress(RuntimeError):  # the cluster has closed
                 self._controller.set_adaptive(self.name, False)
-
-    def called_by_policy(self) -> bool:
-        adapting = self.adaptive is not None and self.adaptive.state != "stopped"
-        return policies.called_by_policy(self._cluster, adapting)
 
     def _replace_adaptive(self, new: distributed.Adaptive | None) -> None:
         old, self.adaptive = self.adaptive, new

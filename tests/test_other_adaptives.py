@@ -1,6 +1,7 @@
 """Dask's own Adaptive and its subclasses drive a cluster, and are never taken for a person."""
 
 import asyncio
+import weakref
 
 import distributed
 import pytest
@@ -21,6 +22,19 @@ class Blunt(distributed.Adaptive):
     async def adapt(self):
         self.rounds += 1
         self.cluster.scale(self.minimum)
+
+
+class Choosy(distributed.Adaptive):
+    """Has Dask's adapt(), but never asks the scheduler for anything."""
+
+    async def target(self):
+        return 0
+
+    async def workers_to_close(self, target):
+        return list(self.observed)[target:]
+
+    async def scale_down(self, workers):
+        self.cluster.scale_down(workers)
 
 
 def start(cluster, way, kind, **keywords):
@@ -62,9 +76,8 @@ def test_a_policy_does_not_end_a_pause(system, way):
     assert len(cluster.jobs) == 3
 
 
-@pytest.mark.parametrize(
-    ("way", "kind"), [("adapt()", Blunt), ("by hand", distributed.Adaptive)], ids=str
-)
+@pytest.mark.parametrize("way", ["adapt()", "by hand"])
+@pytest.mark.parametrize("kind", [distributed.Adaptive, Blunt, Choosy])
 def test_on_an_asynchronous_cluster_a_policy_keeps_data_and_a_person_does_not(system, way, kind):
     async def main():
         async with (
@@ -80,7 +93,10 @@ def test_on_an_asynchronous_cluster_a_policy_keeps_data_and_a_person_does_not(sy
             await asyncio.sleep(2)
             assert await data == 7
 
-            # Looking at what a policy looks at does not make one.
+            # Neither looking at what a policy looks at nor running its round makes one.
+            await adaptive.target()
+            await adaptive.adapt()
+            assert adaptive.state == "running"
             assert len(cluster.plan | cluster.requested | cluster.observed) == 1
             await cluster.scale(0)
             assert adaptive.state == ("stopped" if way == "adapt()" else "running")
@@ -95,6 +111,22 @@ def test_a_scale_from_a_callback_ends_adaptation(system):
     adaptive = cluster.adapt()
     cluster.loop.add_callback(cluster.scale, 0)
     wait_until(lambda: adaptive.state == "stopped")
+
+
+def test_a_scale_from_a_callback_is_a_persons(system, warned):
+    cluster, client = system.running(1)
+    data = client.scatter(7)
+    cluster.loop.add_callback(cluster.scale, 0)
+    wait_until(lambda: not cluster.workers and data.status != "finished")
+    assert warned("1 result(s)")
+
+
+def test_an_adaptive_that_was_made_by_hand_ends_when_it_is_dropped(system):
+    adaptive = Blunt(system.cluster(), interval="100ms")
+    pass_rounds(adaptive, 1)
+    dropped = weakref.ref(adaptive)
+    del adaptive
+    wait_until(lambda: dropped() is None, 5)
 
 
 def test_a_subclass_of_ours_decides_when_the_policy_runs(system):

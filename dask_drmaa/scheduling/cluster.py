@@ -9,12 +9,12 @@ from collections.abc import Callable, Generator
 from typing import Any, Protocol, TypeVar
 
 from distributed import Scheduler, SchedulerPlugin, Security, Status
+from distributed.core import rpc
 from distributed.deploy import Cluster
 from distributed.utils import NoOpAwaitable
 
 from ..errors import ClosedError
-from . import threads
-from .policies import SchedulerComm
+from . import policies, threads
 
 _Self = TypeVar("_Self", bound="BaseCluster")
 
@@ -37,6 +37,7 @@ class BaseCluster(Cluster):
 
     def __init__(self, service: Service, asynchronous: bool, loop: Any) -> None:
         self._service, self.security = service, service.security
+        policies.mark_adaptives_of(BaseCluster)
         self._asynchronous, self._pid = asynchronous, os.getpid()
         self._close_requested = asyncio.Event()
         self._starting: asyncio.Task[None] | None = None
@@ -97,7 +98,7 @@ class BaseCluster(Cluster):
         address = await self._service.start()
         self.scheduler.add_plugin(_OnClose(self._close_requested.set), name="drmaa-close")
         arguments = self.security.get_connection_args("client")
-        self.scheduler_comm = SchedulerComm(address, connection_args=arguments)
+        self.scheduler_comm = rpc(address, connection_args=arguments)
         await super()._start()  # type: ignore[no-untyped-call]
 
     # Closing

@@ -1,40 +1,39 @@
 """Tell an adaptive policy from a person.
 
-Dask's Adaptive calls the same ``scale`` and ``scale_down`` as people do. But its choice must not
-end adaptation or a pause, nor lose data. So its calls are marked through a context variable, which
-its timer passes on to every later round.
+Dask's Adaptive calls the same ``scale`` and ``scale_down`` as people do, but its choice must not
+end adaptation or a pause, nor lose data. One that is made by hand does not even tell its cluster
+that it exists. So we extend its constructor, and mark each round of an Adaptive that has a cluster
+of ours. Those of other clusters are left as they are.
 """
 
-import contextvars
+import functools
+import weakref
+from contextvars import ContextVar
 from typing import Any
 
-from distributed.core import rpc
-from distributed.deploy import Cluster
+from distributed import Adaptive
 
-_in_policy = contextvars.ContextVar("in_policy", default=False)
-
-
-def start_as_policy(adaptive_class: type, /, *arguments: Any, **keywords: Any) -> Any:
-    """For ``cluster.adapt()``: an Adaptive starts its timer in the context that makes it."""
-    context = contextvars.copy_context()
-    context.run(_in_policy.set, True)
-    return context.run(adaptive_class, *arguments, **keywords)
+#: True for the duration of ``Adaptive.adapt()``, in its task alone.
+called_by_policy = ContextVar("called_by_policy", default=False)
 
 
-def called_by_policy(cluster: Cluster, has_adaptive: bool) -> bool:
-    """While an ``adapt()`` is in force, we assume that no Adaptive was also made by hand."""
-    # People call a synchronous cluster from their own threads, and timers from its event loop.
-    on_its_own_loop = cluster.asynchronous and not getattr(cluster, "_asynchronous", False)
-    return _in_policy.get() or (on_its_own_loop and not has_adaptive)
+@functools.cache
+def mark_adaptives_of(cluster_class: type) -> None:
+    construct = Adaptive.__init__
+
+    @functools.wraps(construct)
+    def construct_and_mark(adaptive: Any, *arguments: Any, **keywords: Any) -> None:
+        construct(adaptive, *arguments, **keywords)
+        if isinstance(adaptive.cluster, cluster_class):
+            # A weak reference, since an Adaptive stops when its owner drops it.
+            adaptive.adapt = functools.partial(_marked, weakref.WeakMethod(adaptive.adapt))
+
+    Adaptive.__init__ = construct_and_mark  # type: ignore[assignment,method-assign]
 
 
-class SchedulerComm(rpc):
-    """An Adaptive that was made by hand makes one of these calls before it scales."""
-
-    async def adaptive_target(self, **keywords: Any) -> Any:
-        _in_policy.set(True)
-        return await self.__getattr__("adaptive_target")(**keywords)
-
-    async def retire_workers(self, **keywords: Any) -> Any:
-        _in_policy.set(True)
-        return await self.__getattr__("retire_workers")(**keywords)
+async def _marked(adapt: Any, *arguments: Any, **keywords: Any) -> Any:
+    token = called_by_policy.set(True)
+    try:
+        return await adapt()(*arguments, **keywords)
+    finally:
+        called_by_policy.reset(token)
