@@ -12,8 +12,9 @@ from typing import Any
 
 from ...errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
 from ..requests import Site, Submission
+from .environment import child_environment
 from .ledger import Ledger
-from .process import Process, child_environment
+from .process import Process
 
 # Never "local", which would put workers on a login node unannounced.
 _AUTO = ("drmaa", "slurm", "htcondor")

@@ -12,7 +12,8 @@ from typing import Any
 
 from ...errors import BatchSystemError, UnreachableError
 from ..sessions.libdrmaa import connect
-from .process import Process, child_environment, restore_environment
+from .environment import child_environment, restore_environment
+from .process import Process
 
 _METHODS = ("control", "jobStatus", "runBulkJobs", "runJob", "synchronize", "wait")
 _VALUES = ("contact", "drmaaImplementation", "drmsInfo", "version")

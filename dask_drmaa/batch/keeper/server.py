@@ -28,8 +28,8 @@ from ..sessions.htcondor import HTCondorSession
 from ..sessions.libdrmaa import DrmaaSession
 from ..sessions.local import LocalSession
 from ..sessions.slurm import SlurmSession
+from .environment import restore_environment
 from .ledger import Ledger
-from .process import restore_environment
 
 #: After this long without a driver, a session that is still busy is taken to be stuck.
 _STUCK_SECONDS = 4
