@@ -13,6 +13,11 @@ from .errors import suggestion
 
 Check = Callable[[Any], Any]
 
+#: Linux starts no program with an argument or a variable of this many bytes.
+_ARGUMENT_BYTES = 2**17
+#: Half of its usual room for all of them together. A job inherits further variables.
+_ENVIRONMENT_BYTES = 2**20
+
 
 def apply(
     checks: Mapping[str, Check], values: Mapping[str, Any], what: str = "keyword"
@@ -26,7 +31,7 @@ def apply(
             checked[name] = None if value is None else checks[name](value)
         except ValueError as error:
             # An environment may hold passwords.
-            shown = name if checks[name] is environment else f"{name}={value!r}"
+            shown = name if checks[name] is environment else f"{name}={value!r:.500}"
             raise ValueError(f"Bad {shown}: {error}") from None
     return checked
 
@@ -75,15 +80,25 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def argument(value: Any, limit: int = _ARGUMENT_BYTES) -> str:
+    """Text that is passed to a program."""
+    if (size := len(os.fsencode(text(value)))) >= limit:
+        raise ValueError(
+            f"that is {size:,} bytes, and a job can be given less than {limit // 1024:,} KiB. "
+            "Put it in a file that the nodes can read"
+        )
+    return text(value)
+
+
 def word(value: Any) -> str:
     """Text that goes into a native option, where a space or quote would start another."""
-    if not re.fullmatch(r"[\w.,:@/*+=-]+", text(value)) or text(value).startswith("-"):
+    if not re.fullmatch(r"[\w.,:@/*+=-]+", argument(value)) or text(value).startswith("-"):
         raise ValueError("give one word, of letters, digits and . , : @ / * + = _ -")
     return text(value)
 
 
 def name(value: Any) -> str:
-    if not re.fullmatch(r"\w[\w.+-]*", text(value), re.ASCII):
+    if not re.fullmatch(r"\w[\w.+-]*", argument(value), re.ASCII):
         raise ValueError("give a name of letters, digits and . + _ -")
     return text(value)
 
@@ -106,7 +121,9 @@ def lines(value: Any) -> tuple[str, ...]:
 
 def words(value: Any) -> tuple[str, ...]:
     """A list of arguments. One text is split as a shell would."""
-    return lines(shlex.split(value) if isinstance(value, str) else value)
+    return tuple(
+        map(argument, shlex.split(argument(value)) if isinstance(value, str) else lines(value))
+    )
 
 
 def command(value: Any) -> tuple[str, ...]:
@@ -119,7 +136,9 @@ def command(value: Any) -> tuple[str, ...]:
 def directives(value: Any) -> tuple[str, ...]:
     if isinstance(value, Mapping):  # the form that HTCondor's submit commands take
         value = [f"{key} = {setting}" for key, setting in value.items()]
-    return lines(value)
+    options = lines(value)
+    argument(" ".join(options))
+    return options
 
 
 def mapping(value: Any) -> dict[str, Any]:
@@ -135,8 +154,10 @@ def environment(value: Any) -> dict[str, str]:
             raise ValueError(f"{key!r} cannot be the name of an environment variable")
         try:
             variables[key] = text(setting)
+            argument(f"{key}={variables[key]}")
         except ValueError as error:
             raise ValueError(f"for {key}, {error}") from None
+    argument("".join(variables.values()), _ENVIRONMENT_BYTES)
     return variables
 
 

@@ -12,7 +12,7 @@ from distributed.utils import Log, Logs, NoOpAwaitable
 from . import checks, units
 from .adaptive import Adaptive
 from .control.controller import Controller
-from .control.failures import tail
+from .control.failures import log_of, tail
 from .control.history import History
 from .control.interface import DEFAULT_POOL, Control, Event, WarningEvent
 from .display.table import JobTable, cluster_html, counts
@@ -42,6 +42,8 @@ class DRMAACluster(BaseCluster):
     Inside the job
         env, job_script_prologue, job_script_epilogue, python, script, worker_extra_args,
         resources, interface, local_directory, nanny, death_timeout, start_timeout
+    When jobs fail
+        retry_timeout
     The cluster
         template, n_workers, name, backend, dialect, security, scheduler_options, log_directory,
         connection_file, max_jobs, batch_timeout, silence_logs, asynchronous, loop
@@ -220,7 +222,7 @@ class DRMAACluster(BaseCluster):
         logs.update(await super().get_logs(False, scheduler, workers))  # type: ignore[no-untyped-call]
         for job in self.jobs.values() if workers is True else ():
             silent = not job.status.addresses and not job.status.waits
-            if silent and (text := await asyncio.to_thread(tail, job.stderr, 1000)):
+            if silent and (text := await asyncio.to_thread(tail, await log_of(job), 1000)):
                 logs[job.job_id] = Log(text)
         return logs
 

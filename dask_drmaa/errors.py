@@ -23,8 +23,10 @@ class UnreachableError(BatchSystemError):
 class SubmissionError(BatchSystemError):
     """The batch system refused a submission."""
 
-    #: Whether the same request may be accepted later, or with fewer jobs.
+    #: Whether the batch system says that the cause will pass.
     retryable = False
+    #: Whether that cause is a limit on the number of jobs, so that fewer may be accepted now.
+    at_limit = False
     #: Whether the array was larger than the site allows, and the most, where that is known.
     too_large = False
     array_limit: int | None = None

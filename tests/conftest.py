@@ -11,7 +11,7 @@ import dask.config
 import psutil
 import pytest
 from cells import GridEngine, HTCondor, Local, Slurm, wait_until
-from helpers import KEEPER
+from helpers import KEEPER, ON_LOOPBACK
 
 import dask_drmaa
 
@@ -30,7 +30,6 @@ GROUPS = {
     "slurms": ["slurm", "slurm-drmaa"],
 }
 COMMANDS = ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_q", "condor_rm"]
-ON_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
 def pytest_addoption(parser):

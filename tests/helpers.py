@@ -1,6 +1,7 @@
 """Small things that many tests need."""
 
 import contextlib
+import os
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from dask_drmaa.state.cluster import ClusterState
 
 #: In a keeper's command line.
 KEEPER = server.__name__
+ON_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
 def names(cluster):
@@ -58,6 +60,26 @@ def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def job_processes(client, address):
+    """Of the job with this worker, its shell first."""
+    worker = psutil.Process(client.run(os.getpid, workers=[address])[address])
+    shell = [each for each in worker.parents() if each.name() in ("bash", "slurm_script")]
+    ours = [each for each in shell if each.cmdline()[-1].endswith(("job.sh", "slurm_script"))]
+    return [ours[-1], *ours[-1].children(recursive=True)]
+
+
+@contextlib.contextmanager
+def stopped(processes):
+    for each in processes:
+        each.suspend()
+    try:
+        yield
+    finally:
+        for each in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.resume()
 
 
 def stays(condition, seconds):

@@ -99,7 +99,8 @@ def test_workers_that_pause_without_data_bring_a_warning_and_no_more_jobs(system
         cluster = system.cluster(memory="1GiB", max_jobs=4)
     client = system.client(cluster)
     cluster.adapt(minimum=1)
-    wait_until(lambda: names(cluster) and not cluster.scheduler.running)
+    workers = cluster.scheduler.workers
+    wait_until(lambda: [each.status.name for each in list(workers.values())] == ["paused"])
     future = client.submit(abs, -1)
     wait_until(lambda: warned("every worker has paused"))
     assert (len(cluster.jobs), future.status) == (1, "pending")

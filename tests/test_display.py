@@ -17,6 +17,7 @@ from IPython.utils.capture import capture_output
 from dask_drmaa.batch.jobs import Reason, Report, State
 from dask_drmaa.control.history import JobRecord
 from dask_drmaa.display.table import JobTable
+from dask_drmaa.state.evidence import weigh
 from dask_drmaa.state.jobs import Departure, JobArray, JobStatus
 
 HOLD = {"jobSubmissionState": "drmaa_hold"}
@@ -47,9 +48,9 @@ def test_a_thousand_jobs_take_few_rows_and_failures_stay_in_view():
 def test_history_is_bounded_and_keeps_failures():
     job_set, history = bare_job_set()
     job_set.submitted(list(map(str, range(1000))), JobArray())
-    job_set.reported([("0", Report(State.ENDED, exit_status=1))], 1)
+    weigh(job_set, [("0", Report(State.ENDED, exit_status=1))], 1)
     job_set.review(2, no_load)
-    job_set.reported([(job_id, Report(State.ENDED)) for job_id in job_set.jobs], 3)
+    weigh(job_set, [(job_id, Report(State.ENDED)) for job_id in job_set.jobs], 3)
     assert len(history.jobs()) == 201
     assert history.jobs()["0"].exit_status == 1
 

@@ -72,7 +72,9 @@ def test_one_bad_job_in_five_is_replaced(system, tmp_path, warned):
 
 @pytest.mark.on("gridengine")
 def test_healthy_workers_outlive_a_pause(system, tmp_path):
-    cluster, client = system.running(1, job_script_prologue=f"test ! -e {tmp_path}/broken")
+    cluster, client = system.running(
+        1, job_script_prologue=f"test ! -e {tmp_path}/broken", retry_timeout="5s"
+    )
     healthy = names(cluster)
     (tmp_path / "broken").touch()
     cluster.scale(2)
@@ -87,8 +89,9 @@ def test_healthy_workers_outlive_a_pause(system, tmp_path):
 def test_a_refusal_is_raised_in_the_batch_systems_words(system):
     cluster = system.cluster(queue="nowhere")
     words = 'unknown queue "nowhere"|Invalid partition name'
-    with pytest.raises(SubmissionError, match=words):
+    with pytest.raises(SubmissionError, match=words) as raised:
         cluster.start_workers(2)
+    assert "all.q: 32 " in str(raised.value)
     assert not cluster.plan
 
     future = system.client(cluster).submit(abs, -1)

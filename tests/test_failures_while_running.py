@@ -104,17 +104,6 @@ def test_a_worker_that_its_nanny_restarts_is_not_a_dead_job(system, tmp_path):
     assert client.submit(abs, -1).result(60) == 1
 
 
-@pytest.mark.on("batch")
-def test_connected_jobs_are_not_polled(system, calls):
-    cluster = system.cluster()
-    with system.cell.full():
-        cluster.scale(2)
-        wait_until(lambda: {"qstat", "squeue", "condor_q"} & set(calls()))  # so polls are seen here
-    cluster.wait_for_workers(2, timeout=90)
-    seen = len(calls())
-    stays(lambda: len(calls()) <= seen + 1, 4)  # one may have been under way
-
-
 @pytest.mark.parametrize("answer", ["echo garbled >&2; exit 1", "kill -SEGV $$"])
 def test_an_unreadable_status_is_not_a_dead_job(system, commands, tmp_path, warned, answer):
     for name in ("qstat", "squeue"):

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import dask
 import dask.array
@@ -248,9 +249,15 @@ def test_a_lone_workers_data_reaches_its_successor(system):
 
 @pytest.mark.on("gridengine")
 def test_a_successor_that_cannot_start_in_time_brings_a_warning(system, warned):
-    cluster, client = system.running(1, walltime="20s")
+    # A successor is asked for only once the job has connected, so the queue is full by then.
+    gate = "until [ -e open ]; do sleep 0.1; done"
+    cluster = system.cluster(walltime="30s", job_script_prologue=gate, n_workers=1)
+    client = system.client(cluster)
+    wait_until(lambda: states(cluster) == ["starting"])
     [first] = cluster.workers.values()
     with system.cell.full():
+        Path("open").touch()
+        cluster.wait_for_workers(1, timeout=90)
         data = client.scatter([1, 2, 3])
         wait_until(lambda: warned("3 result(s)"))
         assert client.gather(data) == [1, 2, 3]  # there is still time to save them

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
 
 
 class _Word(str, Enum):
@@ -41,12 +42,38 @@ class Report:
     state: State
     host: str | None = None
     exit_status: int | None = None  # 128 + n after signal n
-    reason: Reason | None = None  # for a held job: it is held for a fault, and will never run
+    #: Of a job that has not ended: it will never run, or is about to be killed.
+    reason: Reason | None = None
     detail: str = ""
+    #: The seconds that it was granted, infinite for no limit, and those that are left.
+    walltime: float | None = None
+    time_left: float | None = None
+    #: The batch system is already ending it, so it needs no cancellation.
+    ending: bool = False
+    suspended: bool = False
+    #: It asks for more than any node or queue has. The detail names the limit.
+    hopeless: bool = False
+
+    @property
+    def alive(self) -> bool:
+        return self.state is not State.ENDED and not self.ending
 
 
-#: A job that left the queue without a trace was cancelled before it started.
+def hopeless(detail: str) -> Report:
+    return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail, hopeless=True)
+
+
+#: A job that left the queue without a trace was cancelled.
 VANISHED = Report(State.ENDED, reason=Reason.KILLED)
+
+
+class Listing(NamedTuple):
+    """One answer about the queue. It may be old or incomplete."""
+
+    reports: dict[str, Report]
+    #: For each of the cluster's arrays: its submission's tag, or else its script, where known.
+    marks: dict[str, str]
+
 
 _TASK = re.compile(r"(\d+)[._\[](\d+)\]?")
 

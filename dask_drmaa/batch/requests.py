@@ -1,7 +1,9 @@
 """What is asked of a batch system, and what is known of the site that is asked."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 from .. import checks, units
@@ -22,6 +24,27 @@ class Site:
     resources: Mapping[str, str] = field(default_factory=dict)
     #: What the user should hear about how the backend was chosen.
     warning: str = ""
+    #: Whether one request lists all of a cluster's jobs, also those whose ids it does not know.
+    searchable: bool = False
+    #: The most seconds that we expect between SIGTERM and SIGKILL.
+    grace: float = 30
+
+
+@dataclass
+class ClusterTag:
+    """How to tell a cluster's jobs from the user's other jobs."""
+
+    #: Each submission's tag is this and a number.
+    prefix: str
+    #: It holds the cluster's job scripts and keys.
+    private_folder: Path
+    #: Of every attempt to submit. Other jobs may have these names too.
+    job_names: set[str] = field(default_factory=set)
+
+    def find(self, text: str) -> str:
+        """The submission's tag in ``text``, or nothing."""
+        match = re.search(rf"{self.prefix}\d+", text)
+        return match[0] if match else ""
 
 
 @dataclass(frozen=True)
@@ -57,10 +80,14 @@ class Submission:
     #: DRMAA template attributes. The command is always a shell, and its argument our script.
     template: Mapping[str, Any]
     count: int
-    #: Marks these jobs in the queue, in case the answer to the submission is lost.
+    #: Marks these jobs in the queue, so that they can be found without their ids.
     tag: str
     #: What the script reads, for batch systems that carry files to the node.
     inputs: tuple[str, ...] = ()
+
+    @property
+    def script(self) -> str:
+        return str(self.template["args"][0])
 
     @property
     def held(self) -> bool:
@@ -70,3 +97,8 @@ class Submission:
         """A DRMAA log path as a plain one, with ``index`` in the place of the task's number."""
         path: str = self.template["outputPath" if self.template.get("joinFiles") else attribute]
         return path.partition(":")[2].replace("$drmaa_incr_ph$", index)
+
+
+def spare_address_space(processes: int) -> int:
+    """Bytes that a job's workers, their nanny and its fork server reserve without using them."""
+    return 512 * units.MiB * (processes + 2)

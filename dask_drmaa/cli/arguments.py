@@ -33,6 +33,7 @@ _SINGLE = {
     "local-directory": "scratch space on the nodes",
     "death-timeout": "how long a worker tries to reach the scheduler",
     "start-timeout": "how long a started job may take to connect",
+    "retry-timeout": "how long to keep trying when jobs that have worked fail (default: 30m)",
     "backend": "auto, drmaa, slurm, htcondor or local",
     "dialect": "whose options an unrecognised libdrmaa takes",
     "log-directory": "a folder that the nodes can write to",

@@ -165,7 +165,7 @@ class Controller:
         self._state.check_size(n)
         added = self._state.add_set(DEFAULT_POOL, self._job.changed(overrides))
         added.resize(n)
-        submitted = self._started.dispatcher.submitted(added)
+        submitted = self._started.submitter.submitted(added)
         self._started.wake()
         job_ids = await submitted
         if not replace:

@@ -4,10 +4,11 @@ import asyncio
 import os
 import textwrap
 
+from .. import units
 from ..batch.jobs import Reason
 from ..errors import BatchSystemError, SubmissionError, WorkerStartError, connection_advice
 from ..state.jobs import Job
-from ..state.retries import FAILED_STARTS, Retries
+from ..state.retries import TRIES, Retries, Streak
 from ..submit.builder import JobBuilder
 from .history import JobRecord
 
@@ -22,6 +23,11 @@ def tail(path: str, lines: int, size: int = 2**16) -> str | None:
         return None
 
 
+async def log_of(job: JobRecord) -> str:
+    """Finding it takes the file system, which must not hold up the event loop."""
+    return await asyncio.to_thread(lambda: job.stderr)
+
+
 def summary(job: JobRecord) -> str:
     """One sentence on how a job ended."""
     where = f" on {job.host}" if job.host else ""
@@ -30,23 +36,32 @@ def summary(job: JobRecord) -> str:
     return f"Job {job.job_id}{where}: {job.reason}{f' ({more})' if more else ''}."
 
 
+def trying_again(streak: Streak) -> str:
+    return f"Trying again for up to {units.clock(streak.patience)} (retry_timeout=)."
+
+
 async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystemError, str]:
     """The error for jobs that are no longer submitted, and its text without how to resume."""
     resume, job = "then call scale() or adapt() again.", retries.paused_by
+    streaks = retries.refusals, retries.failed_starts, retries.short_lives
+    patience = max(streaks, key=lambda streak: streak.last).patience
+    tried = [f"It was tried for {units.clock(patience)} (retry_timeout=)."] if patience else []
     if not isinstance(job, Job):
+        cause = "\n".join([str(job), *tried])
         advice = f"No more jobs will be submitted. Fix the cause, {resume}"
-        return SubmissionError(f"{job}\n{advice}"), str(job)
+        return SubmissionError(f"{cause}\n{advice}"), cause
 
-    if len(retries.failed_starts) >= FAILED_STARTS:
-        what = f"{len(retries.failed_starts)} submissions in a row ended before a worker connected"
+    if (starts := retries.failed_starts).is_over(TRIES):
+        what = f"{starts.count} submissions in a row ended before a worker connected"
     else:
-        what = f"The jobs of {len(retries.short_lives)} submissions in a row ended early"
+        what = f"The jobs of {retries.short_lives.count} submissions in a row ended early"
     record = JobRecord(job.job_id, job)
-    lines = [f"{what}; no more will be submitted.", summary(record)]
-    if text := await asyncio.to_thread(tail, record.stderr, 15):
-        lines += [f"End of {record.stderr}:", textwrap.indent(text, "    ")]
+    lines = [f"{what}; no more will be submitted.", *tried, summary(record)]
+    log = await log_of(record)
+    if text := await asyncio.to_thread(tail, log, 15):
+        lines += [f"End of {log}:", textwrap.indent(text, "    ")]
     else:
-        lines += [f"It wrote nothing to {record.stderr}. Can the nodes write there?"]
+        lines += [f"It wrote nothing to {log}. Can the nodes write there?"]
     if job.exit_status == 127 and (not text or f"Job {job.job_id} started" not in text):
         folder = builder.files.private
         lines += [f"The nodes may not see {folder}. Set log_directory= to a shared folder."]

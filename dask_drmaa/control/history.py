@@ -1,5 +1,6 @@
 """What users see of a controller, kept up to date from its events."""
 
+import os
 from collections import deque
 from operator import attrgetter
 
@@ -31,7 +32,11 @@ class JobRecord:
 
     @property
     def stderr(self) -> str:
-        return log_path(self.status.array.stderr, self.job_id)
+        """Options of the site's, or placeholders that we do not know, may have moved it."""
+        array = self.status.array
+        path, link = (log_path(each, self.job_id) for each in (array.stderr, array.stderr_link))
+        moved = path == link or not os.path.isfile(path)
+        return os.readlink(link) if moved and os.path.islink(link) else path
 
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{name}={getattr(self, name)!r}' for name in _PUBLIC)})"

@@ -1,5 +1,6 @@
 """Make sure that nobody waits in silence: warn of trouble, and fail tasks that can never run."""
 
+from collections.abc import Hashable
 from time import monotonic
 
 from distributed import Scheduler
@@ -29,7 +30,9 @@ class Monitor:
         self._awaited: set[frozenset[str]] = set()
         self._unpaused_at = monotonic()
         self._reported: dict[JobSet, object] = {}
-        state.events.subscribe(self._report_failed_job)
+        #: By the topic of its warning: a job that has failed, and what is done about that.
+        self._failed: dict[Hashable, tuple[JobRecord, str]] = {}
+        state.events.subscribe(self._note_failed_job)
 
     async def running_workers(self, awaited: int, waited: float) -> int:
         if (running := len(self._scheduler.running)) >= awaited:
@@ -47,20 +50,31 @@ class Monitor:
         return running
 
     async def run(self) -> None:
+        await self._report_failed_jobs()
         await self._report_stuck_sets()
         stranded, awaited = await backlog.stranded(self._scheduler)
         await self._look_after_tasks(stranded)
         self._report_missing_workers(awaited)
         self._report_paused_workers()
 
-    def _report_failed_job(self, event: Event) -> None:
+    def _note_failed_job(self, event: Event) -> None:
         if isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
-            job = JobRecord(event.job_ids[0], event.status)
-            # Warn once for all failed starts, and once for each array whose jobs had connected.
-            array = event.status.connected_at and event.status.array.number
-            topic = (job.pool, job.reason, job.exit_status, array)
-            if not self._state.closed:
-                self._warn(f"{failures.summary(job)} Its log is {job.stderr}", topic)
+            job, array = JobRecord(event.job_ids[0], event.status), event.status.array
+            # Warn once for each array whose jobs had connected, and once for all failed starts,
+            # or for each spell of them if such jobs have worked.
+            spell, sequel = event.status.connected_at and array.number, ""
+            for each in self._state.pools[job.pool].sets:
+                starts = each.retries.failed_starts
+                if not spell and starts.patience and each.spec.kind == array.kind:
+                    spell, sequel = starts.since, f"\n{failures.trying_again(starts)}"
+            self._failed.setdefault((job.pool, job.reason, job.exit_status, spell), (job, sequel))
+
+    async def _report_failed_jobs(self) -> None:
+        failed, self._failed = self._failed, {}
+        for topic, (job, sequel) in failed.items():
+            ran = job.status.started_at is not None or job.exit_status is not None
+            log = f" Its log is {await failures.log_of(job)}" if ran else ""
+            self._warn(f"{failures.summary(job)}{log}{sequel}", topic)
 
     async def _report_stuck_sets(self) -> None:
         stuck = {each: each.retries.paused_by for each in self._state.sets if each.stuck()}

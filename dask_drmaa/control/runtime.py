@@ -12,11 +12,13 @@ from distributed import Security
 
 from .. import openssl
 from ..batch.dialects import DIALECTS
-from ..batch.jobs import split_id
+from ..batch.jobs import Reason, split_id
 from ..batch.keeper.client import KeeperClient
 from ..batch.keeper.ledger import Ledger
+from ..errors import ClosedError
 from ..scheduling import backlog, connection, credentials, network
 from ..scheduling.drain import Drain
+from ..scheduling.frozen import FrozenJobs
 from ..scheduling.log_filter import LevelFilter
 from ..scheduling.overruns import Overruns
 from ..scheduling.presence import Presence
@@ -27,13 +29,17 @@ from ..state.jobs import Job
 from ..state.pool import DEFAULT_POOL
 from ..submit.builder import JobBuilder
 from ..submit.files import ClusterFiles
-from .dispatcher import Dispatcher
+from .calls import Calls
 from .monitor import Monitor
+from .submitter import Submitter
 from .ticker import Ticker
+from .watcher import Watcher
 
 #: At close: for workers to exit by themselves, and for the whole of it.
 _GRACE_SECONDS = 5
 _CLOSE_SECONDS = 20
+#: How long after a warning signal a job may wait for a successor, unless it is killed first.
+_WARNING_SECONDS = 600
 
 
 class Runtime:
@@ -47,9 +53,9 @@ class Runtime:
     async def start(self, options: ClusterOptions, files: ClusterFiles, security: Security) -> None:
         state, cleanup = self._state, self._cleanup
         openssl.isolate_errors()
-        ledger = Ledger(options.backend, options.dialect, files.private)
+        ledger = Ledger(options.backend, options.dialect, files.tag)
         self._keeper = KeeperClient(ledger, options.batch_timeout)
-        cleanup.callback(files.remove_if_empty)
+        cleanup.callback(files.remove)
         cleanup.callback(self._release_keeper)
         files.create()
         self.site = await self._keeper.open()
@@ -71,14 +77,18 @@ class Runtime:
         if options.connection_file:
             await self._publish(Path(options.connection_file), security)
 
-        self.dispatcher = Dispatcher(state, self._keeper, self.builder)
+        calls = Calls(state, self._keeper)
+        self.submitter = Submitter(state, calls, self.builder)
+        self._watcher = Watcher(state, calls, self.submitter, self.site.searchable)
         self.monitor = Monitor(self.scheduler, state, self.builder)
-        self._presence = Presence(self.scheduler, state, on_loss=self.dispatcher.poll_soon)
+        self._presence = Presence(self.scheduler, state, on_loss=self._watcher.poll_soon)
         self.scheduler.add_plugin(self._presence, name="drmaa-presence")
+        self.scheduler.handlers["drmaa_signal"] = self._signalled
         self._overruns = Overruns(self.scheduler, state.events)
         self._reconciling = Ticker(self._reconcile, 0.25)
-        self._dispatching = Ticker(self._dispatch, 1)
+        self._submitting, self._watching = Ticker(self._submit, 1), Ticker(self._watch, 1)
         self._monitoring = Ticker(self.monitor.run, 0.5)
+        self._probing = Ticker(FrozenJobs(self.scheduler, state).run, 3)
         cleanup.callback(self._cancel_tasks)
         self.wake()
 
@@ -108,23 +118,43 @@ class Runtime:
                 if job not in self._drains:
                     drain = Drain(job, self.scheduler, state, self._overruns)
                     self._drains[job] = asyncio.ensure_future(drain.run())
-        self._dispatching.wake()
+        self._submitting.wake()
+        self._watching.wake()
         for job in [job for job, task in self._drains.items() if task.done() and not state.closed]:
             self._drains.pop(job).result()  # an error is logged, and the drain starts again
 
-    async def _dispatch(self) -> None:
-        if await self.dispatcher.run():
+    async def _submit(self) -> None:
+        before = self.submitter.submitted_at
+        if await self.submitter.run():
             self.wake()
+        if self.submitter.submitted_at > before:
+            self._watcher.poll_soon()
+
+    async def _watch(self) -> None:
+        if await self._watcher.run():
+            self.wake()
+
+    def _signalled(self, job_id: str, signal: str) -> float:
+        """A job has been told to go. Returns for how many seconds it should try to hand over."""
+        now, found = monotonic(), self._state.find(job_id)
+        if self._state.closed or not found or not found[1].addresses or found[1].is_due(now):
+            return 0
+        cancelled = signal in ("SIGINT", "SIGTERM", "SIGUSR2")
+        detail = f"{'cancelled' if cancelled else 'warned'} with {signal}"
+        found[0].told_to_go(found[1], Reason.KILLED, detail, 0, now)
+        self.wake()
+        return _WARNING_SECONDS if signal.startswith("SIGUSR") else self.site.grace
 
     async def close(self) -> None:
         """Close the scheduler, and see every job out of the queue."""
-        for task in (self._monitoring.task, *self._drains.values()):
+        for task in (self._monitoring.task, self._probing.task, *self._drains.values()):
             task.cancel()
         if self._log_filter.level:  # a closing scheduler logs each result as lost
             self._log_filter.level = logging.CRITICAL
         state, scheduler, began = self._state, self.scheduler, monotonic()
         state.stop_all(began + _GRACE_SECONDS, began)
-        self.dispatcher.begin_closing()
+        self.submitter.fail_waiters(ClosedError())
+        self._watcher.begin_closing()
         try:
             if scheduler.workers:
                 # A nanny that loses the scheduler while it registers hangs until it is killed.
@@ -135,16 +165,19 @@ class Runtime:
             self._presence.forget_all()
             # A worker that connected meanwhile has put off its job's deadline.
             state.stop_all(began + _GRACE_SECONDS, monotonic())
-            await self._wait_while(self.dispatcher.has_jobs, began + _CLOSE_SECONDS - monotonic())
+            await self._wait_while(self._watcher.has_jobs, began + _CLOSE_SECONDS - monotonic())
         finally:
             await asyncio.wait(self._cancel_tasks())
-            if (left := await self._keeper.close()).has_jobs:
+            left, unanswered = self._keeper.ledger, self.submitter.busy
+            swept = await self._keeper.close()
+            # After a submission that was not found, the keeper only makes sure.
+            if not swept and (left.live or unanswered or not left.in_doubt):
                 state.events.warn(_left_behind(left, self.builder.dialect.cancel_command))
 
     async def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = monotonic() + seconds
         while condition() and monotonic() < deadline:
-            self._dispatching.wake()
+            self._watching.wake()
             await asyncio.sleep(0.02)
 
     def _release_keeper(self) -> None:
@@ -153,7 +186,13 @@ class Runtime:
             self._state.end_all(monotonic())
 
     def _cancel_tasks(self) -> list[asyncio.Task[None]]:
-        tickers = self._reconciling, self._dispatching, self._monitoring
+        tickers = (
+            self._reconciling,
+            self._submitting,
+            self._watching,
+            self._monitoring,
+            self._probing,
+        )
         tasks = [*(each.task for each in tickers), *self._drains.values()]
         with suppress(RuntimeError):  # the loop has closed, and they will never run
             for task in tasks:
@@ -162,9 +201,9 @@ class Runtime:
 
 
 def _left_behind(left: Ledger, cancel_command: str) -> str:
-    lines = ["The batch system did not answer, so jobs may remain."]
+    lines = ["The batch system has not confirmed that all jobs are gone."]
     if arrays := " ".join(sorted({split_id(job_id)[0] for job_id in left.live})):
         lines += [f"To cancel these {len(left.live)} job(s), run: {cancel_command} {arrays}"]
-    if left.unconfirmed:
-        lines += [f"Look for jobs named {left.unconfirmed.template['jobName']}."]
+    else:
+        lines += [f"Look for jobs named {', '.join(sorted(left.tag.job_names))}."]
     return "\n".join([*lines, "A background process keeps trying to cancel them for an hour."])

@@ -23,5 +23,7 @@ class Ticker:
             self._woken.clear()
             try:
                 await step()
-            except Exception:
-                logger.exception("A background step failed, and will be tried again")
+            except Exception as error:
+                # Python stops its thread pools at exit, a moment before the cluster is closed.
+                if "cannot schedule new futures" not in str(error):
+                    logger.exception("A background step failed, and will be tried again")

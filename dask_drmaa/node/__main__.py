@@ -1,8 +1,8 @@
-"""``python -m dask_drmaa.node JOB_ID STARTED GPUS ARGUMENTS``.
+"""``python -m dask_drmaa.node JOB_ID STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``.
 
 The arguments are those of ``dask worker``, and standard input holds the Dask configuration,
 credentials included. Unlike that command, this keeps a name such as ``123_4`` as text, imports
-Dask once, and gives each process its own GPUs.
+Dask once, shares out the granted memory and GPUs, and hands over when the job is told to go.
 """
 
 import gc
@@ -43,8 +43,9 @@ def _configure(settings: dict[str, Any]) -> None:
 
 
 def main() -> int:
-    job_id, started, gpus, *arguments = sys.argv[1:]
-    os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started)  # a wrapper may drop them
+    job_id, started, signal_file, memory, gpus, *arguments = sys.argv[1:]
+    # A wrapper may have dropped the environment.
+    os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
     openssl.isolate_errors()
     _configure(json.load(sys.stdin))
 
@@ -53,7 +54,7 @@ def main() -> int:
 
     from .servers import serve
 
-    job = serve(job_id, gpus.split(",") if gpus else [], arguments)
+    job = serve(job_id, memory, gpus.split(",") if gpus else [], arguments)
     status: int = asyncio_run(job, loop_factory=get_loop_factory())
     return status
 

@@ -5,14 +5,18 @@ import socket
 import time
 from typing import Any
 
-from distributed import Worker
+import psutil
+from distributed import Nanny, Worker
 
 from .. import __version__, openssl
+from . import signals
 
 
 def dask_setup(worker: Worker) -> None:
     """A preload, with which each worker tells the scheduler which job it is in."""
     openssl.isolate_errors()
+    if "DRMAA_SIGNAL_FILE" in os.environ:
+        signals.shield(worker)
     job_id, started = os.environ["DRMAA_JOB_ID"], float(os.environ["DRMAA_JOB_START"])
     worker.startup_information.update(
         job_id=lambda _: job_id,
@@ -28,3 +32,8 @@ def unstarted(dask_worker: Worker) -> list[Any]:
         return []
     tasks = dask_worker.state.tasks.values()
     return [task.key for task in tasks if task.state in ("waiting", "ready", "constrained")]
+
+
+def is_stopped(dask_worker: Nanny) -> bool:
+    """For a nanny: whether a signal has stopped its worker."""
+    return psutil.Process(dask_worker.pid).status() == psutil.STATUS_STOPPED

@@ -1,6 +1,9 @@
 """Start a job's nannies and workers, and wait for them to end."""
 
 import asyncio
+import multiprocessing
+import os
+import signal
 import sys
 import traceback
 from typing import Any
@@ -10,6 +13,7 @@ from distributed.utils import import_term
 
 from ..errors import connection_advice
 from ..spec import worker_args
+from . import memory, signals
 
 
 class _Nanny(Nanny):
@@ -24,11 +28,12 @@ def share_of(gpus: list[str], index: int, processes: int) -> list[str]:
     return gpus[index::processes] or [gpus[index % len(gpus)]]
 
 
-def _servers(job_id: str, gpus: list[str], keywords: dict[str, Any]) -> list[Any]:
+def _servers(job_id: str, granted: str, gpus: list[str], keywords: dict[str, Any]) -> list[Any]:
     for unused in ("name", "pid_file", "tls_ca_file", "tls_cert", "tls_key", "dashboard_prefix"):
         keywords.pop(unused, None)
     address = keywords.pop("scheduler")
     processes = int(keywords.pop("n_workers"))
+    keywords["memory_limit"] = memory.limit(keywords["memory_limit"], granted, processes)
     worker_class = import_term(keywords.pop("worker_class"))
     keywords["resources"] = worker_args.read_resources(keywords["resources"] or "")
     keywords.update(worker_args.with_our_preload(keywords["preload"], keywords["preload_argv"]))
@@ -46,11 +51,24 @@ def _servers(job_id: str, gpus: list[str], keywords: dict[str, Any]) -> list[Any
     return nannies
 
 
-async def serve(job_id: str, gpus: list[str], arguments: list[str]) -> int:
+async def serve(job_id: str, granted: str, gpus: list[str], arguments: list[str]) -> int:
     """The job's exit status."""
+    signals.record_signals()
     keywords = worker_args.parse(arguments)
     address = keywords["scheduler"]
-    servers = _servers(job_id, gpus, keywords)
+    servers = _servers(job_id, granted, gpus, keywords)
+    running = asyncio.ensure_future(_run(servers, address))
+    leaving = asyncio.ensure_future(signals.until_time_is_up(job_id, servers[0].scheduler))
+    await asyncio.wait([running, leaving], return_when=asyncio.FIRST_COMPLETED)
+    for worker in multiprocessing.active_children():
+        worker.kill()  # Python would wait for ever on one that outlives SIGTERM
+    if name := signals.received():
+        print(f"Job {job_id} leaves after {name}", file=sys.stderr, flush=True)
+        os._exit(128 + signal.Signals[name])  # without waiting for running tasks
+    return await running
+
+
+async def _run(servers: list[Any], address: str) -> int:
     for server in servers:
         print(f"Starting worker {server.name}", file=sys.stderr)
     try:

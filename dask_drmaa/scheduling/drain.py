@@ -27,6 +27,13 @@ PATIENCE_SECONDS = 30
 _STIMULUS = "drmaa-drain"
 
 
+def set_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
+    if worker.status != status:
+        scheduler.handle_worker_status_change(status, worker, _STIMULUS)
+        message = {"op": "worker-status-change", "status": status.name}
+        scheduler.worker_send(worker.address, {**message, "stimulus_id": _STIMULUS})
+
+
 class Drain:
     def __init__(
         self, job: Job, scheduler: Scheduler, state: ClusterState, overruns: Overruns
@@ -34,6 +41,7 @@ class Drain:
         self._job, self._scheduler, self._state, self._overruns = job, scheduler, state, overruns
         self._began = monotonic()
         self._retry_at = self._began
+        self._excused = False
 
     @property
     def _workers(self) -> list[WorkerState]:
@@ -46,19 +54,24 @@ class Drain:
             await asyncio.sleep(0.25)
         while self._job.reason and self._job.addresses:
             for each in self._workers:
-                self._set_status(each, Status.closing_gracefully)
-            await asyncio.gather(*map(self._give_back_tasks, self._workers))
-            if self._job.reason:
+                set_status(self._scheduler, each, Status.closing_gracefully)
+            # In a hurry its tasks are taken anyway, as soon as another worker is there.
+            if not self._job.frozen and not (self._out_of_time() and self._scheduler.running):
+                await asyncio.gather(*map(self._give_back_tasks, self._workers))
+            if self._job.reason and not (self._job.frozen and self._others_stay()):
                 await self._step()
-            await asyncio.sleep(min(1, 0.05 + (monotonic() - self._began) / 20))
+            await asyncio.sleep(self._pause())
         for each in self._workers:  # it is wanted again
             if each.status == Status.closing_gracefully:
-                self._set_status(each, Status.running)
+                set_status(self._scheduler, each, Status.running)
+
+    def _pause(self) -> float:
+        return 0.1 if self._out_of_time() else min(1, 0.05 + (monotonic() - self._began) / 20)
 
     def _spares_a_shuffle(self) -> bool:
         """A shuffle cannot end while one of its workers is fenced off."""
         in_shuffle = bool(shuffles(self._scheduler, self._job))
-        return in_shuffle and self._others_stay() and not self._out_of_time()
+        return in_shuffle and self._others_stay() and not (self._out_of_time() or self._job.frozen)
 
     async def _step(self) -> None:
         job, out_of_time = self._job, self._out_of_time()
@@ -67,10 +80,11 @@ class Drain:
         if (out_of_time or not busy) and (has_room or not self._sole_keys()):
             if monotonic() < self._retry_at:
                 return
-            if out_of_time:
-                self._overruns.interrupt(job)
+            self._interrupt()
             await self._retire()
-            self._retry_at = monotonic() + 5  # each failure logs a warning
+            self._retry_at = monotonic() + (1 if out_of_time else 5)  # each failure logs a warning
+        elif out_of_time and not self._excused:
+            self._excuse_tasks()
         if not job.addresses:
             return
 
@@ -81,6 +95,9 @@ class Drain:
             jobs = () if has_room or out_of_time else self._state.jobs()
             if not has_room and not any(each.state is State.STARTING for each in jobs):
                 self._warn("is near its walltime, and no other worker is up. Unless one starts,")
+        elif job.hurry_at < math.inf and self._others_stay():
+            if not has_room and self._sole_keys():
+                self._warn(f"must go ({job.detail}), and no other worker is up. Unless one starts,")
         elif (has_room and busy) or (self._others_stay() and not has_room):
             if self._overdue():
                 self._warn("is still draining. close() would end it now, and then")
@@ -88,6 +105,17 @@ class Drain:
             self._warn("is stopped with nowhere to hand over to, so")
             for address in job.addresses:
                 await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
+
+    def _interrupt(self) -> None:
+        if monotonic() >= walltime.last_call(self._job):
+            self._overruns.interrupt(self._job)
+
+    def _excuse_tasks(self) -> None:
+        """They may yet finish. If the job is killed first, Dask must not blame them for it."""
+        self._excused = True
+        self._interrupt()
+        for task in [task for each in self._workers for task in each.processing]:
+            task.suspicious -= 1
 
     async def _retire(self) -> None:
         """Dask tries for ever to move a result that cannot be pickled, and says nothing."""
@@ -124,16 +152,10 @@ class Drain:
         return bool(self._job.departure and self._job.departure.optional)
 
     def _out_of_time(self) -> bool:
-        return monotonic() >= (walltime.last_call(self._job) or math.inf)
+        return monotonic() >= min(walltime.last_call(self._job), self._job.hurry_at)
 
     def _overdue(self) -> bool:
         return monotonic() > self._began + PATIENCE_SECONDS
-
-    def _set_status(self, each: WorkerState, status: Status) -> None:
-        if each.status != status:
-            self._scheduler.handle_worker_status_change(status, each, _STIMULUS)
-            message = {"op": "worker-status-change", "status": status.name}
-            self._scheduler.worker_send(each.address, {**message, "stimulus_id": _STIMULUS})
 
     async def _give_back_tasks(self, each: WorkerState) -> None:
         """Only the worker knows which of its tasks have started."""

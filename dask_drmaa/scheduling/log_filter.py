@@ -1,6 +1,11 @@
 """Quieten Dask's own log."""
 
 import logging
+import re
+
+#: A worker's last heartbeat often crosses its retirement, and a job may end while it connects. Of
+#: a real loss we warn ourselves.
+_ROUTINE = "heartbeat from unregistered worker|TLS handshake failed.*EOF"
 
 
 class LevelFilter(logging.Filter):
@@ -17,9 +22,7 @@ class LevelFilter(logging.Filter):
             handler.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        # A worker's last heartbeat often crosses its retirement. Of a real loss we warn ourselves.
-        routine = "heartbeat from unregistered worker" in str(record.msg)
-        level = logging.INFO if routine else record.levelno
+        level = logging.INFO if re.search(_ROUTINE, record.getMessage()) else record.levelno
         return level >= self.level or record.name == "dask_drmaa"  # the handler may be shared
 
     def remove(self) -> None:

@@ -50,7 +50,7 @@ class Overruns:
     def _count(self, job: Job, task: TaskState, what: str, advice: str) -> None:
         count, last = self._record.get(task, (0, -math.inf))
         # Jobs that started together end together, which is one try.
-        if monotonic() < last + (job.array.walltime or 0) / 2:
+        if monotonic() < last + (job.walltime or 0) / 2:
             return
         self._record[task] = count + 1, monotonic()
         if count + 1 < TRIES:

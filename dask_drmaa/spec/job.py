@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from .. import checks
@@ -32,6 +33,11 @@ class JobSpec(JobOptions):
     def specialised(self) -> bool:
         """Such jobs are not started for tasks that could run anywhere."""
         return bool(self.gpus or self.resources)
+
+    @cached_property
+    def kind(self) -> int:
+        """The same for two specs of which one works if the other does."""
+        return hash(repr(self))
 
     def slots(self, needs: Needs) -> int:
         """How many tasks with these needs one job runs at a time."""

@@ -20,7 +20,7 @@ class JobOptions(JobRequest):
     """All keywords of a job, as they were given."""
 
     job_name: Annotated[str | None, checks.name] = None
-    resource_spec: Annotated[str | None, checks.text] = None
+    resource_spec: Annotated[str | None, checks.argument] = None
     job_cpu: Annotated[int | None, checks.positive] = None
     job_mem: Annotated[int | None, units.size] = None
     env: Annotated[Mapping[str, str], checks.environment] = field(default_factory=dict)
@@ -31,10 +31,11 @@ class JobOptions(JobRequest):
     worker_extra_args: Annotated[tuple[str, ...], worker_args.check] = ()
     resources: Annotated[Mapping[str, float], checks.resources] = field(default_factory=dict)
     interface: Annotated[str | None, checks.word] = None
-    local_directory: Annotated[str, checks.text] = "$TMPDIR"
+    local_directory: Annotated[str, checks.argument] = "$TMPDIR"
     nanny: Annotated[bool, checks.flag] = True
     death_timeout: Annotated[float, units.timeout] = 60
     start_timeout: Annotated[float, units.timeout] = 300
+    retry_timeout: Annotated[float, units.timeout] = 1800
     #: Not a keyword: the template attributes among a pool's or a call's overrides.
     attributes: Mapping[str, Any] = field(default_factory=dict)
 

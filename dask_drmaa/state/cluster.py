@@ -62,11 +62,15 @@ class ClusterState:
         self.pools[pool].sets.append(added)
         return added
 
-    def prune(self, in_use: JobSet | None) -> None:
+    def prune(self) -> None:
         """Forget added sets of which nothing is wanted or left."""
         for pool in self.pools.values():
-            added = [each for each in pool.sets[1:] if each.wanted or each.jobs or each is in_use]
-            pool.sets = [pool.base, *added]
+            pool.sets = [pool.base, *(each for each in pool.sets[1:] if each.wanted or each.jobs)]
+
+    def restore(self, job_set: JobSet) -> None:
+        """Jobs may turn up for a set that was forgotten."""
+        if job_set not in (sets := self.pools[job_set.pool].sets):
+            sets.append(job_set)
 
     def follow_template(self) -> None:
         """Resolve each set's spec again if the template has changed."""

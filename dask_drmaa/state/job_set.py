@@ -1,14 +1,16 @@
 """Wanted against actual, for jobs of one description.
 
-The controller tells a set what happened and when, and asks it what to submit, drain, poll and
+The controller tells a set what happened and when, and asks it what to submit, drain and
 terminate.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from ..batch.jobs import WAITING, Reason, Report, State
+from ..batch.jobs import WAITING, Reason, State
+from ..errors import SubmissionError
 from ..spec.job import JobSpec
 from ..spec.options import JobOptions
 from . import walltime
@@ -20,8 +22,10 @@ from .retries import Retries
 EXIT_SECONDS = 30
 #: Time for the batch system to say why a job went silent, before we end it as lost.
 SILENCE_SECONDS = 4
-#: Time for a terminated job to leave the queue. On a dead node it may never.
+#: Time for a job that the batch system is ending to leave the queue. On a dead node it may never.
 LINGER_SECONDS = 30
+#: Cancellations of one job after which a warning says that they have no effect.
+_CANCELLATIONS = 20
 
 #: A job's running tasks and bytes of data.
 Load = Callable[[Job], tuple[int, int]]
@@ -36,17 +40,26 @@ def cost_of_losing(job: Job, load: Load) -> tuple[int, ...]:
 class JobSet:
     def __init__(self, pool: str, options: JobOptions, spec: JobSpec, events: EventStream) -> None:
         self.pool, self.options = pool, options
-        #: Resolved from the options, and again whenever the cluster's template changes.
-        self.spec = spec
         #: Live jobs, oldest first.
         self.jobs: dict[str, Job] = {}
-        self.retries = Retries()
+        self.retries = Retries(spec)
         self._events = events
         self._wanted = 0
         self._by_policy = False
         self._last_wait = 0.0
+        #: When the current wave of submissions began, and how many of its jobs are yet to come.
+        self._wave_at, self._wave_left = 0.0, 0
 
     # What is known
+
+    @property
+    def spec(self) -> JobSpec:
+        """Resolved from the options, and again whenever the cluster's template changes."""
+        return self.retries.spec
+
+    @spec.setter
+    def spec(self, spec: JobSpec) -> None:
+        self.retries.spec = spec
 
     @property
     def wanted(self) -> int:
@@ -114,19 +127,21 @@ class JobSet:
     def review(self, now: float, load: Load, longest_task: float = 0) -> None:
         """Decide which jobs leave: the silent, the expiring and the surplus."""
         wait = self.queue_wait(now)
-        for job in [job for job in self.jobs.values() if job.departure or job.state not in WAITING]:
+        jobs = self.jobs.values()
+        for job in [it for it in jobs if it.departure or it.suspended or it.state not in WAITING]:
             departure = job.departure
             if departure is None or departure.stage is Stage.AWAITING_SUCCESSOR:
                 if now >= job.connect_by:
                     self._give_up(job, now)
                 elif job.addresses:
+                    self.retries.has_lasted(job, now)
                     self._watch_walltime(job, walltime.handover(job, wait, longest_task), now)
-            elif departure.stage is Stage.TERMINATED:
+            elif departure.stage is Stage.ENDING:
                 if now > departure.deadline:
                     self.end([job], now)
-            elif departure.reason is Reason.WALLTIME and not self.wanted:
+            elif departure.reason is Reason.WALLTIME and not (self.wanted or job.terminated):
                 job.departure = departure._replace(reason=Reason.STOPPED)
-                self._emit(Change.UPDATED, job)
+                self.emit(Change.UPDATED, job)
         self._match_wanted(now, load)
         self._release_replaced(now)
 
@@ -136,40 +151,42 @@ class JobSet:
     def to_drain(self) -> list[Job]:
         return [job for job in self.jobs.values() if job.addresses and job.reason]
 
-    def to_poll(self) -> list[str]:
-        """A job with a connected worker is alive, so there is no need to ask."""
-        return [job.job_id for job in self.jobs.values() if not job.addresses]
-
     def to_terminate(self, now: float) -> list[str]:
         return [
             job.job_id
             for job in self.jobs.values()
-            if (it := job.departure) and it.deadline <= now and it.stage is Stage.LEAVING
+            if (it := job.departure) and it.deadline <= now and it.stage is not Stage.ENDING
         ]
 
-    # What happened
+    # What we have had the batch system do
 
     def submitted(self, job_ids: Sequence[str], array: JobArray) -> None:
-        self.jobs.update((job_id, Job(array, job_id=job_id)) for job_id in job_ids)
+        if self._wave_left <= 0:
+            self._wave_at, self._wave_left = array.submitted_at, self.missing()
+        self._add(job_ids, array._replace(wave_at=self._wave_at, kind=self.spec.kind))
+        self._wave_left = min(self._wave_left - len(job_ids), self.missing())
         self.retries.accepted(all_submitted=not self.missing())
-        self._events.emit(JobEvent(Change.SUBMITTED, job_ids, JobStatus(array)))
 
-    def terminated(self, job_ids: Iterable[str], now: float) -> None:
+    def strayed(self, job_ids: Sequence[str], array: JobArray, now: float) -> None:
+        """Jobs of ours that nobody wants are in the queue. Any of their workers attach at once."""
+        self._add(job_ids, array)
+        self._leave([self.jobs[job_id] for job_id in job_ids], Departure(Reason.STOPPED), now + 1)
+
+    def terminated(self, job_ids: Iterable[str], now: float, confirmed: bool = False) -> None:
         """They end when the batch system says so. One that was queued may just have started."""
-        by_reason = {why: Departure(why, Stage.TERMINATED, now + LINGER_SECONDS) for why in Reason}
+        stage, deadline = Stage.TERMINATED, math.inf
+        if confirmed:
+            stage, deadline = Stage.ENDING, now + LINGER_SECONDS
+        shared = functools.cache(Departure)  # by thousands of jobs
         for job in filter(None, map(self.jobs.get, job_ids)):
-            job.departure = by_reason[job.reason or Reason.STOPPED]
+            count = 1 + (job.departure.cancellations if job.departure else 0)
+            reason, job.absence = job.reason or Reason.STOPPED, None
+            job.departure = shared(reason, stage, deadline, cancellations=count)
+            if count == _CANCELLATIONS:
+                text = f"Job {job.job_id} is still listed after {count} cancellations, which go on."
+                self._events.warn(text, ("cancellations", job.array.number))
 
-    def reported(self, reports: Iterable[tuple[str, Report | None]], now: float) -> None:
-        changed: dict[Change, list[Job]] = {change: [] for change in Change}
-        for job_id, report in reports:
-            job = self.jobs.get(job_id)
-            # A job may have connected while we were asking.
-            if job and report and not job.addresses and (change := self._apply(job, report, now)):
-                changed[change].append(job)
-        self.end(changed.pop(Change.ENDED), now)
-        for change, jobs in changed.items():
-            self._emit(change, *jobs)
+    # What has happened to jobs and their workers
 
     def connected(self, job: Job, address: str, host: str, age: float, now: float) -> None:
         """A worker of a job that started ``age`` seconds ago has connected."""
@@ -184,16 +201,17 @@ class JobSet:
         if job.connected_at is None:
             job.connected_at = now
             self._last_wait = now - job.array.submitted_at
-            self.retries.connected()
-        self._emit(Change.CONNECTED, job)
+            self.retries.connected(job)
+        self.emit(Change.CONNECTED, job)
 
     def disconnected(self, job: Job, address: str, now: float) -> None:
         job.addresses = tuple(other for other in job.addresses if other != address)
         if not job.addresses and job.reason is None:  # its nanny may be restarting it
             job.state, job.connect_by = State.STARTING, now + self.spec.start_timeout
-        elif not job.addresses and job.departure and job.departure.deadline == math.inf:
-            job.departure = job.departure._replace(deadline=now + EXIT_SECONDS)
-        self._emit(Change.UPDATED, job)
+        elif not job.addresses and job.departure and not job.terminated:
+            deadline = min(job.departure.deadline, now if job.frozen else now + EXIT_SECONDS)
+            job.departure = job.departure._replace(deadline=deadline)
+        self.emit(Change.UPDATED, job)
 
     def retiring(self, job: Job) -> None:
         """Its workers are being retired, so it is too late to take it back for more work."""
@@ -207,34 +225,52 @@ class JobSet:
             job.detail = "one of its workers is gone"
             self._ask_for_successor(job, Reason.LOST, now)
 
+    def told_to_go(self, job: Job, reason: Reason, detail: str, grace: float, now: float) -> None:
+        """The batch system will kill a job that has had a worker, in ``grace`` seconds or more."""
+        job.hurry_at = min(job.hurry_at, now + grace / 2)
+        expired = now >= walltime.last_call(job)
+        self._replace_at_once(job, Reason.WALLTIME if expired else reason, detail, now)
+
+    def froze(self, job: Job, now: float) -> None:
+        job.frozen = True
+        self._replace_at_once(job, Reason.LOST, "suspended" if job.suspended else "frozen", now)
+
+    def failed(
+        self, job: Job, reason: Reason, now: float, refusal: SubmissionError | None = None
+    ) -> None:
+        if reason is Reason.NEVER_CONNECTED:
+            self.retries.failed_start(job, now, refusal)
+        elif job.departure is None:  # one that awaits a successor has been counted already
+            self.retries.gone(job, now)
+        job.departure = Departure(reason, deadline=now)
+
     def end(self, jobs: Sequence[Job], now: float) -> None:
         for job in jobs:
             job.state, job.ended_at, job.addresses = State.ENDED, now, ()
             del self.jobs[job.job_id]
-        self._emit(Change.ENDED, *jobs)
+            self.retries.room_freed()
+        self.emit(Change.ENDED, *jobs)
+
+    def emit(self, change: Change, *jobs: Job) -> None:
+        """Thousands of queued jobs change alike, and then share one event."""
+        for status, alike in itertools.groupby(jobs, status_fields):
+            self._events.emit(JobEvent(change, [job.job_id for job in alike], JobStatus(*status)))
 
     # Steps
 
-    def _apply(self, job: Job, report: Report, now: float) -> Change | None:
-        before, works_on = (job.state, job.host, job.detail), job.reason is None
-        job.host = job.host or report.host
-        if works_on:
-            job.detail = report.detail
-        if report.state in WAITING:
-            job.state, job.started_at, job.connect_by = report.state, None, math.inf
-            if report.reason and works_on:  # it is held for a fault
-                self._failed(job, _diagnose(job, report, now), now)
-                return Change.LEAVING
-        elif report.state is State.ENDED:
-            job.exit_status = report.exit_status
-            if works_on:
-                self._failed(job, _diagnose(job, report, now), now)
-            return Change.ENDED
-        elif job.waits:
-            job.state, job.started_at = State.STARTING, now
-            job.connect_by = now + self.spec.start_timeout
-            return Change.STARTED
-        return Change.UPDATED if before != (job.state, job.host, job.detail) else None
+    def _add(self, job_ids: Sequence[str], array: JobArray) -> None:
+        self.jobs.update((job_id, Job(array, job_id=job_id)) for job_id in job_ids)
+        self._events.emit(JobEvent(Change.SUBMITTED, job_ids, JobStatus(array)))
+
+    def _replace_at_once(self, job: Job, reason: Reason, detail: str, now: float) -> None:
+        if job.reason is None:
+            if job.departure is None:
+                self.retries.try_now()
+                self.retries.gone(job, now, expired=reason is Reason.WALLTIME)
+            job.detail = detail
+            self._leave([job], Departure(reason), now)
+        elif job.departure and (job.departure.surplus or job.departure.optional):
+            job.departure = job.departure._replace(surplus=False, optional=False)
 
     def _match_wanted(self, now: float, load: Load) -> None:
         # Reuse a draining job rather than submit one, which might have to wait for that job's slot.
@@ -265,7 +301,7 @@ class JobSet:
     def _ask_for_successor(self, job: Job, reason: Reason, now: float) -> None:
         job.departure = Departure(reason, Stage.AWAITING_SUCCESSOR)
         self.retries.gone(job, now, expired=reason is Reason.WALLTIME)
-        self._emit(Change.UPDATED, job)
+        self.emit(Change.UPDATED, job)
 
     def _leave(self, jobs: Sequence[Job], departure: Departure, now: float) -> None:
         at_once = Departure(departure.reason, deadline=now)
@@ -277,36 +313,12 @@ class JobSet:
                 job.state = State.DRAINING
                 job.departure = departure._replace(deadline=deadline, previous=job.departure)
             job.connect_by = math.inf
-        self._emit(Change.LEAVING, *jobs)
+        self.emit(Change.LEAVING, *jobs)
 
     def _take_back(self, job: Job) -> None:
         job.state, job.departure = State.RUNNING, job.departure and job.departure.previous
-        self._emit(Change.UPDATED, job)
+        self.emit(Change.UPDATED, job)
 
     def _give_up(self, job: Job, now: float) -> None:
-        self._failed(job, Reason.NEVER_CONNECTED if job.connected_at is None else Reason.LOST, now)
-        self._emit(Change.LEAVING, job)
-
-    def _failed(self, job: Job, reason: Reason, now: float) -> None:
-        if reason is Reason.NEVER_CONNECTED:
-            self.retries.failed_start(job, now)
-        elif job.departure is None:  # one that awaits a successor has been counted already
-            self.retries.gone(job, now)
-        job.departure = Departure(reason, deadline=now)
-
-    def _emit(self, change: Change, *jobs: Job) -> None:
-        """Thousands of queued jobs change alike, and then share one event."""
-        for status, alike in itertools.groupby(jobs, status_fields):
-            self._events.emit(JobEvent(change, [job.job_id for job in alike], JobStatus(*status)))
-
-
-def _diagnose(job: Job, report: Report, now: float) -> Reason:
-    """Why a job has ended that we did not stop."""
-    if job.connected_at is None:
-        return Reason.KILLED if report.reason is Reason.KILLED else Reason.NEVER_CONNECTED
-    if report.reason in (Reason.KILLED, Reason.WALLTIME):
-        return report.reason
-    if job.limit_at is not None and now >= job.limit_at:
-        return Reason.WALLTIME
-    by_itself = report.exit_status is not None and report.exit_status <= 128
-    return Reason.EXITED if by_itself else Reason.KILLED
+        self.failed(job, Reason.NEVER_CONNECTED if job.connected_at is None else Reason.LOST, now)
+        self.emit(Change.LEAVING, job)

@@ -24,6 +24,12 @@ class JobArray(NamedTuple):
     stdout: str = ""
     stderr: str = ""
     submitted_at: float = 0
+    #: When the submission of all jobs that were then missing began. That may take many arrays.
+    wave_at: float = 0
+    #: Of the spec that it was made from.
+    kind: int = 0
+    #: Where the job script leaves a link to its real error log, if that is somewhere else.
+    stderr_link: str = ""
 
     def worker_names(self, job_id: str) -> list[str]:
         if self.processes == 1:
@@ -42,8 +48,13 @@ class Stage(Enum):
     AWAITING_SUCCESSOR = auto()
     #: Its workers hand over and exit. At the deadline we terminate it.
     LEAVING = auto()
-    #: The batch system has been told to end it. At the deadline we stop waiting for that.
+    #: We have cancelled it, and do so again at the deadline, which a listing that shows it sets.
     TERMINATED = auto()
+    #: The batch system says that it is ending it. At the deadline we stop waiting for that.
+    ENDING = auto()
+
+
+_TERMINATED = (Stage.TERMINATED, Stage.ENDING)
 
 
 class Departure(NamedTuple):
@@ -58,6 +69,7 @@ class Departure(NamedTuple):
     optional: bool = False
     #: What holds again if it is taken back.
     previous: Departure | None = None
+    cancellations: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +88,8 @@ class JobStatus:
     ended_at: float | None = None
     #: Of its connected workers.
     addresses: tuple[str, ...] = ()
+    #: The time limit that the batch system reports for it, which may be infinite.
+    granted: float | None = None
 
     @property
     def reason(self) -> Reason | None:
@@ -85,7 +99,7 @@ class JobStatus:
 
     @property
     def terminated(self) -> bool:
-        return self.departure is not None and self.departure.stage is Stage.TERMINATED
+        return self.departure is not None and self.departure.stage in _TERMINATED
 
     @property
     def waits(self) -> bool:
@@ -98,11 +112,17 @@ class JobStatus:
         return self.reason in (Reason.KILLED, Reason.NEVER_CONNECTED, Reason.LOST)
 
     @property
+    def walltime(self) -> float | None:
+        """What it was granted, or until that is known, what was asked for."""
+        seconds = self.granted or self.array.walltime
+        return None if seconds == math.inf else seconds
+
+    @property
     def limit_at(self) -> float | None:
         """When the batch system will kill it."""
-        if self.started_at is None or self.array.walltime is None:
+        if self.started_at is None or self.walltime is None:
             return None
-        return self.started_at + self.array.walltime
+        return self.started_at + self.walltime
 
 
 @dataclass(eq=False, slots=True)
@@ -112,6 +132,17 @@ class Job(JobStatus):
     job_id: str = ""
     #: We give up on it unless a worker connects by then.
     connect_by: float = math.inf
+    #: Once it has been told to go: when moving its data becomes more urgent than its tasks.
+    hurry_at: float = math.inf
+    #: When the listings in a row that lack it began, and how many there are.
+    absence: tuple[float, int] | None = None
+    #: The batch system says that it is suspended, and one of its workers has in fact stopped.
+    suspended: bool = False
+    frozen: bool = False
+
+    def is_due(self, now: float) -> bool:
+        """Whether we have terminated it, or are about to."""
+        return self.terminated or (self.departure is not None and self.departure.deadline <= now)
 
 
 status_fields = attrgetter(*(field.name for field in fields(JobStatus)))

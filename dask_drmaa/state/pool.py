@@ -50,9 +50,8 @@ class PoolState:
         """Submit again after a pause."""
         for each in self.sets:
             if each.retries.paused_by and each is not self.base:
-                each.resize(
-                    each.wanted - each.missing()
-                )  # with its overrides, they would fail again
+                # With its overrides, they would fail again.
+                each.resize(each.wanted - each.missing())
             each.retries.reset()
 
     def sizes_for(self, amount: int, unit: str, load: Load) -> dict[JobSet, int]:

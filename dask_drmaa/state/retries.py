@@ -1,88 +1,165 @@
-"""When to submit again after something went wrong, and when to stop trying."""
+"""When to submit again after something went wrong, and when to stop trying.
+
+A kind of job that has never worked gets a few tries. One that has worked gets those, and then
+further ones until its ``retry_timeout`` is over.
+"""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..errors import BatchSystemError, SubmissionError
+from ..spec.job import JobSpec
 from .jobs import Job
 
-#: Submissions in a row whose jobs may fail to start.
-FAILED_STARTS = 3
-#: Submissions in a row whose jobs may be cancelled, or die, before they are of use.
+#: Failures in a row that any kind of job is allowed, unless the batch system's refusal is final.
+TRIES = 3
+#: The same for jobs that are cancelled, or die, before they are of use.
 SHORT_LIVES = 10
 SHORT_LIFE_SECONDS = 30
-#: Submissions in a row that may get no answer from a batch system that answers otherwise.
-LOST_SUBMISSIONS = 3
+LONGEST_PAUSE = 240
 
 
 @dataclass
+class Streak:
+    """Failures of one sort in a row."""
+
+    count: int = 0
+    since: float = -math.inf
+    last: float = -math.inf
+    #: For how long the tries go on.
+    patience: float = 0
+
+    def add(self, tried_at: float, now: float, patience: float) -> bool:
+        """False for the result of a try that began before the last failure: that is one event."""
+        if tried_at < self.last:
+            return False
+        if tried_at > self.last + 2 * LONGEST_PAUSE:  # nothing was wanted in between
+            self.count, self.since = 0, now
+        self.count, self.last, self.patience = self.count + 1, now, patience
+        return True
+
+    def is_over(self, tries: int) -> bool:
+        return self.count >= tries and self.last >= self.since + self.patience
+
+    def next_try(self) -> float:
+        """Each pause is half of the trouble so far, and one try falls on the end of patience."""
+        due = self.last + min(max(1, (self.last - self.since) / 2), LONGEST_PAUSE)
+        end = self.since + self.patience
+        return min(due, end) if end > self.last else due
+
+
 class Retries:
-    #: Why nothing more is submitted: the last job that failed, or a final refusal.
-    paused_by: Job | BatchSystemError | None = None
-    failed_starts: set[int] = field(default_factory=set)
-    short_lives: set[int] = field(default_factory=set)
-    lost: int = 0
-    limited: int = 0
-    not_before: float = -math.inf
-    array_limit: float = math.inf
-    #: How many jobs to try next while the user is at a limit, to get those that still fit.
-    probe: float = math.inf
-    #: Jobs that end are not replaced, and that is no error.
-    disabled: bool = False
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec = spec
+        self.array_limit = math.inf
+        #: Kinds of which a job has connected, and of which one has gone on to work for a while.
+        self._worked: set[int] = set()
+        self._lasted: set[int] = set()
+        self.reset()
+
+    def reset(self) -> None:
+        #: Why nothing more is submitted: the last job that failed, or a refusal.
+        self.paused_by: Job | BatchSystemError | None = None
+        self.refusals, self.failed_starts, self.short_lives = Streak(), Streak(), Streak()
+        self.not_before = -math.inf
+        #: Jobs that end are not replaced, and that is no error.
+        self.disabled = False
+        #: While the user is at a limit: its refusals, and how many jobs to try for next.
+        self._limited, self._probe = Streak(), math.inf
 
     def allowed(self, count: int, now: float) -> int:
         """How many of ``count`` jobs may be submitted now."""
         if self.paused_by or self.disabled or now < self.not_before:
             return 0
-        return int(min(count, self.array_limit, self.probe))
+        return int(min(count, self.array_limit, self._probe))
 
-    def reset(self) -> None:
-        vars(self).update(vars(Retries(array_limit=self.array_limit)))
+    def try_now(self) -> None:
+        self.not_before = -math.inf
+
+    # Submissions
 
     def accepted(self, all_submitted: bool) -> None:
-        self.lost = 0
+        if self.refusals.count:  # the last of them may have arrived after all
+            self.refusals = Streak()
+            self._resume(BatchSystemError)
         if all_submitted:
-            self.limited, self.probe = 0, math.inf
+            self._limited, self._probe = Streak(), math.inf
+        elif self._limited.count:
+            self._probe *= 2
 
     def refused(self, error: SubmissionError, count: int, now: float) -> None:
         if error.too_large and count > 1:
             limit = error.array_limit or 0
             self.array_limit = limit if 0 < limit < count else count // 2
-        elif error.retryable and count > 1:
-            self.probe = count // 2
-        elif error.retryable:
-            self.probe, self.not_before = math.inf, now + 2 ** min(self.limited, 6)
-            self.limited += 1
+        elif error.at_limit and count > 1:
+            self._probe = 1 if self._limited.count else count // 2
+        elif error.at_limit:  # this is how a busy site works, so it may last for any time
+            self._limited.add(now, now, math.inf)
+            self._probe, self.not_before = math.inf, self._limited.next_try()
         else:
-            self.paused_by = error
+            patience = self.spec.retry_timeout if error.retryable else self._patience(self._worked)
+            self._count(self.refusals, error, TRIES if patience else 1, patience, now, now)
 
-    def unanswered(self, error: BatchSystemError) -> None:
-        """A submission got no answer, and turned out not to have arrived."""
-        self.lost += 1
-        if self.lost >= LOST_SUBMISSIONS:
-            self.paused_by = error
+    def unanswered(self, error: BatchSystemError, now: float) -> None:
+        """A submission failed without a refusal, and did not arrive."""
+        self._count(self.refusals, error, TRIES, self._patience(self._worked), now, now)
 
-    def failed_start(self, job: Job, now: float) -> None:
-        if job.array.number not in self.failed_starts:
-            self.not_before = now + 2 ** min(len(self.failed_starts), 6)
-        self.failed_starts.add(job.array.number)
-        if len(self.failed_starts) >= FAILED_STARTS:
-            self.paused_by = self.paused_by or job
+    def room_freed(self) -> None:
+        if self._limited.count and not (self.refusals.count or self.failed_starts.count):
+            self.try_now()
 
-    def connected(self) -> None:
-        self.failed_starts.clear()
-        if isinstance(self.paused_by, Job) and len(self.short_lives) < SHORT_LIVES:
-            self.paused_by = None
+    # Jobs
+
+    def failed_start(self, job: Job, now: float, refusal: SubmissionError | None = None) -> None:
+        """With a ``refusal``, the batch system has said that the job can never run."""
+        patience, tried_at = self._patience(self._worked), job.array.wave_at
+        tries = 1 if refusal and not patience else TRIES
+        self._count(self.failed_starts, refusal or job, tries, patience, tried_at, now)
+
+    def connected(self, job: Job) -> None:
+        self._worked.add(job.array.kind)
+        self.failed_starts = Streak()
+        if not self.short_lives.is_over(SHORT_LIVES):
+            self._resume(Job)
+
+    def has_lasted(self, job: Job, now: float) -> bool:
+        lasted = job.connected_at is not None and now - job.connected_at > SHORT_LIFE_SECONDS
+        if lasted:
+            self._lasted.add(job.array.kind)
+        return lasted
 
     def gone(self, job: Job, now: float, expired: bool = False) -> None:
         """A job that did not fail to start needs a replacement."""
-        lasted = job.connected_at is not None and now - job.connected_at > SHORT_LIFE_SECONDS
-        if lasted or expired:
-            # This job ran well, so lift a pause that failed jobs have caused.
-            self.short_lives.clear()
-            if isinstance(self.paused_by, Job):
-                self.paused_by = None
-        else:
-            self.short_lives.add(job.array.number)
-            if len(self.short_lives) >= SHORT_LIVES:
+        streak = self.short_lives
+        if self.has_lasted(job, now) or expired:
+            self.short_lives = Streak()
+            self._resume(Job)
+        elif streak.add(job.array.wave_at, now, self._patience(self._lasted)):
+            if streak.is_over(SHORT_LIVES):
                 self.paused_by = self.paused_by or job
+            elif streak.count >= SHORT_LIVES:
+                self.not_before = streak.next_try()
+
+    # Steps
+
+    def _patience(self, proven: set[int]) -> float:
+        return self.spec.retry_timeout if self.spec.kind in proven else 0
+
+    def _count(
+        self,
+        streak: Streak,
+        cause: Job | BatchSystemError,
+        tries: int,
+        patience: float,
+        tried_at: float,
+        now: float,
+    ) -> None:
+        if streak.add(tried_at, now, patience):
+            self.not_before = streak.next_try()
+            if streak.is_over(tries):
+                self.paused_by = self.paused_by or cause
+
+    def _resume(self, after: type) -> None:
+        """Lift a pause that has this sort of cause."""
+        if isinstance(self.paused_by, after):
+            self.paused_by = None

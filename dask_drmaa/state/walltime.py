@@ -1,5 +1,6 @@
 """When a job that has a time limit must hand over."""
 
+import math
 from dataclasses import dataclass
 
 from ..batch.jobs import split_id
@@ -20,7 +21,7 @@ def margin(walltime: float) -> float:
 
 
 def handover(job: Job, queue_wait: float, longest_task: float) -> Handover | None:
-    walltime, limit = job.array.walltime, job.limit_at
+    walltime, limit = job.walltime, job.limit_at
     if walltime is None or limit is None:
         return None
     kept = min(max(margin(walltime), 1.5 * longest_task), walltime / 3)
@@ -33,8 +34,8 @@ def handover(job: Job, queue_wait: float, longest_task: float) -> Handover | Non
     return Handover(max(drain_at - lead, earliest), drain_at)
 
 
-def last_call(job: Job) -> float | None:
+def last_call(job: Job) -> float:
     """When moving the job's data becomes more urgent than finishing its running tasks."""
-    if job.limit_at is None or job.array.walltime is None:
-        return None
-    return job.limit_at - margin(job.array.walltime) / 2
+    if job.limit_at is None or job.walltime is None:
+        return math.inf
+    return job.limit_at - margin(job.walltime) / 2

@@ -74,11 +74,16 @@ class JobBuilder:
         if program := spec.script or attributes.get("remoteCommand", ""):
             program, run = self._own_program(spec, program, settings, files)
         else:
-            memory = min(filter(None, (spec.memory, spec.job_mem, request.memory)), default=0)
+            # Beside these two keywords, memory= is only what the workers use, as in dask-jobqueue.
+            replaced = request.memory and not (spec.job_mem or spec.resource_spec)
+            stated = None if replaced else spec.memory
+            memory = min(filter(None, (stated, request.memory or spec.job_mem)), default=0)
             name = _add(files, "settings.json", json.dumps(settings).encode())
-            run = script.our_workers(spec, self.address, memory, name)
+            run = script.our_workers(spec, self.dialect, self.address, memory, name)
         private = None if self.dialect.transfers_files else str(self.files.private)
-        text = script.job_script(spec, self.dialect.job_id, private, redirects, run)
+        link = f"{self.files.logs}/worker.{ID}job.err" if private and 2 not in redirects else ""
+        opening = script.open_logs(redirects, link)
+        text = script.job_script(spec, self.dialect.job_id, private, opening, run)
 
         path = str(self.files.private / _add(files, "job.sh", os.fsencode(text)))
         attributes.update(
@@ -94,7 +99,11 @@ class JobBuilder:
                 "reserves. Raise cores=, or leave out --nthreads.",
             )
         array = JobArray(
-            processes=spec.processes, walltime=request.walltime, stdout=logs[1], stderr=logs[2]
+            processes=spec.processes,
+            walltime=request.walltime,
+            stdout=logs[1],
+            stderr=logs[2],
+            stderr_link=link,
         )
         return PreparedJob(attributes, text, program or path, files, array, warnings)
 

@@ -4,11 +4,14 @@ import contextlib
 import os
 import re
 import secrets
+import shutil
 import tempfile
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
 from ..batch.dialects import Dialect
+from ..batch.requests import ClusterTag
 
 
 class ClusterFiles:
@@ -28,6 +31,10 @@ class ClusterFiles:
                 "of only letters, digits and / . + _ -, to hold the job script."
             )
         self.private = plain[0]
+        self.tag = ClusterTag(f"dask-{self.token}-", self.private)
+        self._stored: dict[str, bytes] = {}
+        self._removed = False
+        self._lock = threading.Lock()
         self._in_default_folder = log_directory == "dask-logs"
         self._scripts: dict[str, bytes] = {}
 
@@ -51,15 +58,24 @@ class ClusterFiles:
         return self._scripts[path]
 
     def store(self, files: Mapping[str, bytes]) -> None:
-        """Put files in the private folder. At no moment is one incomplete, or open to others."""
-        for name, content in files.items():
-            if not (self.private / name).exists():
+        """Put files in the private folder. If someone has deleted that, all are made again."""
+        with self._lock:
+            if self._removed:
+                return
+            self._stored.update(files)
+            self.logs.mkdir(parents=True, exist_ok=True)
+            self.private.mkdir(0o700, parents=True, exist_ok=True)
+            for name in self._stored.keys() - os.listdir(self.private):
+                # At no moment is one incomplete, or open to others.
                 with tempfile.NamedTemporaryFile(dir=self.private, delete=False) as file:
-                    file.write(content)
+                    file.write(self._stored[name])
                 os.chmod(file.name, 0o700)
                 os.replace(file.name, self.private / name)
 
-    def remove_if_empty(self) -> None:
+    def remove(self) -> None:
+        with self._lock:
+            self._removed = True
+            shutil.rmtree(self.private, ignore_errors=True)
         with contextlib.suppress(OSError):  # a folder stays if it holds a log
             self.logs.rmdir()
             if self._in_default_folder:

@@ -5,25 +5,28 @@ import shlex
 from collections.abc import Mapping, Sequence
 from shlex import quote
 
+from ..batch.dialects import Dialect
 from ..spec import worker_args
 from ..spec.job import JobSpec
 from ..state.jobs import ID
 
+#: With these, batch systems say that a job must go.
+_SIGNALS = "INT TERM USR1 USR2"
+
 
 def job_script(
-    spec: JobSpec, job_id: str, private: str | None, redirects: Mapping[int, str], run: list[str]
+    spec: JobSpec, job_id: str, private: str | None, logs: list[str], run: list[str]
 ) -> str:
-    """``job_id`` is as a shell in the job spells it, and ``run`` starts the workers.
+    """``job_id`` is as a shell in the job spells it, and ``run`` sets ``drmaa_status``.
 
-    Without a ``private`` folder, the job starts in one with copies of its files. ``redirects``
-    are the logs that the script opens itself, by file descriptor.
+    Without a ``private`` folder, the job starts in one with copies of its files.
     """
     enter = f"cd -- {quote(spec.attributes['workingDirectory'])}"
     lines = [
         "#!/bin/bash",
         f'export DRMAA_JOB_ID="{job_id}" DRMAA_JOB_START=$(date +%s)',
         f"drmaa_private={quote(private) if private else '$PWD'}",
-        *(f"exec {fd}>>{_with_id(path)} || exit" for fd, path in redirects.items()),
+        *logs,
         'echo "Job $DRMAA_JOB_ID started on $HOSTNAME" >&2',
         'export PATH TMPDIR="${TMPDIR:-/tmp}"',
         "# Under a limit on address space, each thread would otherwise reserve much of it.",
@@ -36,14 +39,28 @@ def job_script(
         'drmaa_scratch=$(mktemp -d -- "$drmaa_scratch/dask-XXXXXX") || exit',
         """trap 'rm -rf -- "$drmaa_scratch"' EXIT""",
         *run,
-        "drmaa_status=$?",
         *spec.job_script_epilogue,
         'exit "$drmaa_status"',
     ]
     return "\n".join(lines) + "\n"
 
 
-def our_workers(spec: JobSpec, address: str, memory: int, settings: str) -> list[str]:
+def open_logs(redirects: Mapping[int, str], stderr_link: str) -> list[str]:
+    """``redirects`` are the logs that the script opens itself, by file descriptor."""
+    lines = [f"exec {fd}>>{_with_id(path)} || exit" for fd, path in redirects.items()]
+    if stderr_link:
+        link = _with_id(stderr_link)
+        lines += [
+            "# If options have put the error log somewhere else, leave a link to it.",
+            f"[ {link} -ef /proc/$$/fd/2 ] || [ ! -f /proc/$$/fd/2 ] ||",
+            f'    ln -s "$(readlink /proc/$$/fd/2)" {link} 2>/dev/null',
+        ]
+    return lines
+
+
+def our_workers(
+    spec: JobSpec, dialect: Dialect, address: str, memory: int, settings: str
+) -> list[str]:
     """Everything comes by arguments and standard input, which pass through any wrapper."""
     flags = {
         "--nworkers": spec.processes,
@@ -56,12 +73,26 @@ def our_workers(spec: JobSpec, address: str, memory: int, settings: str) -> list
     }
     arguments = [f"{flag}={value}" for flag, value in flags.items() if value]
     arguments += ["--no-dashboard", "--nanny" if spec.nanny else "--no-nanny"]
+    own_limit, _ = worker_args.take(spec.worker_extra_args, "--memory-limit")
     every_gpu = ",".join(map(str, range(spec.gpus))) if spec.processes > 1 else ""
-    gpus = f'"${{CUDA_VISIBLE_DEVICES:-{every_gpu}}}"' if spec.gpus else "''"
+    asked_gpus = f"${{CUDA_VISIBLE_DEVICES:-{every_gpu}}}" if spec.gpus else ""
     return [
-        f'{shlex.join(spec.python)} -m dask_drmaa.node "$DRMAA_JOB_ID" "$DRMAA_JOB_START" \\',
-        f'    {gpus} {quote(address)} --local-directory="$drmaa_scratch" \\',
-        f'    {shlex.join([*arguments, *spec.worker_extra_args])} < "$drmaa_private/{settings}"',
+        f'drmaa_memory="{"" if own_limit else dialect.granted_memory}" drmaa_gpus=',
+        *dialect.granted_gpus(spec),
+        '[ -z "$drmaa_gpus" ] || export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-$drmaa_gpus}',
+        "drmaa_gpus=${drmaa_gpus:+$CUDA_VISIBLE_DEVICES} drmaa_signal=$drmaa_scratch/signal",
+        "# The workers hand over after these signals, so the shell only notes them and waits.",
+        f"for drmaa_name in {_SIGNALS}; do",
+        '    [ -n "$(trap -p $drmaa_name)" ] ||',
+        """        trap "echo SIG$drmaa_name > "'"$drmaa_signal"' $drmaa_name""",
+        "done",
+        f"(trap '' {_SIGNALS}; {shlex.join(spec.python)} -m dask_drmaa.node \\",
+        '    "$DRMAA_JOB_ID" "$DRMAA_JOB_START" "$drmaa_signal" "$drmaa_memory" \\',
+        f'    "${{drmaa_gpus:-{asked_gpus}}}" {quote(address)} \\',
+        '    --local-directory="$drmaa_scratch" \\',
+        f'    {shlex.join([*arguments, *spec.worker_extra_args])} < "$drmaa_private/{settings}") &',
+        "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done",
+        '[ ! -e "$drmaa_signal" ] || exit "$drmaa_status"',
     ]
 
 
@@ -71,6 +102,7 @@ def own_program(program: str, address: str, settings: str, extra: Sequence[str])
         f'export DASK_CONFIG="$drmaa_private/{settings}" PATH="$PATH:$drmaa_private"',
         'export DASK_TEMPORARY_DIRECTORY="$drmaa_scratch"',
         f"{program} {shlex.join([address, *extra])}",
+        "drmaa_status=$?",
     ]
 
 

@@ -196,6 +196,9 @@ def test_text_in_a_native_option_stays_one_word():
         ("slurm", "AssocMaxSubmitJobLimit", "retryable"),
         ("slurm", "QOSMaxWallDurationPerJobLimit Job violates accounting/QOS policy "
                   "(job submit limit, user's size and/or time limits)", "final"),
+        ("slurm", "Rate limit exceeded, please retry later", "retryable"),
+        ("slurm", "Batch job submission failed: System submissions disabled", "retryable"),
+        ("slurm", "give --account and try again\nInvalid account or account/partition", "final"),
         ("htcondor", "Number of submitted jobs would exceed MAX_JOBS_PER_OWNER", "retryable"),
     ],
 )  # fmt: skip
@@ -204,6 +207,12 @@ def test_a_refusal_is_passing_or_final(dialect, words, kind):
     assert type(error) is SubmissionError
     assert (error.retryable, error.too_large) == (kind == "retryable", kind == "too large")
     assert words in str(error)
+
+
+@pytest.mark.parametrize("given", ["max_idle = 5", "MAX_MATERIALIZE = 5"])
+def test_htcondor_may_not_hold_back_the_jobs_of_an_array(given):
+    with pytest.raises(ValueError, match="the cluster's to set"):
+        request("htcondor", given)
 
 
 def test_ids_and_ranges():

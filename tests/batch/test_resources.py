@@ -228,3 +228,52 @@ def test_the_keeper_is_light_and_apart(system):
     assert "libdrmaa" in libraries
     assert not re.search("numpy|msgpack|tornado", libraries)
     assert "libdrmaa" not in " ".join(each.path for each in psutil.Process().memory_maps())
+
+
+def limits(cluster):
+    return [worker.memory_limit / 2**20 for worker in cluster.scheduler.workers.values()]
+
+
+@pytest.mark.on("slurms")
+@pytest.mark.parametrize(
+    ("keywords", "each"),
+    [
+        ({}, 1000),
+        ({"memory": "8GiB", "job_extra_directives": "--mem=16384"}, 8192),
+        ({"memory": "8GiB", "job_mem": "16GiB"}, 4096),
+        ({"memory": "8GiB", "job_directives_skip": "--mem"}, 1000),
+        ({"worker_extra_args": "--memory-limit=1500MiB"}, 1500),
+    ],
+    ids=str,
+)
+def test_the_workers_memory_limits_fit_what_slurm_granted(system, keywords, each):
+    cluster, _ = system.running(2, cores=2, processes=2, **keywords)
+    assert limits(cluster) == [each] * 2
+
+
+@pytest.mark.parametrize(("limit", "each"), [({"h_rss": "500M"}, 500), ({"h_vmem": "2G"}, 1024)])
+def test_the_workers_memory_limits_fit_a_grid_engine_queues_limit(system, limit, each):
+    with system.cell.queue_with(**limit):
+        cluster, _ = system.running(2, cores=2, processes=2)
+    assert limits(cluster) == [each] * 2
+
+
+@pytest.mark.on("htcondor")
+def test_htcondor_gets_defaults_that_python_runs_on(system):
+    cluster, _ = system.running(1)
+    assert limits(cluster) == [2048]
+    assert "RequestDisk = 1048576" in system.cell.describe(*cluster.workers)
+
+
+@pytest.mark.on("gridengine", "slurm")
+def test_gpus_that_were_granted_are_dealt_out(system):
+    # Grid Engine 8.1.9 has no resource maps, so the variable of its forks is passed in.
+    native = "--gres=gpu:2" if system.name == "slurm" else "-v 'SGE_HGR_gpu=gpu1 gpu3'"
+    _, client = system.running(2, cores=2, processes=2, job_extra_directives=native)
+    seen = sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values())
+    assert seen == (["0", "1"] if system.name == "slurm" else ["1", "3"])
+
+
+def test_one_gpu_fits_a_job_of_six_slots(system):
+    with consumable(system.cell, "gpu"), system.cell.queue_with(complex_values="gpu=1"):
+        system.running(1, cores=6, gpus=1)[0].close()

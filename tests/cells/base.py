@@ -50,6 +50,8 @@ class Cell:
         self.user = getpass.getuser()
         self.host = socket.gethostname()
         self.env = {}
+        #: As it is now, before a test puts scripts in front of the commands.
+        self.path = os.environ["PATH"] + ":/usr/sbin"
         self.daemons = {}
 
     @classmethod
@@ -76,7 +78,7 @@ class Cell:
 
     @property
     def environ(self):
-        return {**os.environ, "PATH": os.environ["PATH"] + ":/usr/sbin", **self.env}
+        return {**os.environ, "PATH": self.path, **self.env}
 
     def run(self, *command, check=True):
         done = subprocess.run(command, env=self.environ, capture_output=True, text=True, timeout=60)

@@ -43,6 +43,7 @@ class GridEngine(Cell):
             flush_finish_sec=1,
             job_load_adjustments="NONE",
         )
+        self.run("qconf", "-au", self.user, "everyone")
         self.add_environment("smp", "$pe_slots")
         self.add_environment("mpi", "$round_robin")
         self.add_queue("all.q", pe_list="smp mpi")
@@ -146,6 +147,33 @@ class GridEngine(Cell):
             yield
         finally:
             self.run("qmod", "-e", "all.q")
+
+    def closed(self):
+        """Submissions are refused."""
+        return self.queue_with(xuser_lists="everyone")
+
+    def time_limit(self, minutes):
+        """For jobs that ask for none."""
+        return self.queue_with(h_rt=int(minutes * 60))
+
+    @contextlib.contextmanager
+    def queue_with(self, **settings):
+        before = dict(re.findall(r"(?m)^(\w+) +(.*)", self.run("qconf", "-sq", "all.q")))
+        for key, value in settings.items():
+            self.run("qconf", "-rattr", "queue", key, str(value), "all.q")
+        try:
+            yield
+        finally:
+            for key in settings:
+                self.run("qconf", "-rattr", "queue", key, before[key], "all.q")
+
+    @contextlib.contextmanager
+    def suspended(self, job_id):
+        self.run("qmod", "-sj", job_id, check=False)
+        try:
+            yield
+        finally:
+            self.run("qmod", "-usj", job_id, check=False)
 
     def queue(self):
         jobs = {}

@@ -9,6 +9,14 @@ from .base import SLOTS, Cell, free_ports, wait_until
 class Slurm(Cell):
     programs = ("slurmctld", "slurmd", "munged", "sbatch")
 
+    def __init__(self, job_submit="", **settings):
+        """``job_submit`` is the text of a Lua plug-in."""
+        super().__init__()
+        self.job_submit = job_submit
+        self.settings = {"MaxJobCount": 50000, "KillWait": 5, **settings}
+        if job_submit:
+            self.settings["JobSubmitPlugins"] = "lua"
+
     def start(self):
         root = self.root
         self.env = {"SLURM_CONF": str(root / "slurm.conf")}
@@ -25,6 +33,7 @@ class Slurm(Cell):
         wait_until((root / "munge").exists)
 
         controller_port, node_port = free_ports(2)
+        settings = "\n".join(f"{key}={value}" for key, value in self.settings.items())
         (root / "slurm.conf").write_text(f"""
             ClusterName=private
             SlurmctldHost={self.host.split(".")[0]}(127.0.0.1)
@@ -47,14 +56,18 @@ class Slurm(Cell):
             SlurmdParameters=config_overrides
             SchedulerParameters=batch_sched_delay=0,sched_interval=1
             MaxArraySize=1001
-            MaxJobCount=50000
-            KillWait=5
+            {settings}
             ReturnToService=2
             GresTypes=gpu
             NodeName=node NodeAddr=127.0.0.1 CPUs={SLOTS} RealMemory=64000 Gres=gpu:4
             PartitionName=all.q Nodes=node Default=YES
             PartitionName=other.q Nodes=node
+            PreemptType=preempt/partition_prio
+            PreemptMode=CANCEL
+            PartitionName=urgent.q Nodes=node PriorityTier=2
+            PartitionName=spare.q Nodes=node PriorityTier=3
         """)
+        (root / "job_submit.lua").write_text(self.job_submit)
         # Slurm hands out any device file as a GPU.
         (root / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
         (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self._is_new() else "")
@@ -70,13 +83,40 @@ class Slurm(Cell):
         wait_until(lambda: "UP" in self.run("scontrol", "ping", check=False))
 
     @contextlib.contextmanager
-    def full(self):
-        """Jobs are accepted, and none starts."""
-        self.run("scontrol", "update", "PartitionName=all.q", "State=DOWN")
+    def partition(self, **settings):
+        """Other settings of the default partition, for a while."""
+        usual = {"State": "UP", "DefaultTime": "INFINITE", "MaxTime": "INFINITE", "GraceTime": 0}
+        update = ("scontrol", "update", "PartitionName=all.q")
+        self.run(*update, *(f"{key}={value}" for key, value in settings.items()))
         try:
             yield
         finally:
-            self.run("scontrol", "update", "PartitionName=all.q", "State=UP")
+            self.run(*update, *(f"{key}={usual[key]}" for key in settings))
+
+    def full(self):
+        """Jobs are accepted, and none starts."""
+        return self.partition(State="DOWN")
+
+    def closed(self):
+        """Submissions are refused."""
+        return self.partition(State="DRAIN")
+
+    def time_limit(self, minutes):
+        """For jobs that ask for none."""
+        return self.partition(DefaultTime=minutes)
+
+    def preempt(self):
+        """Take the node's GPUs for an urgent job, so that a job that has one must go."""
+        urgent = ("-purgent.q", "--gres=gpu:4", "-o/dev/null", "--wrap=true")
+        self.run("sbatch", *urgent)
+
+    @contextlib.contextmanager
+    def suspended(self, job_id):
+        self.run("scontrol", "suspend", job_id, check=False)
+        try:
+            yield
+        finally:
+            self.run("scontrol", "resume", job_id, check=False)
 
     def queue(self):
         rows = (line.split() for line in self.run("squeue", "-hr", "-o", "%i %t %r").splitlines())

@@ -4,6 +4,7 @@ import pytest
 from helpers import bare_job_set, no_load
 
 from dask_drmaa.batch.jobs import Report, State
+from dask_drmaa.state import evidence
 from dask_drmaa.state.jobs import JobArray
 
 
@@ -39,7 +40,7 @@ def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restar
     job_set.resize(1)
     job = submit(job_set, "1.1", connects=restarting)
     job_set.disconnected(job, "tls://1.1", 0)
-    job_set.reported([("1.1", Report(State.RUNNING))], 0)
+    evidence.weigh(job_set, [("1.1", Report(State.RUNNING))], 0)
     job_set.resize(0)
     job_set.review(1, no_load)
     assert job_set.to_terminate(40) == ["1.1"]

@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from dask_drmaa import SubmissionError
 from dask_drmaa.batch.jobs import Reason, Report, State
+from dask_drmaa.state import evidence
 from dask_drmaa.state.jobs import JobArray
 
 picks = st.integers(0, 100)
@@ -26,6 +27,9 @@ class JobSetMachine(RuleBasedStateMachine):
         self.ids = (f"1.{number}" for number in itertools.count(1))
         self.truth = {}  # every job ever submitted, as the batch system would report it
         self.reachable, self.refusal = True, None
+        self.cached = None  # an old listing that the site shows in the place of a new one
+        self.cancels = True  # whether cancellations arrive
+        self.asked_to_cancel = set()
 
     def alive(self, *states):
         states = states or (State.QUEUED, State.RUNNING)
@@ -91,13 +95,31 @@ class JobSetMachine(RuleBasedStateMachine):
         for job_id in sorted(self.doomed.intersection(self.alive())):
             self.end(job_id, reason=Reason.KILLED)
 
-    @rule(refusal=st.sampled_from([None, "too large", "retryable", "final"]))
+    @rule(refusal=st.sampled_from([None, "too large", "at limit", "retryable", "final"]))
     def refuse(self, refusal):
         self.refusal = refusal
 
     @rule(reachable=st.booleans())
     def outage(self, reachable):
         self.reachable = reachable
+
+    @rule(listing=st.sampled_from(["fresh", "stale", "empty"]))
+    def cache(self, listing):
+        self.cached = {"fresh": None, "stale": dict(self.truth), "empty": {}}[listing]
+
+    @rule(cancels=st.booleans())
+    def lose_cancellations(self, cancels):
+        self.cancels = cancels
+
+    @precondition(lambda self: any(job.addresses for job in self.job_set.jobs.values()))
+    @rule(number=picks, freezes=st.booleans())
+    def interrupt(self, number, freezes):
+        job = self.pick([job for job in self.job_set.jobs.values() if job.addresses], number)
+        if freezes:
+            self.job_set.froze(job, self.now)
+        else:
+            self.job_set.told_to_go(job, Reason.KILLED, "preempted", 25, self.now)
+        assert job not in self.job_set.counted()
 
     # The reconciler
 
@@ -111,18 +133,35 @@ class JobSetMachine(RuleBasedStateMachine):
             self.end(job.job_id, exit_status=0)
         if not self.reachable:
             return
-        self.doomed.update(job_ids := job_set.to_terminate(self.now))
+        self.asked_to_cancel.update(job_ids := job_set.to_terminate(self.now))
+        self.doomed.update(job_ids if self.cancels else ())
         job_set.terminated(job_ids, self.now)
         if count := job_set.to_submit(self.now):
             assert len(job_set.counted()) + count <= job_set.wanted
             self.submit(count)
-        job_set.reported([(job_id, self.truth[job_id]) for job_id in job_set.to_poll()], self.now)
+        self.survey(self.truth if self.cached is None else self.cached)
+
+    def survey(self, listing):
+        job_set = self.job_set
+        alive = [job_id for job_id, report in listing.items() if report.state is not State.ENDED]
+        strays = [job_id for job_id in alive if job_id not in job_set.jobs]
+        # A job that no listing has lacked so far outlasts the first that does.
+        safe = {id for id, job in job_set.jobs.items() if id not in listing and not job.absence}
+        counted = safe.intersection(job.job_id for job in job_set.counted())
+        reports = [(job_id, listing.get(job_id)) for job_id in job_set.jobs]
+        evidence.weigh(job_set, reports, self.now, newest=len(listing))
+        assert safe <= job_set.jobs.keys()
+        assert counted <= {job.job_id for job in job_set.counted()}
+        if strays:
+            job_set.strayed(strays, JobArray(), self.now)
+            self.records.update(self.history.live)
 
     def submit(self, count):
         if self.refusal and (self.refusal != "too large" or count > 2):
             error = SubmissionError("no")
             error.too_large = self.refusal == "too large"
-            error.retryable = self.refusal == "retryable"
+            error.at_limit = self.refusal == "at limit"
+            error.retryable = self.refusal in ("retryable", "at limit")
             self.job_set.retries.refused(error, count, self.now)
             return
         job_ids = list(itertools.islice(self.ids, count))
@@ -133,14 +172,14 @@ class JobSetMachine(RuleBasedStateMachine):
 
     @invariant()
     def no_job_is_forgotten(self):
-        assert set(self.alive()) - self.doomed <= set(self.job_set.jobs)
+        assert set(self.alive()) - self.asked_to_cancel <= set(self.job_set.jobs)
         assert sorted(self.records) == sorted(self.truth)
         ended = [job for job_id, job in self.records.items() if job_id not in self.job_set.jobs]
         assert all(job.state is State.ENDED and job.reason for job in ended)
 
     @invariant()
     def no_terminated_job_counts(self):
-        assert not self.doomed.intersection(job.job_id for job in self.job_set.counted())
+        assert not self.asked_to_cancel.intersection(job.job_id for job in self.job_set.counted())
 
     @invariant()
     def events_keep_the_records_up_to_date(self):
@@ -155,8 +194,8 @@ class JobSetMachine(RuleBasedStateMachine):
         """Once the trouble is over, the set has what is wanted, or has stopped and can say why."""
         if not hasattr(self, "job_set"):
             return
-        self.reachable, self.refusal = True, None
-        for _ in range(200):
+        self.reachable, self.refusal, self.cached, self.cancels = True, None, None, True
+        for _ in range(300):
             self.step(seconds=1, drains=True)
             self.carry_out_terminations()
             for job_id in self.alive():
@@ -164,6 +203,7 @@ class JobSetMachine(RuleBasedStateMachine):
                 self.connect_job(job_id)
             self.no_job_is_forgotten()
             settled = all(not job.departure and job.addresses for job in self.job_set.jobs.values())
+            settled &= set(self.alive()) == set(self.job_set.jobs)
             if settled and (len(self.alive()) == self.job_set.wanted or self.job_set.stuck()):
                 return
         raise AssertionError(f"{self.job_set.wanted} wanted, but have {self.job_set.jobs}")

@@ -54,8 +54,12 @@ class Dialect:
     #: Whether the job's files travel with it.
     transfers_files: ClassVar[bool] = False
     cancel_command: ClassVar[str]
-    #: Refusals that a retry may get past, and those of an array's size with the limit as a group.
+    #: The MiB that a job was granted, as a shell in it spells them, or "ulimit" to take its limits.
+    granted_memory: ClassVar[str] = "ulimit"
+    #: Refusals that pass by themselves, those for the number of jobs, and those for an array's
+    #: size, with the limit as a group.
     retryable: ClassVar[str] = r"(?!)"
+    at_limit: ClassVar[str] = r"(?!)"
     too_large: ClassVar[str] = r"(?!)"
     #: Keys that would change what a job's id is.
     reserved: ClassVar[tuple[str, ...]] = ()
@@ -106,7 +110,8 @@ class Dialect:
             error.too_large = True
             error.array_limit = int(match[1]) if match.lastindex else array_limit
         else:
-            error.retryable = bool(re.search(cls.retryable, words, re.IGNORECASE))
+            error.at_limit = bool(re.search(cls.at_limit, words, re.IGNORECASE))
+            error.retryable = error.at_limit or bool(re.search(cls.retryable, words, re.IGNORECASE))
         return error
 
     # What each batch system says in its own way
@@ -127,6 +132,14 @@ class Dialect:
 
     def check_name(self, job_name: str) -> None:
         """Raise if jobs cannot have this name."""
+
+    def granted_gpus(self, job: JobRequest) -> list[str]:
+        """Shell lines that set ``drmaa_gpus`` to the devices that the batch system has granted."""
+        return []
+
+    def can_find(self, native: str) -> bool:
+        """Whether a submission with these options can be looked for."""
+        return self.site.searchable
 
     # Reading and writing options
 
@@ -196,6 +209,7 @@ class Local(Dialect):
 
     job_id = "$$"
     cancel_command = "kill"
+    granted_memory = "0"
 
     def parse(self, line: str) -> Iterator[Option]:
         return iter(())

@@ -1,20 +1,18 @@
 """Grid Engine and its forks, where each site names its own resources."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ... import units
-from ..requests import JobRequest
+from ..requests import JobRequest, spare_address_space
 from .base import Dialect, Option, Options, read_clock, setting
 
 _MEMORY = ("mem_free", "m_mem_free", "virtual_free", "h_vmem", "h_data", "h_rss", "mem", "memory",
            "ram", "ram_free", "mem_req", "mem_token", "rmem", "tmem")  # fmt: skip
 _GPU = ("gpu", "gpus", "ngpu", "ngpus", "gpu_card", "cuda")
-# Python reserves far more address space than it uses, and Grid Engine adds up all of a job's
-# processes: the workers, their nanny and its fork server.
 _ADDRESS_SPACE = ("h_vmem", "h_data")
-_SPARE_ADDRESS_SPACE = 512 * units.MiB
 
 
 class GridEngine(Dialect):
@@ -22,7 +20,8 @@ class GridEngine(Dialect):
     job_id = "$JOB_ID.$SGE_TASK_ID"
     log_id = "$JOB_ID.$drmaa_incr_ph$"
     cancel_command = "qdel"
-    retryable = r"jobs are allowed|try again later"
+    retryable = r"try again later"
+    at_limit = r"jobs are allowed"
     too_large = r"more than (\d+) tasks"
     reserved = ("-t", "-b", "-shell")
     aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
@@ -44,11 +43,13 @@ class GridEngine(Dialect):
             yield f"-pe {self._environment(job)} {slots}"
         if job.gpus and not self._among(given, job.gpu_resource, _GPU):
             name = job.gpu_resource or self._gpu_resource()
-            yield f"-l {name}={job.gpus / self._shares(name, slots):g}"
+            # Rounded down, since six times 0.166667 would be more than a node's one GPU.
+            share = math.floor(job.gpus / self._shares(name, slots) * 10**6) / 10**6
+            yield f"-l {name}={share:.10g}"
         memory = self._among(given, job.memory_resource, _MEMORY)
         if job.memory and not memory:
             name = job.memory_resource or self._memory_resource()
-            spare = _SPARE_ADDRESS_SPACE * (job.processes + 2) if name in _ADDRESS_SPACE else 0
+            spare = spare_address_space(job.processes) if name in _ADDRESS_SPACE else 0
             yield f"-l {name}={units.mebibytes((job.memory + spare) / self._shares(name, slots))}M"
             memory = [name]
         if any(name.endswith("_free") and self.site.resources.get(name) == "NO" for name in memory):
@@ -103,6 +104,16 @@ class GridEngine(Dialect):
             return False
         name = options["-pe"].values[0]
         return "*" not in name and name not in self.site.environments
+
+    def granted_gpus(self, job: JobRequest) -> list[str]:
+        """Forks with resource maps name the devices, as in ``gpu0 gpu3``. A count has a point."""
+        names = [re.sub(r"\W", "_", job.gpu_resource)] if job.gpu_resource else _GPU
+        first_set = "".join(f"${{SGE_HGR_{name}-" for name in names) + "}" * len(names)
+        return [
+            f"drmaa_gpus={first_set}",
+            "drmaa_gpus=${drmaa_gpus/*.*/} drmaa_gpus=${drmaa_gpus//gpu/}",
+            "drmaa_gpus=${drmaa_gpus// /,}",
+        ]
 
     def check_name(self, job_name: str) -> None:
         if job_name[0].isdigit():

@@ -7,6 +7,8 @@ from ... import units
 from ..requests import JobRequest
 from .base import Dialect, Option, Options, read_clock, value
 
+_MEMORY_OF_CORE = 2048 * units.MiB
+
 
 class HTCondor(Dialect):
     job_id = "$1"
@@ -14,11 +16,14 @@ class HTCondor(Dialect):
     plain_path = r"""[^$"'\\\x00-\x1f]+"""
     transfers_files = True
     cancel_command = "condor_rm"
-    retryable = r"MAX_JOBS_PER_OWNER|MAX_JOBS_SUBMITTED"
+    granted_memory = '$(sed -n "s/^Memory = //p" "${_CONDOR_MACHINE_AD:-/dev/null}")'
+    at_limit = r"MAX_JOBS_PER_OWNER|MAX_JOBS_SUBMITTED"
     too_large = r"MAX_JOBS_PER_SUBMISSION"
-    reserved = ("executable", "arguments", "log")
+    # With the last three, an array's jobs would come into being only as others start.
+    reserved = ("executable", "arguments", "log", "max_idle", "materialize_max_idle",
+                "max_materialize")  # fmt: skip
     attributes = {"batch_name": "jobName", "output": "outputPath", "error": "errorPath"}
-    aliases = {f"request{name}": f"request_{name}" for name in ("cpus", "memory", "gpus")}
+    aliases = {f"request{name}": f"request_{name}" for name in ("cpus", "memory", "disk", "gpus")}
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         if job.queue:
@@ -31,8 +36,9 @@ class HTCondor(Dialect):
             yield f"accounting_group = {account}"
         if job.walltime:
             yield f"allowed_execute_duration = {math.ceil(job.walltime)}"
-        if job.memory:
-            yield f"request_memory = {units.mebibytes(job.memory)}"
+        # HTCondor's own defaults are the size of the job script, on which no Python runs.
+        yield f"request_memory = {units.mebibytes(job.memory or _MEMORY_OF_CORE * job.cores)}"
+        yield f"request_disk = {job.processes}GB"
         if job.gpus:
             yield f"request_gpus = {job.gpus}"
 
@@ -45,6 +51,9 @@ class HTCondor(Dialect):
 
     def spans_nodes(self, options: Options) -> bool:
         return value(options, "machine_count") not in ("", "1")
+
+    def granted_gpus(self, job: JobRequest) -> list[str]:
+        return ["drmaa_gpus=${_CONDOR_AssignedGPUs:+${CUDA_VISIBLE_DEVICES-}}"]
 
     def parse(self, line: str) -> Iterator[Option]:
         if not line.strip():

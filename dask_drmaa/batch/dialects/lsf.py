@@ -14,7 +14,8 @@ class LSF(Dialect):
     job_id = "${LSB_JOBID}[${LSB_JOBINDEX}]"
     # No log_id: LSF would write the logs only when the job ends.
     cancel_command = "bkill"
-    retryable = r"Pending job threshold|enough job slots|LSF is down|Connection refused"
+    retryable = r"LSF is down|Connection refused|queue has been closed"
+    at_limit = r"Pending job threshold|enough job slots"
     too_large = r"array index too large"
     attributes = {"-J": "jobName", "-o": "outputPath", "-e": "errorPath"}
     # The library keeps only the last -R, so all of them are joined into one.

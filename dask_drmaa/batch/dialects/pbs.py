@@ -13,7 +13,8 @@ class PBS(Dialect):
     cancel_command = "qdel"
     # Its libraries fake an array with a loop, and lose the ids if that fails midway.
     has_arrays = False
-    retryable = r"would exceed|Maximum number of jobs|Could not connect|Connection refused"
+    retryable = r"Could not connect|Connection refused|Queue is not enabled"
+    at_limit = r"would exceed|Maximum number of jobs"
     reserved = ("-J", "-t")
     lists = {"-l": ","}
 

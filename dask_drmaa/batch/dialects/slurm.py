@@ -15,8 +15,19 @@ class Slurm(Dialect):
     job_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
     log_id = "%A_$drmaa_incr_ph$"
     cancel_command = "scancel"
-    # slurm-drmaa has one text for all limits of policy, lasting or not, so those count as final.
-    retryable = r"MaxSubmit|SubmitJobs?Limit|temporarily un|try again|queue full"
+    granted_memory = (
+        "${SLURM_MEM_PER_NODE:-$(( ${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-0}"
+        " + ${SLURM_MEM_PER_GPU:-0} * ${SLURM_GPUS_ON_NODE:-0} ))}"
+    )
+    # These are Slurm's own sentences. What a site adds, such as "try again", says nothing.
+    retryable = (
+        r"Rate limit exceeded|(submissions|presently|temporarily) disabled|in standby mode"
+        r"|not available \((inactive|down)|Partition in DOWN state|nodes are busy"
+    )
+    at_limit = (
+        r"MaxSubmit|SubmitJobs?Limit|MaxJobCount|Unable to create job record|job queue full"
+        r"|Resource temporarily unavailable|temporarily unable to accept"
+    )
     too_large = r"Invalid job array specification"
     reserved = ("--array", "--clusters", "--wrap", "--wait")
     aliases = {
@@ -79,6 +90,13 @@ class Slurm(Dialect):
 
     def spans_nodes(self, options: Options) -> bool:
         return value(options, "--nodes") not in ("", "1", "1-1")
+
+    def granted_gpus(self, job: JobRequest) -> list[str]:
+        return ["drmaa_gpus=${SLURM_JOB_GPUS:+${CUDA_VISIBLE_DEVICES-}}"]
+
+    def can_find(self, native: str) -> bool:
+        """The user's comment replaces our tag. Only sbatch's jobs also show their script."""
+        return self.site.searchable and (self.site.backend != "drmaa" or "--comment" not in native)
 
     def split(self, line: str) -> list[str]:
         words: list[str] = []

@@ -24,18 +24,23 @@ _EXIT_SECONDS = 10
 
 
 class KeeperClient:
-    """Calls a keeper's methods, one at a time. A keeper that dies or hangs is replaced."""
+    """Calls a keeper's methods. A keeper that dies or hangs is replaced.
+
+    One ``submit`` and one other call may be under way at a time.
+    """
 
     def __init__(self, ledger: Ledger, timeout: float) -> None:
         self._ledger = ledger
-        #: Seconds that a call may take. A change applies to the running call too.
+        #: Seconds that a call may take. A change applies to running calls too.
         self.timeout = timeout
-        #: Gives the live jobs and the unconfirmed submission, of which a new keeper is told.
-        self.jobs: Callable[[], tuple[set[str], Submission | None]] = lambda: (set(), None)
+        #: Gives the ledger's ``live`` and ``in_doubt``, of which a new keeper is told.
+        self.jobs: Callable[[], tuple[set[str], bool]] = lambda: (set(), False)
         #: Each timeout doubles a method's time, so that a call that is merely slow gets through.
         self._timeouts_in_a_row: Counter[str] = Counter()
         self._process: Process | None = None
+        self._starting_until = 0.0
         self._busy = False
+        self._closed = False
         # A later keeper must reach the same batch system, whatever os.environ has become.
         self._environ = child_environment(os.environ)
 
@@ -45,8 +50,8 @@ class KeeperClient:
 
     @property
     def ledger(self) -> Ledger:
-        live, unconfirmed = self.jobs()
-        return replace(self._ledger, live=live, unconfirmed=unconfirmed)
+        live, in_doubt = self.jobs()
+        return replace(self._ledger, live=live, in_doubt=in_doubt)
 
     async def open(self) -> Site:
         """Open the session. For ``backend="auto"``, try each backend in turn."""
@@ -73,34 +78,41 @@ class KeeperClient:
         await self.call("add_key_file", path, content)
 
     async def call(self, method: str, *arguments: object) -> Any:
-        began, process = time.monotonic(), self._process
-        if process is None or not process.alive:
-            self.discard()
-            process = self._process = Process("server", self._environ)
-            process.tell(self.ledger)
-            began += _START_SECONDS
-
-        timeouts = self._timeouts_in_a_row[method]
+        if isinstance(submission := next(iter(arguments), None), Submission):
+            self._ledger.tag.job_names.add(submission.template["jobName"])
+        process = self._process if self._process and self.alive else self._start()
+        began, timeouts = time.monotonic(), self._timeouts_in_a_row[method]
         factor = 2 ** min(timeouts, 4)
         self._busy = True
-        answer = asyncio.wrap_future(process.ask((method, arguments)))
+        channel = process.side if method == "submit" else process.main
+        answer = asyncio.wrap_future(channel.ask((method, arguments)))
         try:
-            while not answer.done() and time.monotonic() < began + factor * self.timeout:
+            while not answer.done():
+                if time.monotonic() > max(began, self._starting_until) + factor * self.timeout:
+                    break
                 await asyncio.wait([answer], timeout=0.25)
         finally:
             timed_out = answer.cancel()
         self._busy = False
         self._timeouts_in_a_row[method] = timeouts + 1 if timed_out else 0
-        if timed_out:
-            self.discard()
-            raise UnreachableError(f"No answer came in {factor * self.timeout:g} s.")
-        if answer.exception():
-            words = self.discard() or answer.exception()
-            status = process.popen.returncode
-            raise UnreachableError(f"The session's process ended with status {status}. {words}")
+        if timed_out or answer.exception():
+            words = self.discard() if process is self._process else ""
+            ended = f"The session's process ended with status {process.popen.returncode}."
+            waited = f"No answer came in {factor * self.timeout:g} s."
+            raise UnreachableError(
+                waited if timed_out else f"{ended} {words or answer.exception()}"
+            )
+        self._starting_until = 0
         if isinstance(reply := answer.result(), BatchSystemError):
             raise reply
         return reply
+
+    def _start(self) -> Process:
+        self.discard()
+        self._process = Process("server", self._environ)
+        self._process.main.tell(self.ledger)
+        self._starting_until = time.monotonic() + _START_SECONDS
+        return self._process
 
     def discard(self) -> str:
         """Kill the keeper, so that it cleans up nothing. Returns its last words."""
@@ -111,33 +123,29 @@ class KeeperClient:
         process.wait(1)
         return words
 
-    async def close(self) -> Ledger:
-        """Let the keeper go. It stays for any jobs in the returned ledger, to cancel them."""
-        ledger = self.ledger
-        process = self._hang_up(ledger)
-        if process and not ledger.has_jobs:
-            deadline = time.monotonic() + _EXIT_SECONDS
-            while process.alive and time.monotonic() < deadline:
-                await asyncio.sleep(0.01)
-            process.popen.kill()
-        return ledger
+    async def close(self) -> bool:
+        """Let the keeper go. True if it has ended in time, so that it has found no job left."""
+        has_jobs, process = self.ledger.has_jobs, self._hang_up()
+        deadline = time.monotonic() + (0 if has_jobs else _EXIT_SECONDS)
+        while process and process.alive and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        return not (process and process.alive and self._ledger.tag.job_names)
 
     def release(self) -> bool:
         """Like ``close``, but needs no event loop. True if the keeper has now cancelled all."""
-        process = self._hang_up(self.ledger)
+        process = self._hang_up()
         return process is not None and process.wait(_EXIT_SECONDS) == 0
 
-    def _hang_up(self, ledger: Ledger) -> Process | None:
-        process, self._process = self._process, None
-        self.jobs = lambda: (set(), None)
-        if ledger.has_jobs and not (process and process.alive):
-            process = Process("server", self._environ)
-            process.tell(ledger)
-        elif process and self._busy and not ledger.has_jobs:
+    def _hang_up(self) -> Process | None:
+        has_submitted = self._ledger.tag.job_names and not self._closed
+        if has_submitted and not self.alive:
+            self._start()
+        process, self._process, self._closed = self._process, None, True
+        if process and self._busy and not has_submitted:
             process.kill()
         if process:
             process.hang_up()
-        ledger.remove_files()
+        self._ledger.remove_files()
         return process
 
 

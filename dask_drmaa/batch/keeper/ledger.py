@@ -5,7 +5,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..requests import Submission
+from ..requests import ClusterTag
+
+#: How long the jobs of an unanswered submission are looked for, as listings may be that old.
+DOUBT_SECONDS = 30
 
 
 @dataclass
@@ -14,19 +17,19 @@ class Ledger:
 
     backend: str
     dialect: str | None
-    private_folder: Path
+    tag: ClusterTag
     #: Other files that hold keys, with their contents. One that holds anything else is not ours.
     key_files: dict[Path, bytes] = field(default_factory=dict)
     live: set[str] = field(default_factory=set)
-    #: A submission that may or may not have reached the batch system.
-    unconfirmed: Submission | None = None
+    #: Whether a submission has lately gone unanswered, so that its jobs may yet appear.
+    in_doubt: bool = False
 
     @property
     def has_jobs(self) -> bool:
-        return bool(self.live or self.unconfirmed)
+        return bool(self.live or self.in_doubt)
 
     def remove_files(self) -> None:
-        shutil.rmtree(self.private_folder, ignore_errors=True)
+        shutil.rmtree(self.tag.private_folder, ignore_errors=True)
         for path, content in self.key_files.items():
             with suppress(OSError):
                 if path.read_bytes() == content:

@@ -1,4 +1,4 @@
-"""A child process that may load libdrmaa, and answers messages one at a time."""
+"""A child process that may load libdrmaa, and answers our messages."""
 
 from __future__ import annotations
 
@@ -17,32 +17,16 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
-class Process:
-    """Runs ``main()`` of a module in this package, with a socket to us as its standard input."""
+class Channel:
+    """A socket to the child, over which one message at a time is answered."""
 
-    def __init__(self, module: str, environ: Mapping[str, str]) -> None:
-        self._socket, theirs = socket.socketpair()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        program = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
-        program += f"from {__package__}.{module} import main; main()"
-        for end in (self._socket, theirs):
+    def __init__(self) -> None:
+        self._socket, self.far_end = socket.socketpair()
+        for end in (self._socket, self.far_end):
             end.setblocking(True)  # whatever default timeout the user has set
-        with theirs:
-            self.popen: subprocess.Popen[bytes] = subprocess.Popen(
-                [sys.executable, "-c", program, str(os.getpid())],
-                env=environ,
-                stdin=theirs.fileno(),
-                stdout=self._output,
-                stderr=self._output,
-                start_new_session=True,  # out of reach of Ctrl-C, and of a kill of our group
-            )
         self._requests: queue.SimpleQueue[tuple[Any, Future[Any]] | None] = queue.SimpleQueue()
         # A thread pool would take no more work once the interpreter begins to exit.
         self._thread = threading.Thread(target=self._exchange, daemon=True)
-
-    @property
-    def alive(self) -> bool:
-        return self.popen.poll() is None
 
     def ask(self, message: object) -> Future[Any]:
         """The answer. It is an ``EOFError`` or ``OSError`` if the process cannot be reached."""
@@ -75,13 +59,44 @@ class Process:
             except Exception as error:  # the caller waits, whatever has happened
                 answer.set_exception(error)
 
-    def hang_up(self) -> None:
-        """This tells it to clean up and exit."""
+    def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
-        self._output.close()
         self._requests.put(None)
+
+
+class Process:
+    """Runs ``main()`` of a module in this package.
+
+    Its standard input is the ``main`` channel. Its arguments are the descriptor of the ``side``
+    channel, and our process id.
+    """
+
+    def __init__(self, module: str, environ: Mapping[str, str]) -> None:
+        self.main, self.side = Channel(), Channel()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        program = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
+        program += f"from {__package__}.{module} import main; main()"
+        with self.main.far_end as main, self.side.far_end as side:
+            self.popen: subprocess.Popen[bytes] = subprocess.Popen(
+                [sys.executable, "-c", program, str(side.fileno()), str(os.getpid())],
+                env=environ,
+                stdin=main.fileno(),
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[side.fileno()],
+                start_new_session=True,  # out of reach of Ctrl-C, and of a kill of our group
+            )
+
+    @property
+    def alive(self) -> bool:
+        return self.popen.poll() is None
+
+    def hang_up(self) -> None:
+        """This tells it to clean up and exit."""
+        for each in (self.main, self.side, self._output):
+            each.close()
 
     def kill(self) -> str:
         """End it, with any command that it runs. Returns its last words."""

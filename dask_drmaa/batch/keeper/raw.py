@@ -78,7 +78,7 @@ class Session:
         if arguments and isinstance(arguments[0], JobTemplate):
             arguments = (vars(arguments[0]), *arguments[1:])
         try:
-            reply = self._process.ask((name, arguments)).result()
+            reply = self._process.main.ask((name, arguments)).result()
         except (EOFError, OSError):
             _session_of.cache_clear()
             raise UnreachableError("The session has ended. Call get_session() again.") from None

@@ -1,12 +1,13 @@
 """The keeper: a child process that holds a cluster's session, and cleans up after its driver.
 
-The main thread only reads requests and watches the driver. A second thread does all work with
-the session, because that can block for ever.
+The main thread only reads requests and watches the driver, because any work with the session can
+block for ever. One more thread submits, and another does the rest.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import queue
 import signal
@@ -15,8 +16,8 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from functools import cached_property
-from multiprocessing.connection import Connection
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -29,11 +30,13 @@ from ..sessions.libdrmaa import DrmaaSession
 from ..sessions.local import LocalSession
 from ..sessions.slurm import SlurmSession
 from .environment import restore_environment
-from .ledger import Ledger
+from .ledger import DOUBT_SECONDS, Ledger
 
 #: After this long without a driver, a session that is still busy is taken to be stuck.
 _STUCK_SECONDS = 4
 _GIVE_UP_SECONDS = 3600
+#: Listings in a row that must show none of the cluster's jobs.
+_CLEAN_LISTINGS = 3
 
 
 class Keeper:
@@ -41,14 +44,20 @@ class Keeper:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
+        self.swept = False
+        self._session: Session | None = None
+        self._opening = threading.Lock()
+        #: No longer ``live``, but not yet seen gone.
+        self._cancelled: set[str] = set()
+        self._doubt_until = time.monotonic() + DOUBT_SECONDS * ledger.in_doubt
 
-    @cached_property
+    @property
     def session(self) -> Session:
-        if self.ledger.backend == "drmaa":
-            return DrmaaSession(self.ledger.dialect)
-        if self.ledger.backend == "htcondor":
-            return HTCondorSession(self.ledger.private_folder)
-        return SlurmSession() if self.ledger.backend == "slurm" else LocalSession()
+        with self._opening:
+            self._session = self._session or _open(self.ledger)
+            return self._session
+
+    # Requests
 
     def site(self) -> Site:
         return self.session.site
@@ -57,44 +66,42 @@ class Keeper:
         self.ledger.key_files[path] = content
 
     def submit(self, submission: Submission) -> list[str]:
-        self.ledger.unconfirmed = submission
+        self.ledger.tag.job_names.add(submission.template["jobName"])
+        before, self._doubt_until = self._doubt_until, math.inf
         try:
-            job_ids = self.session.submit(submission)
-        except SubmissionError:
-            self.ledger.unconfirmed = None
+            self.ledger.live.update(job_ids := self.session.submit(submission))
+        except BaseException as error:
+            answered = isinstance(error, SubmissionError)
+            self._doubt_until = before if answered else time.monotonic() + DOUBT_SECONDS
             raise
-        self.ledger.live.update(job_ids)
-        self.ledger.unconfirmed = None
+        self._doubt_until = before
         return job_ids
 
-    def find(self, submission: Submission) -> list[str] | None:
-        job_ids = self.session.find(submission)
-        if job_ids == []:
-            # After a stall, the batch system may answer this before it handles the submission.
-            time.sleep(2)
-            job_ids = self.session.find(submission)
-        self.ledger.live.update(job_ids or ())
-        self.ledger.unconfirmed = None
-        return job_ids
-
-    def states(self, job_ids: Sequence[str]) -> list[Report | None]:
-        """In the order of ``job_ids``, so that the driver need not read those again."""
-        reports = self.session.states(job_ids)
+    def survey(self, job_ids: Sequence[str]) -> tuple[list[Report | None], dict[str, list[str]]]:
+        """Reports in the order of ``job_ids``, and the cluster's other live jobs by their mark."""
+        reports, marks = self.session.survey(job_ids, self.ledger.tag)
         self.ledger.live -= {id for id, report in reports.items() if report.state is State.ENDED}
-        return [reports.get(job_id) for job_id in job_ids]
+        self._cancelled.intersection_update(job_ids)
+        asked = [reports.pop(job_id, None) for job_id in job_ids]
+        strays: dict[str, list[str]] = {}
+        for job_id in [job_id for job_id, report in reports.items() if report.alive]:
+            strays.setdefault(marks.get(split_id(job_id)[0], ""), []).append(job_id)
+            self.ledger.live.add(job_id)
+        return asked, strays
 
     def terminate(self, job_ids: Sequence[str]) -> None:
         rest = self.ledger.live.difference(job_ids)
         whole = {split_id(id)[0] for id in job_ids} - {split_id(id)[0] for id in rest}
         self.session.terminate(job_ids, whole)
-        self.ledger.live = rest
+        self.ledger.live.difference_update(job_ids)
+        if self.session.site.searchable:
+            self._cancelled.update(job_ids)
 
     def serve(self, requests: queue.SimpleQueue[Any], driver: Connection[Any, Any]) -> None:
-        """Answer requests until None comes, and then clean up."""
+        """Answer requests until None comes."""
         for method, arguments in iter(requests.get, None):
             with contextlib.suppress(OSError):  # the driver has gone
                 driver.send(self._answer(method, arguments))
-        self.sweep()
 
     def _answer(self, method: str, arguments: tuple[Any, ...]) -> object:
         try:
@@ -104,25 +111,50 @@ class Keeper:
         except Exception as error:  # the driver waits for an answer, whatever has happened
             return UnreachableError(f"The session failed to {method}: {error!r}")
 
+    # Cleaning up
+
     def sweep(self) -> None:
-        """End every job, however long the batch system takes to answer."""
-        pause = 0.5
-        while self.ledger.has_jobs:
-            try:
-                if self.ledger.live:
+        """End all that carries the cluster's tag, however long the batch system takes."""
+        clean, pause = 0, 0.02
+        while self.ledger.tag.job_names and clean < _CLEAN_LISTINGS:
+            if self.ledger.live:
+                with contextlib.suppress(BatchSystemError):  # the listing will tell
                     self.terminate(list(self.ledger.live))
-                if self.ledger.unconfirmed:
-                    self.find(self.ledger.unconfirmed)
+            sure = time.monotonic() > self._doubt_until
+            try:
+                clean = clean + 1 if self._queue_is_clean() and sure else 0
             except BatchSystemError:
-                time.sleep(pause)
-                pause = min(2 * pause, 30)
-        if "session" in vars(self):
-            self.session.close()
+                clean = 0
+            time.sleep(0.02 if clean else pause)
+            pause = min(2 * pause, 11)
+        self.swept = True
+        if self._session:
+            self._session.close()
+
+    def _queue_is_clean(self) -> bool:
+        if self.session.site.searchable:
+            job_ids = list(self._cancelled | self.ledger.live)
+            listed = zip(job_ids, self.survey(job_ids)[0], strict=True)
+            self.ledger.live.update(job_id for job_id, report in listed if report and report.alive)
+        return not self.ledger.live
+
+    def handed_on(self) -> Ledger:
+        """For a keeper that takes over."""
+        in_doubt = time.monotonic() < self._doubt_until
+        return replace(self.ledger, live=self.ledger.live | self._cancelled, in_doubt=in_doubt)
+
+
+def _open(ledger: Ledger) -> Session:
+    if ledger.backend == "drmaa":
+        return DrmaaSession(ledger.dialect)
+    if ledger.backend == "htcondor":
+        return HTCondorSession(ledger.tag.private_folder)
+    return SlurmSession() if ledger.backend == "slurm" else LocalSession()
 
 
 def main() -> NoReturn:
-    """Standard input is the socket to the driver, whose process id is the first argument."""
-    driver_pid = int(sys.argv[1])
+    """As ``Process`` starts it. With 0 for the driver's process id, it only cleans up."""
+    side, driver_pid = map(int, sys.argv[1:])
     driver: Connection[Any, Any] = Connection(0)
     # A signal to all of a job or a login must leave us time to clean up. Unlike SIG_IGN, a
     # handler is not passed on to local jobs.
@@ -130,22 +162,33 @@ def main() -> NoReturn:
         signal.signal(number, lambda *_: None)
     keeper = Keeper(driver.recv())
     tunables = restore_environment()
-    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    thread = threading.Thread(target=keeper.serve, args=[requests, driver])
-    thread.start()
+    if driver_pid:
+        _serve(keeper, driver_pid, driver, Connection(side))
+    keeper.ledger.remove_files()
+    sweeper = threading.Thread(target=keeper.sweep)
+    sweeper.start()
+    sweeper.join(_STUCK_SECONDS if driver_pid else _GIVE_UP_SECONDS)
+    os.killpg(0, signal.SIGTERM)  # a command that still runs could yet submit
+    if driver_pid and not keeper.swept:
+        _start_afresh(keeper.handed_on(), tunables)
+    os._exit(0)
 
+
+def _serve(keeper: Keeper, driver_pid: int, *channels: Connection[Any, Any]) -> None:
+    """Give each channel a thread, until the driver has gone."""
+    requests: dict[Any, queue.SimpleQueue[Any]] = {each: queue.SimpleQueue() for each in channels}
+    threads = [threading.Thread(target=keeper.serve, args=[requests[it], it]) for it in channels]
+    for thread in threads:
+        thread.start()
     # A process that the driver forked may hold the socket open, so the end of it is not enough.
     with contextlib.suppress(EOFError, OSError):
         while os.getppid() == driver_pid:
-            if driver.poll(0.25):
-                requests.put(driver.recv())
-
-    requests.put(None)
-    keeper.ledger.remove_files()
-    thread.join(_STUCK_SECONDS if driver_pid else _GIVE_UP_SECONDS)
-    if driver_pid and keeper.ledger.has_jobs:
-        _start_afresh(keeper.ledger, tunables)
-    os._exit(0)
+            ready = wait(channels, 0.25)
+            for channel in [each for each in channels if each in ready]:
+                requests[channel].put(channel.recv())
+    for each in requests.values():
+        each.put(None)
+    threads[0].join(1)  # a submission need not be waited for
 
 
 def _start_afresh(ledger: Ledger, tunables: str) -> NoReturn:

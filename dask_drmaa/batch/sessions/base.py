@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Sequence
 
-from ..jobs import Report
-from ..requests import Site, Submission
+from ..jobs import Listing
+from ..requests import ClusterTag, Site, Submission
 
 
 class Session:
-    """Any call raises ``UnreachableError`` when the batch system gives no readable answer."""
+    """Any call raises ``UnreachableError`` when the batch system gives no readable answer.
+
+    ``submit`` has a thread of its own, and may run at the same time as another call.
+    """
 
     site: Site
 
@@ -15,17 +18,13 @@ class Session:
         """The new jobs' ids. A refusal raises ``SubmissionError``."""
         raise NotImplementedError
 
-    def states(self, job_ids: Sequence[str]) -> dict[str, Report]:
-        """A job is left out if nothing certain is known of it."""
+    def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
+        """What is known of these jobs and, where the site is searchable, of all with the tag."""
         raise NotImplementedError
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         """Ended jobs are fine. No job of the arrays in ``whole`` is meant to live on."""
         raise NotImplementedError
-
-    def find(self, submission: Submission) -> list[str] | None:
-        """The ids of a submission whose answer was lost. None if there is no way to tell."""
-        return None
 
     def close(self) -> None:
         pass

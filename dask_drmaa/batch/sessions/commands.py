@@ -1,5 +1,6 @@
 """The one session for batch commands. Each system gives its commands, and reads their answers."""
 
+import contextlib
 import os
 import pwd
 import re
@@ -9,6 +10,7 @@ from typing import ClassVar
 
 from ...errors import SubmissionError, UnreachableError
 from ..dialects import DIALECTS
+from ..jobs import Report, State
 from ..requests import Submission
 from .base import Session
 
@@ -23,7 +25,7 @@ class CommandSession(Session):
     list_command: ClassVar[str]
     #: Variables that libdrmaa needs in that case.
     library_environment: ClassVar[Mapping[str, str]] = {}
-    #: Whether ``states`` also tells how jobs have ended.
+    #: Whether ``survey`` also tells how jobs have ended.
     reports_endings: ClassVar[bool] = True
     #: Errors of the submit command that mean that the batch system gave no answer.
     no_answer: ClassVar[str]
@@ -43,14 +45,44 @@ class CommandSession(Session):
             return job_ids
         if output.returncode <= 0 or re.search(self.no_answer, output.stderr):
             raise unanswered(output)
-        raise DIALECTS[self.site.dialect].refusal(output.stderr, self.array_limit)
+        raise self.refusal(output.stderr or output.stdout)
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         command = DIALECTS[self.site.dialect].cancel_command
         if self.cancel_failed(output := run(command, *self.cancel_targets(job_ids, whole))):
             raise unanswered(output)
 
-    # What each system gives, beside ``site``, ``states`` and ``find``
+    def refusal(self, words: str) -> SubmissionError:
+        """A final one also says what the site has."""
+        error = DIALECTS[self.site.dialect].refusal(words, self.array_limit)
+        if not (error.retryable or error.too_large):
+            error.args = (self.with_queues(str(error)),)
+        return error
+
+    def with_queues(self, text: str) -> str:
+        try:
+            queues = self.queues()
+        except UnreachableError:
+            return text
+        lines = [f"\n    {name}: {limits}" for name, limits in queues.items()]
+        return f"{text}\nThe queues, each with its largest node:{''.join(lines)}" if lines else text
+
+    # What each system gives, beside ``site`` and ``survey``
+
+    def queues(self) -> dict[str, str]:
+        """Each queue's name, and its limits in words."""
+        return {}
+
+    def submitted(self, job_ids: Sequence[str], submission: Submission) -> None:
+        """libdrmaa has submitted these."""
+
+    def why_refused(self, submission: Submission) -> str:
+        """The words of a trial submission, where those say more than libdrmaa's."""
+        return ""
+
+    def explain(self, job_id: str) -> Report:
+        """Why a job is queued, where that takes a request of its own."""
+        return Report(State.QUEUED)
 
     def tag_option(self, submission: Submission) -> str:
         raise NotImplementedError
@@ -73,13 +105,15 @@ def user() -> str:
     return pwd.getpwuid(os.getuid()).pw_name
 
 
-def run(*command: str, stdin: str = "", **env: str) -> Output:
+def run(*command: str, stdin: str = "", until: str = "(?!)", **env: str) -> Output:
+    """A command that writes an error that matches ``until`` is ended there, as a failure."""
     try:
-        return subprocess.run(
+        process = subprocess.Popen(
             command,
-            input=stdin,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             env={**os.environ, **env},
-            capture_output=True,
             encoding="utf-8",
             errors="surrogateescape",
         )
@@ -87,6 +121,25 @@ def run(*command: str, stdin: str = "", **env: str) -> Output:
         raise UnreachableError(f"There is no {command[0]} on the PATH.") from None
     except OSError as error:
         raise UnreachableError(f"Could not run {command[0]}: {error}") from None
+    unsent: str | None = stdin
+    ended = False
+    while True:
+        try:
+            stdout, stderr = process.communicate(unsent, timeout=None if stdin else 0.25)
+            return Output(command, 1 if ended else process.returncode, stdout, stderr)
+        except subprocess.TimeoutExpired as so_far:
+            unsent = None
+            if ended := ended or bool(re.search(until.encode(), so_far.stderr or b"")):
+                _kill_with_children(process.pid)
+
+
+def _kill_with_children(pid: int) -> None:
+    """The command may be a site's wrapper around the real one."""
+    import psutil  # only now, to keep the keeper small
+
+    with contextlib.suppress(psutil.Error):
+        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            process.kill()
 
 
 def ask(*command: str, **env: str) -> str:

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import UnreachableError
-from ..jobs import VANISHED, Reason, Report, State, split_id
-from ..requests import Site, Submission
+from ..jobs import VANISHED, Listing, Reason, Report, State, split_id
+from ..requests import ClusterTag, Site, Submission
 from .commands import CommandSession, Output, ask, run
 
 _ATTRIBUTES = (
     "ClusterId,ProcId,JobStatus,RemoteHost,HoldReason,HoldReasonCode,LastRejMatchReason,"
-    "ExitCode,ExitSignal,DaskTag"
+    "ExitCode,ExitSignal,NumJobStarts,AllowedExecuteDuration,DaskTag"
 )
-_IDLE, _COMPLETED, _HELD = 1, 4, 5
+_IDLE, _REMOVED, _COMPLETED, _HELD, _SUSPENDED = 1, 3, 4, 5, 7
+#: The default of MachineMaxVacateTime.
+_GRACE_SECONDS = 600
 _HELD_ON_REQUEST = (1, 15)  # by condor_hold, and at submission
 _HELD_FOR_TIME = (46, 47)
 
@@ -31,7 +33,8 @@ class HTCondorSession(CommandSession):
             ask("condor_q", "-totals")
         except UnreachableError as error:
             raise UnreachableError(f"{error} Check that condor_q works on this host.") from None
-        self.site = Site("htcondor", "htcondor", f"HTCondor {ask('condor_version').split()[1]}")
+        system = f"HTCondor {ask('condor_version').split()[1]}"
+        self.site = Site("htcondor", "htcondor", system, searchable=True, grace=_GRACE_SECONDS)
 
     def tag_option(self, submission: Submission) -> str:
         return f'MY.DaskTag = "{submission.tag}"'
@@ -43,7 +46,7 @@ class HTCondorSession(CommandSession):
         theirs = [line for line in native if line.lower().startswith("transfer_input_files ")]
         inputs = [*submission.inputs, *(line.partition("=")[2] for line in theirs)]
         description = [
-            f"executable = {template['args'][0]}",
+            f"executable = {submission.script}",
             "arguments = $(ClusterId).$(ProcId)",
             f"batch_name = {template['jobName']}",
             self.tag_option(submission),
@@ -66,19 +69,14 @@ class HTCondorSession(CommandSession):
         answer = re.search(r"(?m)^(\d+)\.0 - ", stdout)
         return [f"{answer[1]}.{index}" for index in range(count)] if answer else []
 
-    def find(self, submission: Submission) -> list[str]:
-        return [
-            job_id for job_id, ad in _ads("condor_q").items() if ad.get("DaskTag") == submission.tag
-        ]
-
-    def states(self, job_ids: Sequence[str]) -> dict[str, Report]:
-        queued = _ads("condor_q", *{split_id(job_id)[0] for job_id in job_ids})
-        gone = [job_id for job_id in job_ids if job_id not in queued]
-        ended = _ads("condor_history", "-userlog", str(self._events)) if gone else {}
-        return {
-            job_id: _report(queued[job_id]) if job_id in queued else _ending(ended.get(job_id, {}))
-            for job_id in job_ids
-        }
+    def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
+        queued = _ads("condor_q", "-constraint", f'regexp("^{tag.prefix}", DaskTag)')
+        reports = {job_id: _report(ad) for job_id, ad in queued.items()}
+        if (gone := set(job_ids) - queued.keys()) and self._events.exists():
+            for job_id, ad in _ads("condor_history", "-userlog", str(self._events)).items():
+                if job_id in gone and ad.get("JobStatus") in (_REMOVED, _COMPLETED):
+                    reports[job_id] = _ending(ad)
+        return Listing(reports, {str(ad["ClusterId"]): ad["DaskTag"] for ad in queued.values()})
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
         return list({array if (array := split_id(id)[0]) in whole else id for id in job_ids})
@@ -93,10 +91,18 @@ def _ads(*command: str) -> dict[str, dict[str, Any]]:
 
 
 def _report(ad: dict[str, Any]) -> Report:
-    if ad["JobStatus"] == _IDLE:
+    status, host = ad["JobStatus"], ad.get("RemoteHost", "").rpartition("@")[2] or None
+    if status == _IDLE and ad.get("NumJobStarts"):  # it would run again, beside its successor
+        return Report(State.HELD, reason=Reason.KILLED, detail="evicted")
+    if status == _IDLE:
         return Report(State.QUEUED, detail=ad.get("LastRejMatchReason", "").strip())
-    if ad["JobStatus"] != _HELD:
-        return Report(State.RUNNING, ad.get("RemoteHost", "").rpartition("@")[2] or None)
+    if status in (_REMOVED, _COMPLETED):
+        return Report(State.RUNNING, host, detail="cancelled" * (status == _REMOVED), ending=True)
+    if status == _SUSPENDED:
+        return Report(State.HELD, host, detail="suspended", suspended=True)
+    if status != _HELD:
+        limit = ad.get("AllowedExecuteDuration")  # which may also be an expression
+        return Report(State.RUNNING, host, walltime=limit if isinstance(limit, int) else None)
     code = ad.get("HoldReasonCode")
     fault = Reason.WALLTIME if code in _HELD_FOR_TIME else Reason.NEVER_CONNECTED
     reason = None if code in _HELD_ON_REQUEST else fault

@@ -7,24 +7,29 @@ system's commands are at hand they do those two things, and the library does the
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import signal
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...errors import BatchSystemError, UnreachableError
+from ...errors import BatchSystemError, LibraryLoadError, UnreachableError
 from ..dialects import DIALECTS, recognise
-from ..jobs import VANISHED, Reason, Report, State, spans, split_id
-from ..requests import Site, Submission
+from ..jobs import VANISHED, Listing, Reason, Report, State, spans, split_id
+from ..requests import ClusterTag, Site, Submission
 from . import library
 from .base import Session
 from .commands import CommandSession
+from .explanations import Explanations
 from .gridengine import GridEngineSession
-from .slurm import SlurmSession
+from .pbs import PBSSession
+from .slurm import SlurmSession, chosen_cluster
 
 _COMMANDS: dict[str, type[CommandSession]] = {
     "gridengine": GridEngineSession,
+    "pbspro": PBSSession,
     "slurm": SlurmSession,
 }
 #: Jobs asked about in one round, where that takes a request each.
@@ -53,57 +58,97 @@ class DrmaaSession(Session):
         system, path = self._session.drmsInfo, drmaa.wrappers.libpath
         dialect = dialect or recognise(system)
         self._dialect = DIALECTS[dialect]
+        if dialect == "slurm" and (cluster := chosen_cluster()):
+            raise LibraryLoadError(
+                f"slurm-drmaa would not submit to {cluster!r}, which SLURM_CLUSTERS or "
+                'SBATCH_CLUSTERS names. Unset that, or pass backend="slurm".'
+            )
         self.site = Site("drmaa", dialect, system, path)
         self._commands: CommandSession | None = None
         if (commands := _COMMANDS.get(dialect)) and shutil.which(commands.list_command):
             os.environ.update(commands.library_environment)
             self._commands = commands()
+            self._explanations = Explanations(self._commands.explain)
             self.site = replace(self._commands.site, backend="drmaa", system=system, library=path)
-        #: Grid Engine tells how a job ended only once, and only through ``wait``.
+        #: The commands, if they can also list and cancel jobs.
+        self._lister = self._commands if self.site.searchable else None
+        #: A submission that blocks would hold up any other call to the library.
+        self._library = threading.Lock()
+        #: A library tells how a job ended only once.
         self._endings: dict[str, Report] = {}
+        #: Jobs whose absence would be no news.
         self._missed: set[str] = set()
         self._asked: dict[str, int] = {}
+        self._queued: set[str] = set()
         self._turns = itertools.count(1)
+
+    @contextlib.contextmanager
+    def _library_if_free(self) -> Iterator[bool]:
+        """Without commands to turn to, this waits for it."""
+        free = self._library.acquire(blocking=not self._lister)
+        try:
+            yield free
+        finally:
+            if free:
+                self._library.release()
+
+    # Submitting
 
     def submit(self, submission: Submission) -> list[str]:
         attributes = dict(submission.template)
-        if self._commands:
-            tag = self._commands.tag_option(submission)
+        if self._lister:
+            tag = self._lister.tag_option(submission)
             attributes["nativeSpecification"] = f"{tag} {attributes['nativeSpecification']}"
         try:
-            with self._session.createJobTemplate() as template:
+            with self._library, self._session.createJobTemplate() as template:
                 for name, value in attributes.items():
                     setattr(template, name, value)
                 if not self._dialect.has_arrays:
                     return [self._session.runJob(template)]
-                return list(self._session.runBulkJobs(template, 1, submission.count, 1))
+                job_ids = list(self._session.runBulkJobs(template, 1, submission.count, 1))
         except self._errors.DrmaaException as error:
-            raise self._refusal(error) from None
+            raise self._refusal(error, submission) from None
+        if self._lister:
+            self._lister.submitted(job_ids, submission)
+        return job_ids
 
-    def _refusal(self, error: Exception) -> BatchSystemError:
-        limit = self._commands.array_limit if self._commands else None
-        refusal = self._dialect.refusal(str(error).partition(": ")[2], limit)
-        refusal.retryable |= isinstance(error, self._errors.TryLaterException)
-        vague = self._errors.DrmCommunicationException, self._errors.InternalException
-        if isinstance(error, vague) and not refusal.retryable:
+    def _refusal(self, error: Exception, submission: Submission) -> BatchSystemError:
+        commands, errors = self._commands, self._errors
+        silent = isinstance(error, errors.DrmCommunicationException)
+        said = commands.why_refused(submission) if commands and not silent else ""
+        words = "\n".join([str(error).partition(": ")[2], said])
+        vague = not said and (silent or isinstance(error, errors.InternalException))
+        if vague and not self._dialect.refusal(words).retryable:
             return UnreachableError(f"libdrmaa could not submit: {error}")
+        refusal = (commands or self._dialect).refusal(words)
+        refusal.retryable |= isinstance(error, errors.TryLaterException)
         return refusal
 
-    def states(self, job_ids: Sequence[str]) -> dict[str, Report]:
-        if self._commands is None:
-            return self._states_one_by_one(job_ids)
-        listed = self._commands.states(job_ids)
-        if self._commands.reports_endings:
-            return listed
-        self._collect_endings()
-        reports = {}
-        for job_id in job_ids:
-            # News of an end can lag behind the queue, so a missing job gets a second look.
-            vanished = VANISHED if job_id in self._missed else None
-            if report := listed.get(job_id) or self._endings.pop(job_id, vanished):
-                reports[job_id] = report
-        self._missed = set(job_ids) - reports.keys()
-        return reports
+    # Asking
+
+    def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
+        self._missed.intersection_update(job_ids)
+        self._endings = {id: self._endings[id] for id in self._endings.keys() & job_ids}
+        if self._lister is None:
+            with self._library:
+                return Listing(self._explained(self._states_one_by_one(job_ids)), {})
+        listing = self._lister.survey(job_ids, tag)
+        if not self._lister.reports_endings:
+            self._add_endings(listing.reports, job_ids)
+        return listing
+
+    def _add_endings(self, reports: dict[str, Report], job_ids: Sequence[str]) -> None:
+        absent = [job_id for job_id in job_ids if job_id not in reports]
+        endings = self._endings
+        with self._library_if_free() as free:
+            if free:
+                # Waiting for any job would not tell the id of one that was cancelled in the queue.
+                for job_id in set(absent).difference(self._missed, endings):
+                    with contextlib.suppress(self._errors.DrmaaException):
+                        if ending := self._reap(job_id):
+                            endings[job_id] = ending
+                self._collect_endings()
+        reports.update((job_id, endings[job_id]) for job_id in absent if job_id in endings)
 
     def _collect_endings(self) -> None:
         while True:
@@ -122,11 +167,25 @@ class DrmaaSession(Session):
         for job_id in sorted(job_ids, key=self._asked.__getitem__)[:_ONE_BY_ONE]:
             self._asked[job_id] = next(self._turns)
             try:
-                if report := self._reap(job_id) or self._status(job_id):
+                if (
+                    report := self._reap(job_id)
+                    or self._endings.get(job_id)
+                    or self._status(job_id)
+                ):
                     reports[job_id] = report
             except self._errors.DrmaaException as error:
                 raise UnreachableError(f"libdrmaa could not read a status: {error}") from None
         return reports
+
+    def _explained(self, reports: dict[str, Report]) -> dict[str, Report]:
+        """One job that waits stands for all, since each explanation is a request."""
+        if self._commands is None:
+            return reports
+        queued = {id for id, report in reports.items() if report.state is State.QUEUED}
+        self._queued = (self._queued - reports.keys() | queued) & self._asked.keys()
+        example = [id for id in self._asked if id in self._queued][:1]
+        explained = self._explanations.update(example)
+        return {**reports, **{id: explained[split_id(id)[0]] for id in example}}
 
     def _reap(self, job_id: str) -> Report | None:
         """Comes before ``_status``, which on LSF never returns for a purged job."""
@@ -154,23 +213,35 @@ class DrmaaSession(Session):
             return faulty if status == "failed" else Report(State.ENDED)
         return None if status == "undetermined" else Report(_STATES.get(status, State.HELD))
 
+    # Ending
+
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
-        self._missed.update(job_ids)  # if they are gone, we know why
+        self._missed.update(job_ids)
+        with self._library_if_free() as free:
+            if free:
+                self._control(job_ids, whole)
+            elif self._lister:
+                self._lister.terminate(job_ids, whole)
+
+    def _control(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         parts = [job_id for job_id in job_ids if split_id(job_id)[0] not in whole]
-        if self._commands and len(parts) > _ONE_BY_ONE:
+        if self._lister and len(parts) > _ONE_BY_ONE:
             # Grid Engine's library accepts a range of tasks but ends only the first.
-            self._commands.terminate(parts, ())
+            self._lister.terminate(parts, ())
             parts = []
         for target in (*(array for array in spans(job_ids) if array in whole), *parts):
             try:
                 self._session.control(target, "terminate")
-            except self._errors.InvalidJobException:
-                pass
             except self._errors.DrmaaException as error:
                 # Some libraries give one error for an ended job and for a silent batch system.
                 ids = [job_id for job_id in job_ids if target in (job_id, split_id(job_id)[0])]
-                if self._commands:
-                    self._commands.terminate(ids, ())
+                unknown = isinstance(error, self._errors.InvalidJobException)
+                if self._lister:
+                    if not unknown:
+                        self._lister.terminate(ids, ())
+                elif unknown or re.search(SlurmSession.already_ended, str(error)):
+                    # slurm-drmaa gives a cancelled job the status of the rest of its array.
+                    self._endings.update(dict.fromkeys(ids, VANISHED))
                 elif not all(map(self._has_ended, ids)):
                     raise UnreachableError(f"libdrmaa could not terminate: {error}") from None
 
@@ -179,9 +250,6 @@ class DrmaaSession(Session):
             return bool(self._reap(job_id)) or self._session.jobStatus(job_id) in ("done", "failed")
         except self._errors.DrmaaException as error:
             return isinstance(error, self._errors.InvalidJobException)
-
-    def find(self, submission: Submission) -> list[str] | None:
-        return self._commands.find(submission) if self._commands else None
 
     def close(self) -> None:
         with contextlib.suppress(self._errors.DrmaaException):  # the process is about to end

@@ -9,8 +9,8 @@ import time
 from collections.abc import Collection, Sequence
 
 from ...errors import SubmissionError
-from ..jobs import Report, State
-from ..requests import Site, Submission
+from ..jobs import Listing, Report, State
+from ..requests import ClusterTag, Site, Submission
 from .base import Session
 
 _GRACE_SECONDS = 2
@@ -42,8 +42,8 @@ class LocalSession(Session):
                 raise refusal from None
         return job_ids
 
-    def states(self, job_ids: Sequence[str]) -> dict[str, Report]:
-        return {job_id: self._report(job_id) for job_id in job_ids}
+    def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
+        return Listing({job_id: self._report(job_id) for job_id in job_ids}, {})
 
     def _report(self, job_id: str) -> Report:
         if self._is_alive(job_id):

@@ -1,13 +1,20 @@
 """sbatch, squeue and scancel."""
 
+import contextlib
+import functools
+import math
 import os
 import re
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from ...errors import UnreachableError
-from ..jobs import VANISHED, Reason, Report, State, indices, spans
-from ..requests import Site, Submission
+from ..dialects.base import read_clock
+from ..jobs import Listing, Reason, Report, State, hopeless, indices, spans, split_id
+from ..requests import ClusterTag, Site, Submission
 from .commands import CommandSession, Output, ask, run, user
 
 #: The signal that Slurm reports for a job whose log it could not open.
@@ -20,32 +27,70 @@ _ENDINGS = {
     "BOOT_FAIL": None,
     "CANCELLED": Reason.KILLED,
     "PREEMPTED": Reason.KILLED,
+    "REVOKED": Reason.KILLED,
     "DEADLINE": Reason.WALLTIME,
     "TIMEOUT": Reason.WALLTIME,
 }
+_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING")
+#: Reasons for waiting that no end of another job or of a downtime can lift.
+_NEVER = (
+    r"Partition(Config|TimeLimit)|BadConstraints|MaxMemPerLimit|DependencyNeverSatisfied"
+    r"|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+|(QOS|Account)NotAllowed"
+)
+
+
+class _Row(NamedTuple):
+    """A line of squeue, by the names of its fields. The comment may hold any character."""
+
+    JobArrayID: str
+    State: str
+    exit_code: str
+    NodeList: str
+    Partition: str
+    TimeLimit: str
+    EndTime: str
+    PreemptTime: str
+    Reason: str
+    Command: str
+    Comment: str
 
 
 class SlurmSession(CommandSession):
     list_command = "squeue"
-    no_answer = "Unable to contact|timed out|Zero Bytes|Communication|Connection re|Protocol auth"
+    no_answer = (
+        "Unable to contact|timed out|Zero Bytes|Communication|Connection re|Protocol auth"
+        "|Unexpected message"
+    )
     already_ended = "Invalid job id|already complet"
 
     def __init__(self) -> None:
-        # Settings that narrow these commands down could hide our jobs from us.
-        for name in [name for name in os.environ if name.startswith(("SQUEUE_", "SCANCEL_"))]:
-            del os.environ[name]
+        # These would hide our jobs from us, or keep sbatch from answering.
+        for name in list(os.environ):
+            if name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_")) or name == "SBATCH_WAIT":
+                del os.environ[name]
+        if cluster := chosen_cluster():
+            if "," in cluster or cluster == "all":
+                raise UnreachableError(
+                    f"SLURM_CLUSTERS or SBATCH_CLUSTERS is {cluster!r}, and job ids are unique "
+                    "only within one cluster. Name one."
+                )
+            os.environ["SLURM_CLUSTERS"] = os.environ["SBATCH_CLUSTERS"] = cluster
         try:
             config = dict(re.findall(r"(?m)^(\w+)\s*= (.*)", ask("scontrol", "show", "config")))
         except UnreachableError as error:
             raise UnreachableError(f"{error} Check that squeue works on this host.") from None
         if config.get("MaxArraySize", "").isdigit():
             self.array_limit = int(config["MaxArraySize"]) - 1  # our indices start at 1
-        self.site = Site("slurm", "slurm", f"Slurm {config.get('SLURM_VERSION', '')}")
+        system, kill_wait = f"Slurm {config.get('SLURM_VERSION', '')}", config.get("KillWait", "")
+        grace = max(Site.grace, _number(kill_wait))
+        self.site = Site("slurm", "slurm", system, searchable=True, grace=grace)
+
+    # Submitting and cancelling
 
     def tag_option(self, submission: Submission) -> str:
         return f"--comment={submission.tag}"
 
-    def run_submit(self, submission: Submission) -> Output:
+    def run_submit(self, submission: Submission, *options: str) -> Output:
         template = submission.template
         return run(
             "sbatch",
@@ -58,25 +103,23 @@ class SlurmSession(CommandSession):
             self.tag_option(submission),
             *["--hold"] * submission.held,
             *shlex.split(template["nativeSpecification"]),
-            *template["args"],
+            *options,
+            submission.script,
+            until="(sleeping and|disabled,) retrying",  # it would, for two minutes
         )
 
     def submitted_ids(self, stdout: str, count: int) -> list[str]:
-        answer = re.search(r"(?m)^(\d+)(;\S+)?$", stdout)
-        return [f"{answer[1]}_{index}" for index in range(1, count + 1)] if answer else []
+        arrays = re.findall(r"(?m)^(\d+)(?:;\S+)?$", stdout)
+        # With several numbers among a wrapper's words, only the queue can tell which is ours.
+        return [f"{arrays[0]}_{index}" for index in range(1, count + 1)] if len(arrays) == 1 else []
 
-    def find(self, submission: Submission) -> list[str] | None:
-        if "--comment" in submission.template["nativeSpecification"]:  # the user's replaced ours
-            return None
-        return [
-            job_id for ids, (tag,) in _queue("Comment") if tag == submission.tag for job_id in ids
-        ]
-
-    def states(self, job_ids: Sequence[str]) -> dict[str, Report]:
-        reports = {}
-        for ids, fields in _queue("State", "exit_code", "NodeList", "Reason"):
-            reports.update(dict.fromkeys(ids, _report(*fields)))
-        return {job_id: reports.get(job_id, VANISHED) for job_id in job_ids}
+    def why_refused(self, submission: Submission) -> str:
+        """slurm-drmaa has one text for all limits of policy, and from Slurm 24.11 for all else."""
+        native = re.sub(r"(?<=[=,])gres[:/]", "", submission.template["nativeSpecification"])
+        template = {**submission.template, "nativeSpecification": native}
+        trial = self.run_submit(replace(submission, template=template), "--test-only")
+        refused = trial.returncode > 0 and not re.search(self.no_answer, trial.stderr)
+        return trial.stderr if refused else ""
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
         return [
@@ -89,41 +132,100 @@ class SlurmSession(CommandSession):
         errors = [line for line in output.stderr.splitlines() if "error" in line]
         return any(not re.search(self.already_ended, line) for line in errors)
 
+    # Asking
 
-def _queue(*fields: str) -> Iterator[tuple[list[str], list[str]]]:
-    """The user's array jobs, recently ended ones too: each line's ids, and its ``fields``."""
-    columns = ",".join(f"{field}:|" for field in ("JobArrayID", *fields))
+    def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
+        known, listing = {split_id(job_id)[0] for job_id in job_ids}, Listing({}, {})
+        with_queues = functools.cache(self.with_queues)
+        for array, tasks, row in _squeue():
+            # A comment of the user's or the site's may have replaced our tag.
+            our_script = row.Command.startswith(f"{tag.private_folder}/")
+            if mark := tag.find(row.Comment) or (row.Command if our_script else ""):
+                listing.marks[array] = mark
+            elif array not in known:
+                continue
+            if (report := _report(row)).hopeless:
+                report = hopeless(with_queues(report.detail))
+            listing.reports.update(dict.fromkeys((f"{array}_{n}" for n in indices(tasks)), report))
+        return listing
+
+    def queues(self) -> dict[str, str]:
+        nodes = ask("sinfo", "-he", "-OPartitionName:|,CPUs:|,Memory:|,Time:|,Gres:|").splitlines()
+        rows: dict[str, list[list[str]]] = {}
+        for name, *facts in (line.split("|") for line in nodes if line.count("|") == 5):
+            rows.setdefault(name, []).append(facts)
+        queues = {}
+        for name, found in rows.items():
+            cores, memory, times, gres, _ = zip(*found, strict=True)
+            limits = [f"{max(map(_number, cores))} cores", f"{max(map(_number, memory))} MiB"]
+            extras = sorted(set(gres) - {"(null)", ""})
+            queues[name] = ", ".join([*limits, *extras, f"time limit {times[0]}"])
+        return queues
+
+
+def chosen_cluster() -> str:
+    """Of a site's several clusters. sbatch heeds both variables, and other commands the first."""
+    return os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
+
+
+def _squeue() -> list[tuple[str, str, _Row]]:
+    """The user's array jobs, recently ended ones too: each line's array, its tasks, and itself."""
+    columns = ",".join(f"{field}:|" for field in _Row._fields)
     # Without SLURM_BITSTR_LEN, a long list of waiting tasks is cut short.
-    listing = ask("squeue", "-ah", "-tall", f"-u{user()}", f"-O{columns}", SLURM_BITSTR_LEN="0")
+    settings = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "%s"}
+    listing = ask("squeue", "-ah", "-tall", f"-u{user()}", f"-O{columns}", **settings)
+    rows = []
     for line in listing.splitlines():
-        label, *values = (value.strip() for value in line.split("|"))
-        if match := re.fullmatch(r"(\d+)_\[?([\d,:-]+)(%\d+)?\]?", label):
-            yield [f"{match[1]}_{index}" for index in indices(match[2])], values[: len(fields)]
+        values = [value.strip() for value in line.split("|", len(_Row._fields) - 1)]
+        match = re.fullmatch(r"(\d+)_\[?([\d,:-]+)(%\d+)?\]?", values[0])
+        if match and len(values) == len(_Row._fields):
+            rows.append((match[1], match[2], _Row(*values)))
+    return rows
 
 
-def _exit(text: str) -> tuple[int, int]:
-    """Status and signal. Slurm 22.05 shows a wait status, and 24.11 ``status:signal``."""
-    first, *second = map(int, re.findall(r"\d+", text) or [0])
-    return (first, second[0]) if second else (first >> 8, first & 127)
-
-
-def _report(state: str, exit_code: str, host: str, reason: str) -> Report:
-    detail = "" if reason in ("None", "NonZeroExitCode") else reason
+def _report(row: _Row) -> Report:
+    state, host = row.State, row.NodeList or None
+    detail = "" if row.Reason in ("None", "NonZeroExitCode") else row.Reason
+    preempted = row.PreemptTime[:1].isdigit()
     if state in _ENDINGS:
-        status, signal = _exit(exit_code)
-        if signal and state == "FAILED":  # releases differ in the reason that they give
-            detail = "JobLaunchFailure" if signal == _NOT_LAUNCHED else ""
-        elif state not in ("COMPLETED", "FAILED", "CANCELLED"):
-            detail = state
-        launched = bool(host) and signal != _NOT_LAUNCHED
-        status = 128 + signal if signal else status
-        return Report(
-            State.ENDED, host or None, status if launched else None, _ENDINGS[state], detail
-        )
-    if re.search("(?i)launch.failed", reason):
-        return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=reason)
-    if "Held" in reason or "HOLD" in state or state in ("SUSPENDED", "STOPPED", "SPECIAL_EXIT"):
+        return _ending(row, "PREEMPTED" if preempted else state, detail)
+    if re.search("(?i)launch.failed", detail):
+        return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail)
+    if state in ("COMPLETING", "STAGE_OUT"):  # these hide how it has ended, until they are over
+        return Report(State.RUNNING, host, detail="PREEMPTED" * preempted, ending=True)
+    if state in ("SUSPENDED", "STOPPED"):
+        return Report(State.HELD, host, detail=state, suspended=True)
+    if "Held" in detail or "HOLD" in state or state == "SPECIAL_EXIT":
         return Report(State.HELD, detail=detail or state)
-    if state in ("PENDING", "CONFIGURING", "REQUEUED"):
+    if state in _QUEUED:
+        # For a job that may run in several partitions, the reason is that of only one.
+        if re.fullmatch(_NEVER, detail) and "," not in row.Partition:
+            return hopeless(f"{detail} in partition {row.Partition}")
         return Report(State.QUEUED, detail=detail)
-    return Report(State.RUNNING, host or None)
+
+    days, _, clock = row.TimeLimit.rpartition("-")
+    walltime = 86400 * _number(days) + (read_clock(clock) or 0) or math.inf
+    running = Report(State.RUNNING, host, walltime=walltime)
+    with contextlib.suppress(ValueError):  # a wrapper may have dropped SLURM_TIME_FORMAT
+        running = replace(running, time_left=int(row.EndTime) - time.time())
+    # No signal tells a batch script of its grace time, but EndTime moves to the end of that.
+    return replace(running, reason=Reason.KILLED, detail="PREEMPTED") if preempted else running
+
+
+def _ending(row: _Row, state: str, detail: str) -> Report:
+    # Slurm 22.05 shows a wait status, and 24.11 status:signal.
+    first, *second = map(int, re.findall(r"\d+", row.exit_code) or [0])
+    status, signal = (first, second[0]) if second else (first >> 8, first & 127)
+    if signal and state == "FAILED":  # releases differ in the reason that they give
+        detail = "JobLaunchFailure" if signal == _NOT_LAUNCHED else ""
+    elif state not in ("COMPLETED", "FAILED"):
+        detail = state
+    launched = bool(row.NodeList) and signal != _NOT_LAUNCHED
+    exit_status = (128 + signal if signal else status) if launched else None
+    return Report(State.ENDED, row.NodeList or None, exit_status, _ENDINGS[state], detail)
+
+
+def _number(text: str) -> int:
+    """The digits at the start, as in ``30 sec`` or ``64+``."""
+    match = re.match(r"\d+", text)
+    return int(match[0]) if match else 0

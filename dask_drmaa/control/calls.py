@@ -1,0 +1,45 @@
+"""Calls to the keeper, with one warning for as long as the batch system gives no answers."""
+
+import asyncio
+import math
+from time import monotonic
+from typing import Any
+
+from ..batch.keeper.client import KeeperClient
+from ..errors import BatchSystemError
+from ..state.cluster import ClusterState
+
+_SLOW_SECONDS = 10
+#: An outage is over when no call has failed for this long.
+_CALM_SECONDS = 120
+
+
+class Calls:
+    def __init__(self, state: ClusterState, keeper: KeeperClient) -> None:
+        self._state, self.keeper = state, keeper
+        self._failing: set[str] = set()
+        self._failed_at = -math.inf
+
+    async def __call__(self, method: str, *arguments: object) -> Any:
+        slow = f"It has not answered for {_SLOW_SECONDS} s."
+        timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._warn, slow)
+        try:
+            answer = await self.keeper.call(method, *arguments)
+        except BatchSystemError as error:
+            # One failure is no news, and a submission's is judged once it has been looked for.
+            if method in self._failing and method != "submit":
+                self._warn(str(error))
+            self._failing.add(method)
+            raise
+        finally:
+            timer.cancel()
+        self._failing.discard(method)
+        if monotonic() > self._failed_at + _CALM_SECONDS:
+            self._state.events.clear("outage")
+        return answer
+
+    def _warn(self, words: str) -> None:
+        self._failed_at = monotonic()
+        if not self._state.closed:
+            advice = "Connected workers carry on, and requests are tried again until it answers."
+            self._state.events.warn(f"Cannot reach the batch system. {words} {advice}", "outage")

@@ -1,0 +1,204 @@
+"""Submit the jobs that are missing. Each is ours from the attempt on, whatever the answer."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic
+
+from ..batch.keeper.ledger import DOUBT_SECONDS
+from ..batch.requests import Submission
+from ..errors import BatchSystemError, ClosedError, SubmissionError
+from ..spec.job import resolve
+from ..state.cluster import ClusterState
+from ..state.job_set import JobSet
+from ..state.jobs import JobArray
+from ..submit.builder import JobBuilder
+from . import failures
+from .calls import Calls
+
+#: Listings that must lack a failed submission, and the pause before each: after a refusal, and
+#: after no answer, when the batch system may get to the listing first.
+_LOOKS, _REFUSED_SECONDS, _UNANSWERED_SECONDS = 3, 0.05, 1
+_ATTEMPTS_KEPT = 200
+#: Between checks that the files of queued jobs still exist.
+_FILES_SECONDS = 10
+
+
+@dataclass
+class _Attempt:
+    job_set: JobSet
+    submission: Submission
+    array: JobArray
+    accepted: bool = False
+    error: BatchSystemError | None = None
+    looks: int = 0
+
+
+class Submitter:
+    def __init__(self, state: ClusterState, call: Calls, builder: JobBuilder) -> None:
+        self._state, self._call, self._builder = state, call, builder
+        self._warn = state.events.warn
+        self._attempts: deque[_Attempt] = deque(maxlen=_ATTEMPTS_KEPT)
+        #: It is under way, or has failed and is being looked for. No other is made meanwhile.
+        self._open: _Attempt | None = None
+        #: When a listing is needed for that.
+        self.look_at = math.inf
+        #: When a submission last ended, however it did, and when one last went unanswered.
+        self.submitted_at = self._unanswered_at = -math.inf
+        #: Callers of ``start_workers``, who wait for all jobs of a set to be submitted.
+        self._waiters: dict[JobSet, asyncio.Future[list[str]]] = {}
+        self._serial = itertools.count(1)
+        self._files_due = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self._open is not None
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether jobs may yet turn up."""
+        return self.busy or monotonic() < self._unanswered_at + DOUBT_SECONDS
+
+    def submitted(self, job_set: JobSet) -> asyncio.Future[list[str]]:
+        """The ids of the jobs that ``job_set`` is missing, or the first refusal or outage."""
+        return self._waiters.setdefault(job_set, asyncio.Future())
+
+    def fail_waiters(self, error: BatchSystemError | ClosedError) -> None:
+        for job_set in list(self._waiters):
+            self._answer(job_set, error)
+
+    async def run(self) -> bool:
+        """One submission for each set that needs one. True if there was any."""
+        sets = [each for each in self._state.sets if each.to_submit(monotonic())]
+        for job_set in sets:
+            if not self.busy:
+                await self._submit(job_set)
+        for job_set in [each for each in self._waiters if not each.missing()]:
+            self._answer(job_set)
+        if monotonic() > self._files_due and any(job.waits for job in self._state.jobs()):
+            self._files_due = monotonic() + _FILES_SECONDS
+            with contextlib.suppress(OSError):  # if it lasts, the jobs fail and tell why
+                await asyncio.to_thread(self._builder.files.store, {})
+        return bool(sets) and not self.busy
+
+    async def _submit(self, job_set: JobSet) -> None:
+        try:
+            attempt = await self._prepare(job_set)
+        except (OSError, TypeError, ValueError) as error:
+            refusal = SubmissionError(f"Cannot prepare a job: {error}")
+            self._failed(job_set, refusal, final=not isinstance(error, OSError))
+            return
+        if not attempt.submission.count:
+            return
+        self._attempts.append(attempt)
+        self._open = attempt
+        try:
+            self._accept(attempt, await self._call("submit", attempt.submission))
+        except BatchSystemError as error:
+            attempt.error = error
+            self._look_for(attempt, error)
+        self.submitted_at = monotonic()
+
+    async def _prepare(self, job_set: JobSet) -> _Attempt:
+        files = self._builder.files
+        spec = job_set.spec = resolve(job_set.options, dict(self._state.template))
+        job = await asyncio.to_thread(self._builder.build, spec)
+        await asyncio.to_thread(files.store, job.files)
+        for warning in job.warnings:
+            self._warn(warning)
+        script, number = job.template["args"][0], next(self._serial)
+        inputs = tuple(path for name in job.files if (path := str(files.private / name)) != script)
+        count, tag = job_set.to_submit(monotonic()), f"{files.tag.prefix}{number}"
+        array = job.array._replace(number=number, pool=job_set.pool)
+        return _Attempt(job_set, Submission(job.template, count, tag, inputs), array)
+
+    def _accept(self, attempt: _Attempt, job_ids: list[str]) -> None:
+        if attempt is self._open:
+            self._open, self.look_at = None, math.inf
+        attempt.accepted = True
+        self._state.restore(attempt.job_set)
+        attempt.job_set.submitted(job_ids, attempt.array._replace(submitted_at=monotonic()))
+
+    # Jobs whose ids no submission gave us
+
+    def surveyed(self, strays: Mapping[str, list[str]], asked_at: float) -> None:
+        """``strays`` are the cluster's live jobs that it had not asked about, by their mark."""
+        for mark, listed in strays.items():
+            attempt = self._origin(mark)
+            under_way = attempt is self._open and attempt.error is None
+            job_ids = [job_id for job_id in listed if not self._state.find(job_id)]
+            if job_ids and attempt.accepted:
+                self._state.restore(attempt.job_set)
+                array = attempt.array._replace(submitted_at=monotonic())
+                attempt.job_set.strayed(job_ids, array, monotonic())
+            elif job_ids and not under_way:
+                self._accept(attempt, job_ids)
+        if (lost := self._open) and lost.error and asked_at >= self.look_at:
+            lost.looks += 1
+            self._look_for(lost, lost.error)
+
+    def _origin(self, mark: str) -> _Attempt:
+        """Without a mark to go by, the jobs are of an array that we know or have forgotten."""
+        for attempt in reversed(self._attempts):
+            if mark in (attempt.submission.tag, attempt.submission.script):
+                return attempt
+        return next((it for it in reversed(self._attempts) if it.accepted), self._attempts[-1])
+
+    def _look_for(self, attempt: _Attempt, error: BatchSystemError) -> None:
+        """A failed submission counts as one only when listings have lacked it."""
+        job_set, submission = attempt.job_set, attempt.submission
+        refusal = error if isinstance(error, SubmissionError) else None
+        can_find = self._builder.dialect.can_find(submission.template["nativeSpecification"])
+        # A limit is met often and is named plainly. Any later listing would show the jobs too.
+        for_a_limit = refusal and (refusal.at_limit or refusal.too_large)
+        if can_find and not for_a_limit and attempt.looks < _LOOKS:
+            self.look_at = monotonic() + (_REFUSED_SECONDS if refusal else _UNANSWERED_SECONDS)
+            return
+        self._open, self.look_at = None, math.inf
+        if refusal:
+            self._failed(job_set, refusal, final=True, count=submission.count)
+        elif can_find:
+            self._unanswered_at = monotonic()
+            self._failed(job_set, error, final=False)
+        elif job_set in self._waiters:
+            self._answer(job_set, error)
+        else:
+            job_set.retries.paused_by = SubmissionError(
+                f"{error} There is no telling whether that submission arrived, so it is not "
+                f"repeated. Cancel any jobs named {submission.template['jobName']} that are not "
+                "in cluster.jobs."
+            )
+
+    # Failures
+
+    def _failed(
+        self, job_set: JobSet, error: BatchSystemError, final: bool, count: int = 1
+    ) -> None:
+        """``final`` is for an answer, as against a mishap that another try may not have."""
+        retries, refusal = job_set.retries, error if isinstance(error, SubmissionError) else None
+        if refusal and final:
+            retries.refused(refusal, count, monotonic())
+        else:
+            retries.unanswered(SubmissionError(f"Submissions keep failing. {error}"), monotonic())
+        if refusal and refusal.too_large and count > 1:
+            self._warn(f"{error} The jobs are split into smaller arrays.", "array size")
+        elif job_set in self._waiters:
+            self._answer(job_set, error)
+        elif refusal and refusal.at_limit:
+            self._warn(f"{error} The rest are submitted as room frees up.", "job limit")
+        elif retries.refusals.patience and not retries.paused_by:
+            topic = job_set.pool, retries.refusals.since
+            self._warn(f"{error}\n{failures.trying_again(retries.refusals)}", topic)
+
+    def _answer(self, job_set: JobSet, error: Exception | None = None) -> None:
+        waiter = self._waiters.pop(job_set)
+        if error:
+            job_set.resize(0)  # all or nothing
+        if error and not waiter.cancelled():
+            waiter.set_exception(error)
+        elif not waiter.cancelled():
+            waiter.set_result(list(job_set.jobs))

@@ -1,0 +1,127 @@
+"""What may be concluded from a batch system's listings, which lag and lie."""
+
+import math
+from collections.abc import Iterable
+
+from ..batch.jobs import VANISHED, WAITING, Reason, Report, State
+from ..errors import SubmissionError
+from .events import Change
+from .job_set import LINGER_SECONDS, JobSet
+from .jobs import Departure, Job, Stage
+
+#: Listings in a row that must lack a job, if we have cancelled it and otherwise.
+_CANCELLED_ABSENCES, _ABSENCES = 2, 3
+#: For how long they must: if they show jobs that are as new, if it had started, and otherwise.
+#: The last outlasts a site's cache, since the job would lose its place in the queue.
+_RECENT_SECONDS, _STARTED_SECONDS, _DOUBTFUL_SECONDS = 5, 30, 120
+#: Time for a job that is suspended before it has a worker to go on.
+_SUSPENDED_SECONDS = 30
+#: A time limit is counted from a start that we know only roughly.
+_CLOCK_SECONDS = 3
+
+
+def weigh(
+    job_set: JobSet, reports: Iterable[tuple[str, Report | None]], now: float, newest: int = 0
+) -> None:
+    """None is for a job that the listing lacks. ``newest`` is the latest array that it shows."""
+    changed: dict[Change, list[Job]] = {change: [] for change in Change}
+    for job_id, report in reports:
+        if job := job_set.jobs.get(job_id):
+            if report:
+                change = _listed(job_set, job, report, now)
+            else:
+                change = _absent(job_set, job, newest, now)
+            if change:
+                changed[change].append(job)
+    job_set.end(changed.pop(Change.ENDED), now)
+    for change, jobs in changed.items():
+        job_set.emit(change, *jobs)
+
+
+def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
+    before, change = (job.state, job.host, job.detail, job.granted), None
+    job.host, job.absence, job.suspended = job.host or report.host, None, report.suspended
+    if report.state is State.ENDED and not job.addresses:
+        _ended(job_set, job, report, now)
+        return Change.ENDED
+    if job.departure and job.terminated:
+        if report.alive:
+            job.departure = job.departure._replace(stage=Stage.TERMINATED, deadline=now)
+        elif job.departure.stage is Stage.TERMINATED:
+            deadline = now + LINGER_SECONDS
+            job.departure = job.departure._replace(stage=Stage.ENDING, deadline=deadline)
+    elif job.connected_at is not None and (report.reason or not report.alive):
+        reason = Reason.WALLTIME if report.reason is Reason.WALLTIME else Reason.KILLED
+        job_set.told_to_go(job, reason, report.detail, report.time_left or 0, now)
+        if report.state in WAITING and job.departure and not job.addresses:
+            job.departure = job.departure._replace(deadline=now)  # or it would run again
+    elif not job.addresses and job.reason is None:  # one with a worker runs, whatever is listed
+        change = _follow_state(job_set, job, report, now)
+    _follow_limit(job, report, now)
+    updated = before != (job.state, job.host, job.detail, job.granted)
+    return change or (Change.UPDATED if updated else None)
+
+
+def _follow_state(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
+    job.detail = report.detail
+    if report.state in WAITING:
+        job.state, job.started_at = report.state, None
+        suspension_ends = min(job.connect_by, now + _SUSPENDED_SECONDS)
+        job.connect_by = suspension_ends if report.suspended else math.inf
+        if report.reason:
+            refusal = SubmissionError(f"Job {job.job_id} can never run: {report.detail}")
+            job_set.failed(job, _why(job, report, now), now, refusal if report.hopeless else None)
+            return Change.LEAVING
+    elif job.waits:
+        job.state, job.started_at = State.STARTING, now
+        job.connect_by = now + job_set.spec.start_timeout
+        return Change.STARTED
+    return None
+
+
+def _follow_limit(job: Job, report: Report, now: float) -> None:
+    """Take over the time limit that the job was granted, or has since been given."""
+    if (seconds := report.walltime) and job.started_at is not None and not report.reason:
+        if report.time_left is not None and seconds < math.inf:  # this allows for suspensions
+            seconds = max(1, now + report.time_left - job.started_at)
+        if job.granted is None or abs(seconds - job.granted) > _CLOCK_SECONDS:
+            job.granted = seconds
+
+
+def _ended(job_set: JobSet, job: Job, report: Report, now: float) -> None:
+    job.exit_status = report.exit_status
+    if job.reason is None:
+        job.detail = report.detail
+        job_set.failed(job, _why(job, report, now), now)
+    elif job.reason is Reason.KILLED and not job.terminated:  # we knew only that it would end
+        job.detail, job.departure = report.detail or job.detail, Departure(_why(job, report, now))
+
+
+def _absent(job_set: JobSet, job: Job, newest: int, now: float) -> Change | None:
+    if job.addresses:
+        return None
+    since, count = job.absence or (now, 0)
+    job.absence = since, (count := count + 1)
+    if job.terminated:
+        return Change.ENDED if count >= _CANCELLED_ABSENCES else None
+    seconds = _DOUBTFUL_SECONDS if job.waits else _STARTED_SECONDS
+    if job.array.number <= newest:
+        seconds = _RECENT_SECONDS
+    if job.reason or count < _ABSENCES or now < since + seconds:
+        return None
+    # It is cancelled all the same, in case the listings are wrong.
+    job.detail = "no longer in the queue"
+    job_set.failed(job, _why(job, VANISHED, now), now)
+    return Change.LEAVING
+
+
+def _why(job: Job, report: Report, now: float) -> Reason:
+    """Why a job has ended that we did not stop."""
+    if job.connected_at is None:
+        return Reason.KILLED if report.reason is Reason.KILLED else Reason.NEVER_CONNECTED
+    if report.reason in (Reason.KILLED, Reason.WALLTIME):
+        return report.reason
+    if job.limit_at is not None and now >= job.limit_at:
+        return Reason.WALLTIME
+    by_itself = report.exit_status is not None and report.exit_status <= 128
+    return Reason.EXITED if by_itself else Reason.KILLED

@@ -1,0 +1,80 @@
+"""Answers that the test cells cannot be made to give, as text."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+from dask_drmaa.batch.requests import ClusterTag
+from dask_drmaa.batch.sessions.pbs import PBSSession
+from dask_drmaa.batch.sessions.slurm import SlurmSession
+
+
+@pytest.fixture
+def listed(commands):
+    """Slurm's report on a job, for a line of squeue with these fields."""
+
+    def report(state, reason="None", partition="main", limit="UNLIMITED", preempted="N/A"):
+        end = int(time.time()) + 100
+        line = f"7_1|{state}|0|node|{partition}|{limit}|{end}|{preempted}|{reason}|job.sh|a|b|"
+        for name, text in {
+            "scontrol": "",
+            "sinfo": "main|64+|1000|5:00|gpu:2|",
+            "squeue": line,
+        }.items():
+            commands(name, f"echo '{text}'")
+        return SlurmSession().survey(["7_1"], ClusterTag("dask-a-", Path("/a"))).reports["7_1"]
+
+    return report
+
+
+@pytest.mark.parametrize(
+    ("state", "ours", "alive"),
+    [
+        ("COMPLETING", "running", False),
+        ("STAGE_OUT", "running", False),
+        ("REVOKED", "ended", False),
+        ("REQUEUE_FED", "queued", True),
+        ("SUSPENDED", "held", True),
+        ("RESIZING", "running", True),
+    ],
+)
+def test_slurms_rarer_states(listed, state, ours, alive):
+    assert (listed(state).state, listed(state).alive) == (ours, alive)
+
+
+@pytest.mark.parametrize("state", ["RUNNING", "COMPLETING", "COMPLETED", "CANCELLED"])
+def test_preemption_shows_through_any_state(listed, state):
+    assert listed(state, preempted="1700000000").detail == "PREEMPTED"
+
+
+def test_a_time_limit_of_days_is_read(listed):
+    report = listed("RUNNING", limit="2-01:00:00")
+    assert (report.walltime, 0 < report.time_left <= 100) == (49 * 3600, True)
+
+
+@pytest.mark.parametrize(
+    ("reason", "never"),
+    [
+        *[
+            (it, True)
+            for it in ("QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob", "QOSMinGRES")
+        ],
+        *[(it, False) for it in ("QOSMaxCpuPerUserLimit", "AssocGrpCpuLimit", "Reservation")],
+        *[(it, False) for it in ("PartitionDown", "PartitionNodeLimit", "InvalidAccount")],
+    ],
+)
+def test_only_a_limit_on_one_job_is_hopeless(listed, reason, never):
+    report = listed("PENDING", reason)
+    assert report.hopeless == never == ("main: 64 cores, 1000 MiB, gpu:2" in report.detail)
+    assert not listed("PENDING", reason, partition="main,long").hopeless
+
+
+def test_pbs_can_never_run(commands):
+    comment = "Can Never Run: Insufficient amount of resource: ncpus (R: 128 A: \\n\\t64 T: 64)"
+    commands("qstat", f'[ $1 = -Qf ] && echo "Queue: workq" || echo -e "    comment = {comment}"')
+    commands("pbsnodes", 'echo -e "n1\\n     resources_available.ncpus = 64\\n"')
+    report = PBSSession().explain("7.server")
+    assert report.hopeless
+    assert "(R: 128 A: 64 T: 64)" in report.detail
+    assert "workq: ncpus=64" in report.detail
