@@ -1,0 +1,204 @@
+"""What the soak does to a cluster: to the batch system's commands, to its queue, and to jobs.
+
+A job is only ever told to go while another can take over, so no fault but SIGKILL excuses a loss.
+"""
+
+import contextlib
+import shutil
+import signal
+import time
+from pathlib import Path
+
+from cells import wait_until
+from helpers import job_processes, stopped
+
+#: After this long, a wait is a hang.
+HANG_SECONDS = 300
+MOST_JOBS = 4
+PROLOGUE = "test ! -e broken"
+
+_EMPTY_QSTAT = "<job_info><queue_info/><job_info/></job_info>"
+_CACHE_SECONDS = 10
+_CACHE = f"""cache=$0.$(cksum <<< "$*" | tr -d ' ')
+[ -n "$(find $cache -newermt '{_CACHE_SECONDS} seconds ago' 2>/dev/null)" ] ||
+    {{ $real "$@" > $cache.new && mv $cache.new $cache || exit; }}
+exec cat $cache"""
+_LOSE = "(( n % 3 == 0 )) && exit; (( n % 3 == 1 )) && kill -KILL $$"
+#: Shell that runs in front of each command, with the number of the call in ``n``.
+COMMAND_FAULTS = {
+    "honest commands": {},
+    "empty listings": {
+        "squeue": "(( n % 3 )) || exit 0",
+        "qstat": f"(( n % 3 )) || exec echo '{_EMPTY_QSTAT}'",
+    },
+    "stale listings": {"squeue": _CACHE, "qstat": _CACHE},
+    "lost cancellations": {"scancel": _LOSE, "qdel": _LOSE},
+    "odd submissions": {
+        "sbatch": """$real "$@" >/dev/null
+        (( n % 2 )) || { echo "sbatch: error: Unexpected message received" >&2; exit 1; }"""
+    },
+}
+
+
+class Wrappers:
+    """A site's scripts around the batch system's commands, in a folder for the ``PATH``."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir()
+        self._real = {name: shutil.which(name) for each in COMMAND_FAULTS.values() for name in each}
+        self.choose("honest commands")
+
+    def choose(self, fault):
+        for name, real in self._real.items():
+            count = 'echo >> "$0.calls"; n=$(wc -l < "$0.calls")'
+            lines = ["#!/bin/bash", f"real={real}", count, COMMAND_FAULTS[fault].get(name, "")]
+            new = self.folder / "new"
+            new.write_text("\n".join([*lines, 'exec $real "$@"\n']))
+            new.chmod(0o755)
+            new.replace(self.folder / name)
+
+
+class Faults:
+    """Each returns when the cluster has no more to fear from it."""
+
+    def __init__(self, cell, cluster, client, random):
+        self._cell, self._cluster, self._client, self._random = cell, cluster, client, random
+        #: Keys of the data that jobs held when they got SIGKILL.
+        self.killed_keys = set()
+
+    def all(self):
+        return [
+            self.closed_queue,
+            self.failing_prologue,
+            self.deleted_logs,
+            self.frozen_controller,
+            self.default_time_limit,
+            self.queued_jobs_cancelled,
+            self.cancelled_job,
+            self.terminated_job,
+            self.killed_job,
+            self.suspended_job,
+            self.frozen_job,
+            *([self.preempted_job] if hasattr(self._cell, "preempt") else []),
+        ]
+
+    def rescale(self, times=1):
+        for _ in range(times):
+            size = self._random.randint(1, MOST_JOBS)
+            if self._random.random() < 0.25:
+                self._cluster.adapt(minimum=1, maximum=size, idle_timeout=3)
+            else:
+                self._cluster.scale(size)
+            time.sleep(self._random.uniform(0.2, 4))
+
+    # The site
+
+    def closed_queue(self):
+        self._grow_through(self._cell.closed())
+
+    def failing_prologue(self):
+        with contextlib.ExitStack() as mending:
+            Path("broken").touch()
+            mending.callback(Path("broken").unlink)
+            self._grow_through(mending)
+
+    def deleted_logs(self):
+        shutil.rmtree("dask-logs", ignore_errors=True)
+        self._working(self._add_job())
+
+    def frozen_controller(self):
+        with self._cell.frozen():
+            self.rescale(6)
+
+    def default_time_limit(self):
+        self._scale_and_wait()
+        with self._cell.time_limit(1):
+            time.sleep(_CACHE_SECONDS)
+            self._working(self._add_job())
+            job = self._jobs("running")[-1]
+            self._wait(lambda: job.status.limit_at or job.state == "ended")
+        self._wait(lambda: job.state == "ended")
+        assert (job.reason, job.exit_status) in [("walltime", 0), ("walltime", None)], job
+
+    def queued_jobs_cancelled(self):
+        with self._cell.full():
+            self._cell.cancel(*self._cluster.start_workers(40)[:3])
+            self.rescale()
+
+    # One job
+
+    def cancelled_job(self):
+        job = self._victim(least=2)  # Slurm starts nothing on a node where it is ending a job
+        self._cell.cancel(job.job_id)
+        self._wait(lambda: job.state == "ended")
+
+    def terminated_job(self):
+        job = self._victim()
+        for process in self._processes(job):
+            process.send_signal(signal.SIGTERM)
+        self._rescale_until_ended(job)
+
+    def killed_job(self):
+        job = self._victim()
+        [address], processes = job.status.addresses, self._processes(job)
+        with stopped(processes):
+            time.sleep(1)  # for its last messages
+            self.killed_keys.update(self._client.has_what([address])[address])
+            for process in processes:
+                process.kill()
+        self._rescale_until_ended(job)
+
+    def suspended_job(self):
+        with self._cell.suspended(self._victim().job_id):
+            time.sleep(self._random.uniform(10, 40))
+
+    def frozen_job(self):
+        with stopped(self._processes(self._victim())):
+            time.sleep(self._random.uniform(10, 50))
+
+    def preempted_job(self):
+        self._scale_and_wait()
+        with self._cell.partition(GraceTime=60):
+            [job_id] = self._cluster.start_workers(gpus=1)
+            job = self._cluster.jobs[job_id]
+            self._wait(lambda: any(self._client.has_what(job.status.addresses).values()))
+            self._cell.preempt()
+            self._wait(lambda: job.state == "ended")
+
+    # Steps
+
+    def _wait(self, condition):
+        return wait_until(condition, HANG_SECONDS)
+
+    def _jobs(self, state):
+        return [job for job in self._cluster.workers.values() if job.state == state]
+
+    def _working(self, size):
+        self._wait(lambda: len(self._jobs("running")) == size == len(self._cluster.workers))
+
+    def _add_job(self):
+        self._cluster.scale(size := len(self._jobs("running")) + 1)
+        return size
+
+    def _grow_through(self, trouble):
+        """Nobody calls ``scale`` again when the trouble is over."""
+        with trouble:
+            size = self._add_job()
+            time.sleep(self._random.uniform(10, 25))
+        self._working(size)
+
+    def _scale_and_wait(self, least=1):
+        self._cluster.scale(size := self._random.randint(least, MOST_JOBS))
+        self._working(size)
+
+    def _victim(self, least=1):
+        self._scale_and_wait(least)
+        return self._random.choice(self._jobs("running"))
+
+    def _processes(self, job):
+        return job_processes(self._client, *job.status.addresses)
+
+    def _rescale_until_ended(self, job):
+        self.rescale()
+        self._wait(lambda: job.state == "ended")
