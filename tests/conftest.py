@@ -11,7 +11,7 @@ import dask.config
 import psutil
 import pytest
 from cells import GridEngine, HTCondor, Local, Slurm, wait_until
-from helpers import KEEPER, ON_LOOPBACK
+from helpers import KEEPER, ON_LOOPBACK, keepers
 
 import dask_drmaa
 
@@ -134,6 +134,7 @@ def system(request, cells, monkeypatch):
         left = cell.queue()
         cell.cancel(*left)
         pytest.fail(f"Jobs were left behind: {left}")
+    wait_until(lambda: not keepers())
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import distributed
 import psutil
 import pytest
 from cells import wait_until
-from helpers import arrays, gated, is_alive, keeper_of, names, states, stays
+from helpers import arrays, gated, is_alive, keeper_of, keepers, names, states, stays
 
 from dask_drmaa import SubmissionError, UnreachableError
 from dask_drmaa.scheduling.presence import Presence
@@ -171,6 +171,7 @@ def test_a_controller_that_is_down_gives_one_warning_and_is_retried(system, warn
             wait_until(lambda: len(cluster.workers) == 2, 120)
             assert set(cell.queue()) == set(cluster.jobs)
             assert len(warned()) == 1
+        wait_until(lambda: not keepers())  # it looks a while longer for the unanswered submissions
 
 
 @pytest.mark.on("all")

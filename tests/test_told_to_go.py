@@ -41,6 +41,40 @@ def test_a_sites_default_time_limit_is_handed_over_before(system, warned):
     assert client.gather(data) == ITEMS
 
 
+@pytest.mark.on("gridengine")
+def test_a_running_job_keeps_its_limit_when_its_queue_gets_another(system, commands):
+    cluster, _ = system.running(1)
+    [job] = cluster.workers.values()
+    commands(
+        "qstat", 'echo >> calls; [ -e lie ] && exec echo "<a><job_info/></a>"; exec $real "$@"'
+    )
+
+    def some_listings():
+        Path("calls").write_text("")
+        wait_until(lambda: len(Path("calls").read_text()) > 1)
+
+    some_listings()
+    Path("lie").touch()
+    with system.cell.time_limit(10):
+        some_listings()
+        Path("lie").unlink()
+        [later] = cluster.start_workers()
+        wait_until(lambda: cluster.jobs[later].status.walltime == 600)
+    assert job.status.walltime is None
+
+
+@pytest.mark.on("local")
+def test_a_job_whose_first_worker_has_gone_still_hands_over(system):
+    cluster, client = system.running(2, cores=2, processes=2)
+    [job] = cluster.workers.values()
+    client.retire_workers([address_of(cluster, f"{job.job_id}-0")])
+    wait_until(lambda: len(job.status.addresses) == 1)
+    data = client.scatter(ITEMS)
+    job_processes(client, *job.status.addresses)[0].terminate()
+    wait_until(lambda: job.state == "ended")
+    assert client.gather(data) == ITEMS
+
+
 @pytest.mark.on("slurm")
 def test_a_time_limit_that_an_administrator_changes_is_followed(system):
     cluster, client = system.running(2, walltime="1h")

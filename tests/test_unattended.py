@@ -5,9 +5,10 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
-from helpers import names, states, stays
+from helpers import is_alive, keeper_of, names, states, stays
 
 from dask_drmaa import SubmissionError, WorkerStartError
+from dask_drmaa.batch.keeper.client import KeeperClient
 from dask_drmaa.submit.files import ClusterFiles
 
 pytestmark = pytest.mark.on("gridengine", "slurms")
@@ -101,6 +102,24 @@ def test_an_error_of_the_file_system_is_tried_again(system, monkeypatch):
 
     monkeypatch.setattr(ClusterFiles, "store", store)
     system.running(1)
+    assert not errors
+
+
+@pytest.mark.on("slurm")
+def test_a_keeper_that_cannot_be_started_is_tried_again(system, monkeypatch):
+    errors = [OSError(11, "Resource temporarily unavailable")]
+
+    def start(self, real=KeeperClient._start):
+        if errors:
+            raise errors.pop()
+        return real(self)
+
+    cluster = system.cluster()
+    monkeypatch.setattr(KeeperClient, "_start", start)
+    (keeper := keeper_of()).kill()
+    wait_until(lambda: not is_alive(keeper))
+    cluster.scale(1)
+    cluster.wait_for_workers(1, timeout=90)
     assert not errors
 
 

@@ -1,11 +1,12 @@
 """A site's commands lag, lie, block and die half-way. No job is doubled, and none is left."""
 
+import contextlib
 import signal
 from pathlib import Path
 
 import pytest
 from cells import wait_until
-from helpers import arrays, is_alive, keeper_of, names, states, stays
+from helpers import arrays, is_alive, keeper_of, keepers, names, states, stays
 
 from dask_drmaa import BatchSystemError, LibraryLoadError
 
@@ -15,6 +16,16 @@ HOLD = {"jobSubmissionState": "drmaa_hold"}
 EMPTY = {"squeue": "", "condor_q": "", "qstat": "<job_info><queue_info/><job_info/></job_info>"}
 #: Shell that sets ``n`` to the number of this call.
 COUNT = 'echo >> "$0.calls"; n=$(wc -l < "$0.calls")\n'
+
+
+@contextlib.contextmanager
+def qstat_defaults(cell, text):
+    path = cell.root / "default/common/sge_qstat"
+    path.write_text(f"{text}\n")
+    try:
+        yield
+    finally:
+        path.unlink()
 
 
 def calls_of(name):
@@ -61,6 +72,14 @@ def test_a_cancellation_is_repeated_until_the_jobs_are_gone(system, commands, wo
     assert calls_of("scancel") == 3
 
 
+def test_a_refused_cancellation_is_repeated_although_no_listing_shows_the_jobs(system, commands):
+    commands("squeue", "true")
+    commands("scancel", f'{COUNT}(( n > 3 )) && exec $real "$@"; echo Too many requests; exit 1')
+    with system.cluster(template=HOLD) as cluster:
+        cluster.start_workers(2)
+    assert not system.queue()
+
+
 ODD_ANSWERS = {
     "lost": '$real "$@" >/dev/null; echo "sbatch: error: Unexpected message received" >&2; exit 1',
     "denied": '$real "$@" >/dev/null; echo "the accounting hook failed" >&2; exit 2',
@@ -75,7 +94,8 @@ def test_jobs_behind_an_odd_answer_are_adopted(system, commands, warned, answer,
     commands("sbatch", ODD_ANSWERS[answer])
     cluster = system.cluster(template=HOLD, job_extra_directives=own)
     assert set(cluster.start_workers(2)) == set(system.queue()) == set(cluster.jobs)
-    assert (len(cluster.jobs), warned()) == (2, [])
+    cluster.close()
+    assert (len(cluster.jobs), warned(), keepers()) == (2, [], [])
 
 
 @pytest.mark.on("slurm", "htcondor")
@@ -112,6 +132,16 @@ def test_the_last_sweep_takes_all_with_the_clusters_tag_and_nothing_else(system,
 
 @pytest.mark.on("gridengine", "slurm")
 def test_a_blocked_submission_holds_up_no_cancellation(system, commands, tmp_path):
+    cancel_beside_a_blocked_submission(system, commands, tmp_path)
+
+
+@pytest.mark.on("gridengine")
+def test_it_holds_up_none_with_libdrmaa_alone_either(system, commands, tmp_path):
+    with qstat_defaults(system.cell, "-q all.q"):
+        cancel_beside_a_blocked_submission(system, commands, tmp_path)
+
+
+def cancel_beside_a_blocked_submission(system, commands, tmp_path):
     block = f"[ -e {tmp_path}/block ] && touch {tmp_path}/blocked\n"
     block += f"while [ -e {tmp_path}/block ]; do sleep 0.1; done\n"
     commands("sbatch", f'{block}exec $real "$@"')
@@ -173,6 +203,16 @@ def settled(backoff):
     backoff.pause, backoff.due = backoff.longest, 0 if backoff.due == float("inf") else backoff.due
 
 
+def test_listings_that_look_for_submissions_put_off_no_later_one(system, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.control.watcher._EARLY_LISTINGS", 0)
+    cluster = system.cluster(template=HOLD)
+    for _ in range(5):
+        with pytest.raises(BatchSystemError, match="Invalid partition"):
+            cluster.start_workers(queue="mian")
+    cluster.start_workers()
+    wait_until(lambda: states(cluster) == ["held"])
+
+
 def test_sbatch_is_not_made_to_wait(system, monkeypatch):
     monkeypatch.setenv("SBATCH_WAIT", "1")
     assert len(system.cluster(template=HOLD, batch_timeout=10).start_workers(2)) == 2
@@ -204,13 +244,9 @@ def test_slurm_drmaa_is_refused_for_another_cluster(system, monkeypatch):
 @pytest.mark.on("gridengine")
 @pytest.mark.parametrize(("options", "hides"), [("-q other.q", True), ("-f -s r -u nobody", False)])
 def test_default_options_of_qstat_hide_no_job(system, warned, options, hides):
-    defaults = system.cell.root / "default/common/sge_qstat"
-    defaults.write_text(f"# -l arch=x\n{options}\n")
-    try:
+    with qstat_defaults(system.cell, f"# -l arch=x\n{options}"):
         cluster, _ = system.running(1)
         [held] = cluster.start_workers(**HOLD)
         wait_until(lambda: cluster.jobs[held].state == "held")
         assert (len(arrays(cluster.jobs)), len(names(cluster))) == (2, 1)
         assert len(warned()) == len(warned("sge_qstat")) == hides
-    finally:
-        defaults.unlink()

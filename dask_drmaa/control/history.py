@@ -76,6 +76,7 @@ class History:
 
     def jobs(self) -> dict[str, JobRecord]:
         """Those that have lately ended, oldest first, and then the live ones."""
-        live, ended = self.live.copy(), [*self._failed.copy(), *self._finished.copy()]
-        ended.sort(key=lambda job: job.status.ended_at or 0)
-        return {**{job.job_id: job for job in ended}, **live}
+        live, failed = self.live.copy(), self._failed.copy()
+        ended = sorted([*failed, *self._finished.copy()], key=lambda job: job.status.ended_at or 0)
+        # An old listing can bring a failed job back, to be stopped. It has still failed.
+        return {**{job.job_id: job for job in (*ended, *failed)}, **live}

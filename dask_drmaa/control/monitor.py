@@ -5,6 +5,7 @@ from time import monotonic
 
 from distributed import Scheduler
 
+from ..errors import SubmissionError
 from ..scheduling import backlog
 from ..spec.job import Needs
 from ..state.adaptation import grows_for
@@ -65,7 +66,11 @@ class Monitor:
             spell, sequel = event.status.connected_at and array.number, ""
             for each in self._state.pools[job.pool].sets:
                 starts = each.retries.failed_starts
-                if not spell and starts.patience and each.spec.kind == array.kind:
+                if spell or each.spec.kind != array.kind:
+                    continue
+                if isinstance(each.retries.paused_by, SubmissionError):
+                    return  # it could never have started, as the warning of the pause says
+                if starts.patience:
                     spell, sequel = starts.since, f"\n{failures.trying_again(starts)}"
             self._failed.setdefault((job.pool, job.reason, job.exit_status, spell), (job, sequel))
 

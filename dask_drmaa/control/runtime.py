@@ -171,7 +171,7 @@ class Runtime:
             left, unanswered = self._keeper.ledger, self.submitter.busy
             swept = await self._keeper.close()
             # After a submission that was not found, the keeper only makes sure.
-            if not swept and (left.live or unanswered or not left.in_doubt):
+            if not swept and (left.live or unanswered or not left.expects_jobs):
                 state.events.warn(_left_behind(left, self.builder.dialect.cancel_command))
 
     async def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:

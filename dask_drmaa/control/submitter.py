@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
 
-from ..batch.keeper.ledger import DOUBT_SECONDS
+from ..batch.keeper.ledger import LATE_ARRIVAL_SECONDS
 from ..batch.requests import Submission
 from ..errors import BatchSystemError, ClosedError, SubmissionError
 from ..spec.job import resolve
@@ -59,9 +59,9 @@ class Submitter:
         return self._open is not None
 
     @property
-    def in_doubt(self) -> bool:
+    def expects_jobs(self) -> bool:
         """Whether jobs may yet turn up."""
-        return self.busy or monotonic() < self._unanswered_at + DOUBT_SECONDS
+        return self.busy or monotonic() < self._unanswered_at + LATE_ARRIVAL_SECONDS
 
     def submitted(self, job_set: JobSet) -> asyncio.Future[list[str]]:
         """The ids of the jobs that ``job_set`` is missing, or the first refusal or outage."""

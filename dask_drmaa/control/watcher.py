@@ -47,8 +47,8 @@ class Watcher:
         self._searchable = searchable
         call.keeper.jobs = self._jobs_to_clean_up
         self._polls, self._cancellations = _Backoff(), _Backoff(due=0)
-        #: When the listings so far would have ended, had each waited the longest pause.
-        self._spent_until = -math.inf
+        #: When the next listing is allowed. Time in the past is saved up for early ones.
+        self._allowed_at = -math.inf
         self._watch_until = -math.inf
         self._has_failed = False
 
@@ -90,11 +90,9 @@ class Watcher:
 
     async def _poll(self) -> bool:
         now = monotonic()
-        affordable = (
-            self._state.closed or now > self._spent_until - _EARLY_LISTINGS * _LONGEST_PAUSE
-        )
+        allowed = self._state.closed or now >= self._allowed_at
         looking = now >= self._submitter.look_at and not self._has_failed
-        if not (looking or (affordable and now >= self._polls.due)):
+        if not (looking or (allowed and now >= self._polls.due)):
             return False
         # Where each job costs a request, one that has a worker is taken to be well.
         jobs = [job for job in self._state.jobs() if self._searchable or not job.addresses]
@@ -105,7 +103,8 @@ class Watcher:
             self._polls.due = math.inf
             return False
         self._polls.wait()
-        self._spent_until = max(self._spent_until, now) + _LONGEST_PAUSE
+        saved = min(max(0, now - self._allowed_at), _EARLY_LISTINGS * _LONGEST_PAUSE)
+        self._allowed_at = now - saved + _LONGEST_PAUSE
         job_ids = [job.job_id for job in jobs]
         try:
             reports, strays = await self._call("survey", job_ids)
@@ -115,7 +114,9 @@ class Watcher:
                 self._submitter.fail_waiters(error)
             return True
         self._has_failed = False
-        listed = (job.array.number for job, report in zip(jobs, reports, strict=True) if report)
+        # How a job has ended may be known from elsewhere, which says nothing of the listing's age.
+        pairs = zip(jobs, reports, strict=True)
+        listed = (job.array.number for job, report in pairs if report and report.alive)
         await self._weigh(job_ids, reports, newest=max(listed, default=0))
         self._submitter.surveyed(strays, asked_at=now)
         return True
@@ -144,4 +145,4 @@ class Watcher:
     def _jobs_to_clean_up(self) -> tuple[set[str], bool]:
         jobs = self._state.jobs()
         live = {it.job_id for it in jobs if not it.departure or it.departure.stage != Stage.ENDING}
-        return live, self._submitter.in_doubt
+        return live, self._submitter.expects_jobs

@@ -1,5 +1,6 @@
 """Fit the workers' memory limit to what the job was granted."""
 
+import os
 import resource
 
 from dask.utils import parse_bytes
@@ -18,9 +19,9 @@ def limit(asked: str, granted: str, processes: int) -> str:
 
 def _from_ulimit(processes: int) -> int:
     """Grid Engine sets the limit on RSS for one slot, and those on address space for the job."""
-    sizes = []
+    sizes, slots = [], int(os.environ.get("NSLOTS", processes))
     for kind in (resource.RLIMIT_RSS, resource.RLIMIT_AS, resource.RLIMIT_DATA):
         if (size := resource.getrlimit(kind)[1]) != resource.RLIM_INFINITY:
             usable = max(size - spare_address_space(processes), size // 3)
-            sizes.append(size * processes if kind == resource.RLIMIT_RSS else usable)
+            sizes.append(size * slots if kind == resource.RLIMIT_RSS else usable)
     return min(sizes, default=0)

@@ -58,7 +58,7 @@ async def serve(job_id: str, granted: str, gpus: list[str], arguments: list[str]
     address = keywords["scheduler"]
     servers = _servers(job_id, granted, gpus, keywords)
     running = asyncio.ensure_future(_run(servers, address))
-    leaving = asyncio.ensure_future(signals.until_time_is_up(job_id, servers[0].scheduler))
+    leaving = asyncio.ensure_future(signals.until_time_is_up(job_id, address, servers))
     await asyncio.wait([running, leaving], return_when=asyncio.FIRST_COMPLETED)
     for worker in multiprocessing.active_children():
         worker.kill()  # Python would wait for ever on one that outlives SIGTERM

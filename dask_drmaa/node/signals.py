@@ -12,13 +12,15 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from distributed import Worker
+from distributed import Status, Worker
+from distributed.core import rpc
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 #: Time for the file to appear, after which a worker takes a signal to be meant for itself.
 _FILE_SECONDS = 2
-_SCHEDULER_SECONDS = 10
+#: For the scheduler to answer, if the job has a worker and so something to lose.
+_ANSWER_SECONDS = 30
 
 
 def received() -> str:
@@ -39,16 +41,18 @@ def record_signals() -> None:
         signal.signal(number, record)
 
 
-async def until_time_is_up(job_id: str, scheduler: Any) -> None:
+async def until_time_is_up(job_id: str, address: str, servers: list[Any]) -> None:
     """Tell the scheduler of each signal. It answers for how long the job may hand over."""
     loop, told, deadline = asyncio.get_running_loop(), "", float("inf")
     while loop.time() < deadline:
         await asyncio.sleep(0.1)
         if (name := received()) and name != told:
             told, seconds = name, 0
-            with contextlib.suppress(OSError, RuntimeError, asyncio.TimeoutError):
-                telling = scheduler.drmaa_signal(job_id=job_id, signal=name)
-                seconds = await asyncio.wait_for(telling, _SCHEDULER_SECONDS)
+            working = any(server.status == Status.running for server in servers)
+            with contextlib.suppress(OSError, asyncio.TimeoutError):
+                async with rpc(address, connection_args=servers[0].connection_args) as scheduler:
+                    telling = scheduler.drmaa_signal(job_id=job_id, signal=name)
+                    seconds = await asyncio.wait_for(telling, _ANSWER_SECONDS if working else 1)
             deadline = min(deadline, loop.time() + seconds)
 
 
@@ -56,7 +60,7 @@ def shield(worker: Worker) -> None:
     """In a worker's process."""
     signalled = threading.Event()
 
-    def wait_and_see(number: int, _: object) -> None:
+    def exit_unless_job_got_it(number: int, _: object) -> None:
         signalled.set()
         timer = threading.Timer(_FILE_SECONDS, lambda: received() or os._exit(128 + number))
         timer.daemon = True
@@ -64,8 +68,8 @@ def shield(worker: Worker) -> None:
 
     for number in SIGNALS:
         if signal.getsignal(number) in (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler):
-            signal.signal(number, wait_and_see)
-    os.register_at_fork(after_in_child=_be_mortal)
+            signal.signal(number, exit_unless_job_got_it)
+    os.register_at_fork(after_in_child=_restore_defaults)
 
     async def execute(key: Any, *, stimulus_id: str, execute: Any = worker.execute) -> Any:
         """The signal also kills a task's subprocesses, which is no fault of the task's."""
@@ -77,6 +81,6 @@ def shield(worker: Worker) -> None:
     worker.execute = execute  # type: ignore[method-assign]
 
 
-def _be_mortal() -> None:
+def _restore_defaults() -> None:
     for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)

@@ -93,7 +93,9 @@ class Drain:
                 found[0].keep(job)
         elif job.reason is Reason.WALLTIME:
             jobs = () if has_room or out_of_time else self._state.jobs()
-            if not has_room and not any(each.state is State.STARTING for each in jobs):
+            # A worker that has just connected takes a moment more to be of use.
+            coming = any(each.state in (State.STARTING, State.RUNNING) for each in jobs)
+            if not (has_room or coming):
                 self._warn("is near its walltime, and no other worker is up. Unless one starts,")
         elif job.hurry_at < math.inf and self._others_stay():
             if not has_room and self._sole_keys():

@@ -9,11 +9,17 @@ from .events import Change
 from .job_set import LINGER_SECONDS, JobSet
 from .jobs import Departure, Job, Stage
 
-#: Listings in a row that must lack a job, if we have cancelled it and otherwise.
-_CANCELLED_ABSENCES, _ABSENCES = 2, 3
-#: For how long they must: if they show jobs that are as new, if it had started, and otherwise.
-#: The last outlasts a site's cache, since the job would lose its place in the queue.
-_RECENT_SECONDS, _STARTED_SECONDS, _DOUBTFUL_SECONDS = 5, 30, 120
+#: Listings in a row that must lack a job, and that must lack one which we have cancelled.
+_ABSENCES = 3
+_CANCELLED_ABSENCES = 2
+#: For how long they must, if they show jobs as new as it and so cannot be too old.
+_RECENT_SECONDS = 5
+#: Otherwise, for a job that had started.
+_STARTED_SECONDS = 30
+#: And for one that would lose its place in the queue. This outlasts a site's cache.
+_QUEUED_SECONDS = 120
+#: Cancellations of one job that follow each other without a pause.
+_PROMPT_CANCELLATIONS = 5
 #: Time for a job that is suspended before it has a worker to go on.
 _SUSPENDED_SECONDS = 30
 #: A time limit is counted from a start that we know only roughly.
@@ -25,14 +31,18 @@ def weigh(
 ) -> None:
     """None is for a job that the listing lacks. ``newest`` is the latest array that it shows."""
     changed: dict[Change, list[Job]] = {change: [] for change in Change}
-    for job_id, report in reports:
-        if job := job_set.jobs.get(job_id):
-            if report:
-                change = _listed(job_set, job, report, now)
-            else:
-                change = _absent(job_set, job, newest, now)
-            if change:
-                changed[change].append(job)
+    listed = {job: report for job_id, report in reports if (job := job_set.jobs.get(job_id))}
+    # Without arrays, each job would have to be asked about in its turn.
+    if hopeless := {job.array.kind: it for job, it in listed.items() if it and it.hopeless}:
+        alike = (job for job in job_set.counted() if job.waits and job.array.kind in hopeless)
+        listed |= {job: hopeless[job.array.kind] for job in alike}
+    for job, report in listed.items():
+        if report:
+            change = _listed(job_set, job, report, now)
+        else:
+            change = _absent(job_set, job, newest, now)
+        if change:
+            changed[change].append(job)
     job_set.end(changed.pop(Change.ENDED), now)
     for change, jobs in changed.items():
         job_set.emit(change, *jobs)
@@ -46,10 +56,14 @@ def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | N
         return Change.ENDED
     if job.departure and job.terminated:
         if report.alive:
-            job.departure = job.departure._replace(stage=Stage.TERMINATED, deadline=now)
+            further = min(job.departure.cancellations - _PROMPT_CANCELLATIONS, 8)
+            deadline = min(job.departure.deadline, now + (2**further if further > 0 else 0))
+            job.departure = job.departure._replace(stage=Stage.TERMINATED, deadline=deadline)
         elif job.departure.stage is Stage.TERMINATED:
             deadline = now + LINGER_SECONDS
             job.departure = job.departure._replace(stage=Stage.ENDING, deadline=deadline)
+    elif job.addresses and report.reason is Reason.NEVER_CONNECTED:
+        return None  # the listing is older than the job's start
     elif job.connected_at is not None and (report.reason or not report.alive):
         reason = Reason.WALLTIME if report.reason is Reason.WALLTIME else Reason.KILLED
         job_set.told_to_go(job, reason, report.detail, report.time_left or 0, now)
@@ -69,7 +83,7 @@ def _follow_state(job_set: JobSet, job: Job, report: Report, now: float) -> Chan
         suspension_ends = min(job.connect_by, now + _SUSPENDED_SECONDS)
         job.connect_by = suspension_ends if report.suspended else math.inf
         if report.reason:
-            refusal = SubmissionError(f"Job {job.job_id} can never run: {report.detail}")
+            refusal = SubmissionError(f"Job {job.job_id} will never start: {report.detail}")
             job_set.failed(job, _why(job, report, now), now, refusal if report.hopeless else None)
             return Change.LEAVING
     elif job.waits:
@@ -94,7 +108,10 @@ def _ended(job_set: JobSet, job: Job, report: Report, now: float) -> None:
         job.detail = report.detail
         job_set.failed(job, _why(job, report, now), now)
     elif job.reason is Reason.KILLED and not job.terminated:  # we knew only that it would end
-        job.detail, job.departure = report.detail or job.detail, Departure(_why(job, report, now))
+        reason = _why(job, report, now)
+        if reason is not Reason.EXITED or not job.detail:  # one that was told to go exits too
+            job.departure = Departure(reason)
+        job.detail = report.detail or job.detail
 
 
 def _absent(job_set: JobSet, job: Job, newest: int, now: float) -> Change | None:
@@ -104,11 +121,13 @@ def _absent(job_set: JobSet, job: Job, newest: int, now: float) -> Change | None
     job.absence = since, (count := count + 1)
     if job.terminated:
         return Change.ENDED if count >= _CANCELLED_ABSENCES else None
-    seconds = _DOUBTFUL_SECONDS if job.waits else _STARTED_SECONDS
+    seconds = _QUEUED_SECONDS if job.waits else _STARTED_SECONDS
     if job.array.number <= newest:
         seconds = _RECENT_SECONDS
-    if job.reason or count < _ABSENCES or now < since + seconds:
+    if count < _ABSENCES or now < since + seconds:
         return None
+    if job.reason:  # its cancellation may be failing just because it has gone
+        return Change.ENDED if job.is_due(now) and now > since + _QUEUED_SECONDS else None
     # It is cancelled all the same, in case the listings are wrong.
     job.detail = "no longer in the queue"
     job_set.failed(job, _why(job, VANISHED, now), now)

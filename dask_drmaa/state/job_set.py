@@ -25,7 +25,7 @@ SILENCE_SECONDS = 4
 #: Time for a job that the batch system is ending to leave the queue. On a dead node it may never.
 LINGER_SECONDS = 30
 #: Cancellations of one job after which a warning says that they have no effect.
-_CANCELLATIONS = 20
+_CANCELLATIONS = 10
 
 #: A job's running tasks and bytes of data.
 Load = Callable[[Job], tuple[int, int]]
@@ -161,7 +161,7 @@ class JobSet:
     # What we have had the batch system do
 
     def submitted(self, job_ids: Sequence[str], array: JobArray) -> None:
-        if self._wave_left <= 0:
+        if self._wave_left <= 0 or self.retries.at_limit:
             self._wave_at, self._wave_left = array.submitted_at, self.missing()
         self._add(job_ids, array._replace(wave_at=self._wave_at, kind=self.spec.kind))
         self._wave_left = min(self._wave_left - len(job_ids), self.missing())

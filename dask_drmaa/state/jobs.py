@@ -136,8 +136,9 @@ class Job(JobStatus):
     hurry_at: float = math.inf
     #: When the listings in a row that lack it began, and how many there are.
     absence: tuple[float, int] | None = None
-    #: The batch system says that it is suspended, and one of its workers has in fact stopped.
+    #: As the batch system says.
     suspended: bool = False
+    #: One of its workers has in fact stopped.
     frozen: bool = False
 
     def is_due(self, now: float) -> bool:

@@ -25,15 +25,18 @@ class Streak:
 
     count: int = 0
     since: float = -math.inf
+    #: When the last one that counted came, and the last of any.
     last: float = -math.inf
+    seen: float = -math.inf
     #: For how long the tries go on.
     patience: float = 0
 
     def add(self, tried_at: float, now: float, patience: float) -> bool:
         """False for the result of a try that began before the last failure: that is one event."""
+        before, self.seen = self.seen, now
         if tried_at < self.last:
             return False
-        if tried_at > self.last + 2 * LONGEST_PAUSE:  # nothing was wanted in between
+        if tried_at > before + 2 * LONGEST_PAUSE:  # nothing was wanted in between
             self.count, self.since = 0, now
         self.count, self.last, self.patience = self.count + 1, now, patience
         return True
@@ -42,7 +45,7 @@ class Streak:
         return self.count >= tries and self.last >= self.since + self.patience
 
     def next_try(self) -> float:
-        """Each pause is half of the trouble so far, and one try falls on the end of patience."""
+        """A pause is half the time since the first failure. The last try is when patience ends."""
         due = self.last + min(max(1, (self.last - self.since) / 2), LONGEST_PAUSE)
         end = self.since + self.patience
         return min(due, end) if end > self.last else due
@@ -72,6 +75,10 @@ class Retries:
         if self.paused_by or self.disabled or now < self.not_before:
             return 0
         return int(min(count, self.array_limit, self._probe))
+
+    @property
+    def at_limit(self) -> bool:
+        return bool(self._limited.count)
 
     def try_now(self) -> None:
         self.not_before = -math.inf

@@ -258,6 +258,12 @@ def test_the_workers_memory_limits_fit_a_grid_engine_queues_limit(system, limit,
     assert limits(cluster) == [each] * 2
 
 
+def test_a_limit_for_each_slot_counts_for_all_of_a_workers_cores():
+    program = "from dask_drmaa.node import memory; print(memory.limit('auto', 'ulimit', 1))"
+    command = f'ulimit -m 1024; NSLOTS=8 {sys.executable} -c "{program}"'
+    assert int(subprocess.check_output(["bash", "-c", command])) == 8 * 2**20
+
+
 @pytest.mark.on("htcondor")
 def test_htcondor_gets_defaults_that_python_runs_on(system):
     cluster, _ = system.running(1)

@@ -3,7 +3,7 @@
 import pytest
 from helpers import bare_job_set, no_load
 
-from dask_drmaa.batch.jobs import Report, State
+from dask_drmaa.batch.jobs import Report, State, hopeless
 from dask_drmaa.state import evidence
 from dask_drmaa.state.jobs import JobArray
 
@@ -63,3 +63,54 @@ def test_a_job_that_is_kept_still_awaits_the_successor_that_it_asked_for():
     job_set.stop([job], 2, by_policy=True)
     job_set.keep(job)
     assert (job.state, job.reason, job_set.to_submit(3)) == ("running", None, 1)
+
+
+@pytest.mark.parametrize(("detail", "reason"), [("SIGTERM", "killed from outside"), ("", "exited")])
+def test_a_job_that_exits_when_it_is_told_to_go_was_still_killed(detail, reason):
+    job_set, _ = bare_job_set()
+    job_set.resize(1)
+    job = submit(job_set, "1.1")
+    evidence.weigh(job_set, [("1.1", Report(State.RUNNING, detail=detail, ending=True))], 1)
+    job_set.disconnected(job, "tls://1.1", 2)
+    evidence.weigh(job_set, [("1.1", Report(State.ENDED, exit_status=0))], 3)
+    assert (job.state, job.reason) == ("ended", reason)
+
+
+def test_a_listing_from_before_its_start_takes_no_worker_away():
+    job_set, _ = bare_job_set()
+    job_set.resize(1)
+    job = submit(job_set, "1.1")
+    evidence.weigh(job_set, [("1.1", hopeless("PartitionTimeLimit"))], 1)
+    assert (job.state, job_set.counted()) == ("running", [job])
+
+
+def test_a_job_that_will_not_die_is_cancelled_ever_more_rarely():
+    job_set, history = bare_job_set()
+    submit(job_set, "1.1", connects=False)
+    times = []
+    for now in range(0, 3600, 11):
+        job_set.review(now, no_load)
+        if job_set.to_terminate(now):
+            job_set.terminated(["1.1"], now)
+            times.append(now)
+        evidence.weigh(job_set, [("1.1", Report(State.QUEUED))], now)
+    assert (times[:3], len(times) < 30, times[-1] > 3300) == ([0, 11, 22], True, True)
+    assert len(history.warnings) == 1
+
+
+def test_a_job_ends_when_it_stays_away_although_no_cancellation_succeeds():
+    job_set, _ = bare_job_set()
+    job = submit(job_set, "1.1", connects=False)
+    job_set.review(0, no_load)
+    for now, state in [(1, "queued"), (50, "queued"), (100, "queued"), (150, "ended")]:
+        evidence.weigh(job_set, [("1.1", None)], now)
+        assert job.state == state
+
+
+def test_a_failed_job_that_an_old_listing_brings_back_keeps_its_record():
+    job_set, history = bare_job_set()
+    submit(job_set, "1.1", connects=False)
+    evidence.weigh(job_set, [("1.1", Report(State.ENDED, exit_status=127))], 1)
+    job_set.strayed(["1.1"], JobArray(), 2)
+    evidence.weigh(job_set, [("1.1", Report(State.ENDED))], 3)
+    assert history.jobs()["1.1"].exit_status == 127

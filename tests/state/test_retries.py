@@ -6,7 +6,7 @@ import pytest
 from helpers import bare_job_set, no_load
 
 from dask_drmaa import SubmissionError
-from dask_drmaa.batch.jobs import Report, State
+from dask_drmaa.batch.jobs import Report, State, hopeless
 from dask_drmaa.state import evidence
 from dask_drmaa.state.jobs import JobArray
 
@@ -85,3 +85,25 @@ def test_a_job_limit_is_waited_out_for_any_time_and_costs_few_requests():
     site.run(7200, refusal=limit)
     assert not site.job_set.stuck()
     assert sum(when > 3600 for when in site.tries) <= 32
+
+
+def test_a_verdict_of_never_on_one_job_holds_for_all_that_are_alike():
+    site = Site(100, arrays=False)
+    site.run(200)
+    evidence.weigh(site.job_set, [("1", hopeless("ncpus"))], site.now)
+    assert (len(site.job_set.to_terminate(site.now)), site.job_set.stuck()) == (100, True)
+
+
+def test_jobs_that_never_start_pause_the_pool_also_under_a_job_limit():
+    job_set, _ = bare_job_set()
+    job_set.resize(100)
+    limit = SubmissionError("too many")
+    limit.at_limit = limit.retryable = True
+    for now in range(600):
+        failing = [id for id, job in job_set.jobs.items() if now > job.array.submitted_at + 60]
+        evidence.weigh(job_set, [(id, Report(State.ENDED, exit_status=1)) for id in failing], now)
+        if (count := job_set.to_submit(now)) + len(job_set.jobs) > 2:
+            job_set.retries.refused(limit, count, now)
+        elif count:
+            job_set.submitted([f"{now}.{n}" for n in range(count)], JobArray(submitted_at=now))
+    assert job_set.stuck()

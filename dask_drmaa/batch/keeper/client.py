@@ -33,7 +33,7 @@ class KeeperClient:
         self._ledger = ledger
         #: Seconds that a call may take. A change applies to running calls too.
         self.timeout = timeout
-        #: Gives the ledger's ``live`` and ``in_doubt``, of which a new keeper is told.
+        #: Gives the ledger's ``live`` and ``expects_jobs``, of which a new keeper is told.
         self.jobs: Callable[[], tuple[set[str], bool]] = lambda: (set(), False)
         #: Each timeout doubles a method's time, so that a call that is merely slow gets through.
         self._timeouts_in_a_row: Counter[str] = Counter()
@@ -50,8 +50,8 @@ class KeeperClient:
 
     @property
     def ledger(self) -> Ledger:
-        live, in_doubt = self.jobs()
-        return replace(self._ledger, live=live, in_doubt=in_doubt)
+        live, expects_jobs = self.jobs()
+        return replace(self._ledger, live=live, expects_jobs=expects_jobs)
 
     async def open(self) -> Site:
         """Open the session. For ``backend="auto"``, try each backend in turn."""
@@ -80,7 +80,10 @@ class KeeperClient:
     async def call(self, method: str, *arguments: object) -> Any:
         if isinstance(submission := next(iter(arguments), None), Submission):
             self._ledger.tag.job_names.add(submission.template["jobName"])
-        process = self._process if self._process and self.alive else self._start()
+        try:
+            process = self._process if self._process and self.alive else self._start()
+        except OSError as error:  # login nodes limit processes and open files
+            raise UnreachableError(f"Could not start the session's process: {error}") from None
         began, timeouts = time.monotonic(), self._timeouts_in_a_row[method]
         factor = 2 ** min(timeouts, 4)
         self._busy = True

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..requests import ClusterTag
 
 #: How long the jobs of an unanswered submission are looked for, as listings may be that old.
-DOUBT_SECONDS = 30
+LATE_ARRIVAL_SECONDS = 30
 
 
 @dataclass
@@ -22,11 +22,11 @@ class Ledger:
     key_files: dict[Path, bytes] = field(default_factory=dict)
     live: set[str] = field(default_factory=set)
     #: Whether a submission has lately gone unanswered, so that its jobs may yet appear.
-    in_doubt: bool = False
+    expects_jobs: bool = False
 
     @property
     def has_jobs(self) -> bool:
-        return bool(self.live or self.in_doubt)
+        return bool(self.live or self.expects_jobs)
 
     def remove_files(self) -> None:
         shutil.rmtree(self.tag.private_folder, ignore_errors=True)

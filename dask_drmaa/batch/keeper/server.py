@@ -30,7 +30,7 @@ from ..sessions.libdrmaa import DrmaaSession
 from ..sessions.local import LocalSession
 from ..sessions.slurm import SlurmSession
 from .environment import restore_environment
-from .ledger import DOUBT_SECONDS, Ledger
+from .ledger import LATE_ARRIVAL_SECONDS, Ledger
 
 #: After this long without a driver, a session that is still busy is taken to be stuck.
 _STUCK_SECONDS = 4
@@ -49,7 +49,15 @@ class Keeper:
         self._opening = threading.Lock()
         #: No longer ``live``, but not yet seen gone.
         self._cancelled: set[str] = set()
-        self._doubt_until = time.monotonic() + DOUBT_SECONDS * ledger.in_doubt
+        #: By the marks of each unanswered submission: until when its jobs may yet appear. Those of
+        #: an earlier keeper's are not known.
+        self._unanswered: dict[tuple[str, ...], float] = {}
+        if ledger.expects_jobs:
+            self._unanswered[()] = time.monotonic() + LATE_ARRIVAL_SECONDS
+
+    @property
+    def _expects_jobs(self) -> bool:
+        return time.monotonic() < max(self._unanswered.copy().values(), default=0)
 
     @property
     def session(self) -> Session:
@@ -67,14 +75,15 @@ class Keeper:
 
     def submit(self, submission: Submission) -> list[str]:
         self.ledger.tag.job_names.add(submission.template["jobName"])
-        before, self._doubt_until = self._doubt_until, math.inf
+        marks = submission.tag, submission.script
+        self._unanswered[marks] = math.inf
         try:
             self.ledger.live.update(job_ids := self.session.submit(submission))
         except BaseException as error:
             answered = isinstance(error, SubmissionError)
-            self._doubt_until = before if answered else time.monotonic() + DOUBT_SECONDS
+            self._unanswered[marks] = time.monotonic() + LATE_ARRIVAL_SECONDS * (not answered)
             raise
-        self._doubt_until = before
+        self._unanswered.pop(marks)
         return job_ids
 
     def survey(self, job_ids: Sequence[str]) -> tuple[list[Report | None], dict[str, list[str]]]:
@@ -87,6 +96,10 @@ class Keeper:
         for job_id in [job_id for job_id, report in reports.items() if report.alive]:
             strays.setdefault(marks.get(split_id(job_id)[0], ""), []).append(job_id)
             self.ledger.live.add(job_id)
+        for sought, until in self._unanswered.copy().items():
+            found = strays.keys() & sought if sought else strays
+            if until < time.monotonic() or (found and until < math.inf):
+                self._unanswered.pop(sought, None)
         return asked, strays
 
     def terminate(self, job_ids: Sequence[str]) -> None:
@@ -120,7 +133,7 @@ class Keeper:
             if self.ledger.live:
                 with contextlib.suppress(BatchSystemError):  # the listing will tell
                     self.terminate(list(self.ledger.live))
-            sure = time.monotonic() > self._doubt_until
+            sure = not self._expects_jobs
             try:
                 clean = clean + 1 if self._queue_is_clean() and sure else 0
             except BatchSystemError:
@@ -140,8 +153,8 @@ class Keeper:
 
     def handed_on(self) -> Ledger:
         """For a keeper that takes over."""
-        in_doubt = time.monotonic() < self._doubt_until
-        return replace(self.ledger, live=self.ledger.live | self._cancelled, in_doubt=in_doubt)
+        live = self.ledger.live | self._cancelled
+        return replace(self.ledger, live=live, expects_jobs=self._expects_jobs)
 
 
 def _open(ledger: Ledger) -> Session:

@@ -87,12 +87,15 @@ class GridEngineSession(CommandSession):
         marks = self._find_tags([each for each in entries if each[0] not in known], tag)
         entries = [(array, it) for array, it in entries if array in known or array in marks]
 
+        self._limits = {at: limit for at, limit in self._limits.items() if at[0] in known}
         self._learn_limits(entries)
         queued = [array for array, it in entries if it.findtext("state") in ("qw", "Rq")]
         explained, reports = self._explanations.update(queued), {}
+        failed = {array for array, it in entries if "E" in it.findtext("state", "")}
+        errors = {array: _error_state(array) for array in failed}
         for array, entry in entries:
             ids = (f"{array}.{index}" for index in indices(entry.findtext("tasks", "")))
-            reports.update(dict.fromkeys(ids, self._report(array, entry, explained)))
+            reports.update(dict.fromkeys(ids, self._report(array, entry, explained, errors)))
         return Listing(reports, marks)
 
     def _find_tags(self, entries: list[tuple[str, Element]], tag: ClusterTag) -> dict[str, str]:
@@ -104,15 +107,15 @@ class GridEngineSession(CommandSession):
         self._tags = {array: self._tags[array] for array in arrays & self._tags.keys()}
         return {array: found for array, found in self._tags.items() if found}
 
-    def _report(self, array: str, entry: Element, explained: dict[str, Report]) -> Report:
+    def _report(
+        self, array: str, entry: Element, explained: dict[str, Report], errors: dict[str, Report]
+    ) -> Report:
         code, queue = entry.findtext("state", ""), entry.findtext("queue_name", "")
         host = queue.partition("@")[2] or None
         if "d" in code:
             return Report(State.RUNNING, host, detail="cancelled", ending=True)
         if "E" in code:
-            error = re.search(r"error reason\s+\d*:\s*(.*)", run("qstat", "-j", array).stdout)
-            detail = error[1] if error else "error state"
-            return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail)
+            return errors[array]
         if "q" in code:
             held = Report(State.HELD, detail="on hold")
             return held if "h" in code else explained.get(array, Report(State.QUEUED))
@@ -123,7 +126,6 @@ class GridEngineSession(CommandSession):
 
     def _learn_limits(self, entries: list[tuple[str, Element]]) -> None:
         places = {(array, name) for array, it in entries if (name := it.findtext("queue_name"))}
-        self._limits = {place: self._limits[place] for place in places & self._limits.keys()}
         if new := places - self._limits.keys():
             started = {array for array, _ in self._limits}
             if any(array not in started for array, _ in new):  # the limit may just have changed
@@ -189,6 +191,12 @@ def _qstat(*options: str) -> Element:
     if listing.find("job_info") is None:
         raise UnreachableError(f"qstat failed: {' '.join(''.join(listing.itertext()).split())}")
     return listing
+
+
+def _error_state(array: str) -> Report:
+    error = re.search(r"error reason\s+\d*:\s*(.*)", run("qstat", "-j", array).stdout)
+    detail = error[1] if error else "error state"
+    return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail)
 
 
 def _time_limit(element: Element) -> float:

@@ -11,6 +11,7 @@ import re
 import shutil
 import signal
 import threading
+import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +22,7 @@ from ..jobs import VANISHED, Listing, Reason, Report, State, spans, split_id
 from ..requests import ClusterTag, Site, Submission
 from . import library
 from .base import Session
-from .commands import CommandSession
+from .commands import CommandSession, ask
 from .explanations import Explanations
 from .gridengine import GridEngineSession
 from .pbs import PBSSession
@@ -34,6 +35,8 @@ _COMMANDS: dict[str, type[CommandSession]] = {
 }
 #: Jobs asked about in one round, where that takes a request each.
 _ONE_BY_ONE = 5
+#: Rounds are this far apart when nothing happens, and then ask about one job only.
+_QUIET_SECONDS = 10
 _STATES = {"queued_active": State.QUEUED, "running": State.RUNNING}
 
 
@@ -79,13 +82,14 @@ class DrmaaSession(Session):
         #: Jobs whose absence would be no news.
         self._missed: set[str] = set()
         self._asked: dict[str, int] = {}
+        self._asked_at = time.monotonic()
         self._queued: set[str] = set()
         self._turns = itertools.count(1)
 
     @contextlib.contextmanager
     def _library_if_free(self) -> Iterator[bool]:
-        """Without commands to turn to, this waits for it."""
-        free = self._library.acquire(blocking=not self._lister)
+        """Without commands to list the queue, it is worth waiting for a prompt submission."""
+        free = self._library.acquire(timeout=0 if self._lister else 1)
         try:
             yield free
         finally:
@@ -130,8 +134,9 @@ class DrmaaSession(Session):
         self._missed.intersection_update(job_ids)
         self._endings = {id: self._endings[id] for id in self._endings.keys() & job_ids}
         if self._lister is None:
-            with self._library:
-                return Listing(self._explained(self._states_one_by_one(job_ids)), {})
+            with self._library_if_free() as free:
+                reports = self._states_one_by_one(job_ids) if free else {}
+            return Listing(self._explained(reports), {})
         listing = self._lister.survey(job_ids, tag)
         if not self._lister.reports_endings:
             self._add_endings(listing.reports, job_ids)
@@ -163,8 +168,9 @@ class DrmaaSession(Session):
 
     def _states_one_by_one(self, job_ids: Sequence[str]) -> dict[str, Report]:
         self._asked = {job_id: self._asked.get(job_id, 0) for job_id in job_ids}
-        reports = {}
-        for job_id in sorted(job_ids, key=self._asked.__getitem__)[:_ONE_BY_ONE]:
+        reports, before, self._asked_at = {}, self._asked_at, time.monotonic()
+        count = 1 if self._asked_at > before + _QUIET_SECONDS else _ONE_BY_ONE
+        for job_id in sorted(job_ids, key=self._asked.__getitem__)[:count]:
             self._asked[job_id] = next(self._turns)
             try:
                 if (
@@ -222,6 +228,8 @@ class DrmaaSession(Session):
                 self._control(job_ids, whole)
             elif self._lister:
                 self._lister.terminate(job_ids, whole)
+            else:
+                ask(self._dialect.cancel_command, *job_ids)
 
     def _control(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         parts = [job_id for job_id in job_ids if split_id(job_id)[0] not in whole]

@@ -130,7 +130,8 @@ class SlurmSession(CommandSession):
     def cancel_failed(self, output: Output) -> bool:
         # scancel can exit with 0 after a timeout, and with an error for a job that has ended.
         errors = [line for line in output.stderr.splitlines() if "error" in line]
-        return any(not re.search(self.already_ended, line) for line in errors)
+        unknown = any(not re.search(self.already_ended, line) for line in errors)
+        return unknown or super().cancel_failed(output)
 
     # Asking
 
