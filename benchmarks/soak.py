@@ -19,6 +19,7 @@ from random import Random
 
 sys.path.insert(0, str(Path(__file__).absolute().parent.parent / "tests"))
 
+import dask.config
 import psutil
 from cells import GridEngine, Slurm, wait_until
 from faults import COMMAND_FAULTS, HANG_SECONDS, PROLOGUE, Faults, Wrappers
@@ -143,6 +144,7 @@ def main():
         os.chdir(folder)
         wrappers = Wrappers(Path(folder, "bin"))
         os.environ.update(cell.env, HOME=folder, PATH=f"{wrappers.folder}:{os.environ['PATH']}")
+        dask.config.set({"distributed.worker.profile.enabled": False})  # it keeps hours of samples
         options = {"job_script_prologue": PROLOGUE, "scheduler_options": ON_LOOPBACK, **keywords}
         with DRMAACluster(n_workers=1, **options) as cluster, cluster.get_client() as client:
             if arguments.verbose:

@@ -15,8 +15,8 @@ Check = Callable[[Any], Any]
 
 #: Linux starts no program with an argument or a variable of this many bytes.
 _ARGUMENT_BYTES = 2**17
-#: Half of its usual room for all of them together. A job inherits further variables.
-_ENVIRONMENT_BYTES = 2**20
+#: For all arguments, and for all variables. Its usual room for both together is twice this.
+_TOTAL_BYTES = 2**20
 
 
 def apply(
@@ -121,9 +121,9 @@ def lines(value: Any) -> tuple[str, ...]:
 
 def words(value: Any) -> tuple[str, ...]:
     """A list of arguments. One text is split as a shell would."""
-    return tuple(
-        map(argument, shlex.split(argument(value)) if isinstance(value, str) else lines(value))
-    )
+    arguments = shlex.split(argument(value)) if isinstance(value, str) else lines(value)
+    argument("".join(arguments), _TOTAL_BYTES)
+    return tuple(map(argument, arguments))
 
 
 def command(value: Any) -> tuple[str, ...]:
@@ -157,7 +157,7 @@ def environment(value: Any) -> dict[str, str]:
             argument(f"{key}={variables[key]}")
         except ValueError as error:
             raise ValueError(f"for {key}, {error}") from None
-    argument("".join(variables.values()), _ENVIRONMENT_BYTES)
+    argument("".join(variables.values()), _TOTAL_BYTES)
     return variables
 
 

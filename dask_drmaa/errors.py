@@ -30,6 +30,8 @@ class SubmissionError(BatchSystemError):
     #: Whether the array was larger than the site allows, and the most, where that is known.
     too_large = False
     array_limit: int | None = None
+    #: Whether the words are a wrapper's own, which may have submitted the jobs before it failed.
+    may_have_arrived = False
 
 
 class WorkerStartError(BatchSystemError):

@@ -133,6 +133,20 @@ def test_the_only_job_waits_for_its_successor_after_a_signal(system, number, who
 
 
 @pytest.mark.on("gridengine")
+def test_adaptive_scaling_keeps_the_successor_of_an_idle_job_that_holds_data(system):
+    cluster, client = system.running(1)
+    [job] = cluster.workers.values()
+    data = client.scatter(ITEMS)
+    cluster.adapt(minimum=0, idle_timeout=1)
+    with system.cell.full():
+        job_processes(client, *job.status.addresses)[0].send_signal(signal.SIGUSR1)
+        wait_until(lambda: len(cluster.workers) == 2)
+        stays(lambda: len(cluster.workers) == 2, 5)
+    wait_until(lambda: job.state == "ended")
+    assert client.gather(data) == ITEMS
+
+
+@pytest.mark.on("gridengine")
 def test_a_signalled_job_ends_even_if_no_successor_comes(system, warned, monkeypatch):
     monkeypatch.setattr("dask_drmaa.control.runtime._WARNING_SECONDS", 3)
     cluster, client = system.running(1)
@@ -221,7 +235,7 @@ def test_a_suspended_job_is_kept_for_data_that_only_it_has(system, warned, notic
     with system.cell.suspended(job.job_id):
         waiting = client.submit(abs, data, workers=[other.job_id])
         assert client.submit(abs, computed, workers=[other.job_id]).result(60) == 9
-        wait_until(lambda: warned("It alone has 2 result(s)"))
+        wait_until(lambda: warned("It alone has results"))
         stays(lambda: address_of(cluster, job.job_id), 15)
     wait_until(lambda: job.state == "ended")
     assert client.gather([data, derived, waiting]) == [7, 8, 7]

@@ -1,5 +1,6 @@
 """Jobs that have worked ride out trouble, and a request that can never be served says so."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -143,6 +144,19 @@ def test_a_request_that_can_never_be_served_raises_with_the_limit(system, reques
                 wait()
     wait_until(lambda: not system.queue())
     assert len(cluster.jobs) <= 2
+
+
+@pytest.mark.on("slurm")
+def test_a_partitions_own_limit_is_named_beside_the_request(system):
+    with system.cell.partition(MaxCPUsPerNode=4), pytest.raises(SubmissionError) as raised:
+        system.cluster(cores=8, n_workers=1).wait_for_workers(1, timeout=60)
+    assert re.search(r"(?s)all\.q: [^\n]*MaxCPUsPerNode=4.*--cpus-per-task=8", str(raised.value))
+
+
+@pytest.mark.on("slurm")
+def test_a_script_that_is_too_large_for_sbatch_is_refused_at_once(system):
+    with pytest.raises(ValueError, match="less than 4 MiB"):
+        system.cluster(job_script_prologue="#" * 5 * 10**6)
 
 
 @pytest.mark.on("gridengine")

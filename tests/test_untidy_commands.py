@@ -72,9 +72,12 @@ def test_a_cancellation_is_repeated_until_the_jobs_are_gone(system, commands, wo
     assert calls_of("scancel") == 3
 
 
-def test_a_refused_cancellation_is_repeated_although_no_listing_shows_the_jobs(system, commands):
+@pytest.mark.parametrize(("lost", "status"), [(3, 1), (1, 0)])
+def test_a_cancellation_is_repeated_although_no_listing_shows_the_jobs(
+    system, commands, lost, status
+):
     commands("squeue", "true")
-    commands("scancel", f'{COUNT}(( n > 3 )) && exec $real "$@"; echo Too many requests; exit 1')
+    commands("scancel", f'{COUNT}(( n > {lost} )) && exec $real "$@"; echo Busy; exit {status}')
     with system.cluster(template=HOLD) as cluster:
         cluster.start_workers(2)
     assert not system.queue()
@@ -85,6 +88,7 @@ ODD_ANSWERS = {
     "denied": '$real "$@" >/dev/null; echo "the accounting hook failed" >&2; exit 2',
     "reworded": 'echo "Submitted batch job $($real "$@")"',
     "chatty": 'echo 2026; $real "$@"',
+    "numbers": 'echo "Job $($real "$@") is queued. Core hours left:"; echo 48213',
 }
 
 
@@ -96,6 +100,25 @@ def test_jobs_behind_an_odd_answer_are_adopted(system, commands, warned, answer,
     assert set(cluster.start_workers(2)) == set(system.queue()) == set(cluster.jobs)
     cluster.close()
     assert (len(cluster.jobs), warned(), keepers()) == (2, [], [])
+
+
+def test_jobs_behind_a_wrappers_refusal_are_swept_up_when_a_listing_shows_them(system, commands):
+    commands("sbatch", ODD_ANSWERS["denied"])
+    commands("squeue", '[ -e fresh ] && exec $real "$@"; true')
+    with system.cluster(template=HOLD) as cluster, pytest.raises(BatchSystemError, match="hook"):
+        cluster.start_workers(2)
+    assert len(system.queue()) == 2
+    Path("fresh").touch()
+    wait_until(lambda: not system.queue())
+
+
+def test_a_listing_in_another_format_is_no_empty_queue(system, commands, warned):
+    commands("squeue", '[ -e mended ] && exec $real "$@"; exec $real -h')
+    cluster = system.cluster(template=HOLD, n_workers=2)
+    wait_until(lambda: warned("cannot be read"))
+    Path("mended").touch()
+    wait_until(lambda: states(cluster) == ["held"] * 2)
+    assert len(cluster.jobs) == 2
 
 
 @pytest.mark.on("slurm", "htcondor")

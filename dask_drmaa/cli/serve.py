@@ -69,7 +69,7 @@ def _print_changes(events: list[JobEvent], shown: dict[str, str]) -> None:
     latest = {job_id: event.status for event in events for job_id in event.job_ids}
     lines = {job_id: _describe(status) for job_id, status in latest.items()}
     changed = [job_id for job_id in lines if lines[job_id] != shown.get(job_id)]
-    for line, group in itertools.groupby(changed, lines.get):
+    for (line, _), group in itertools.groupby(changed, lambda it: (lines[it], latest[it].array)):
         first, *others = group
         label = f"{first} to {others[-1]} ({1 + len(others)} jobs)" if others else first
         print(f"{time.strftime('%X')}  {label}  {line}", flush=True)

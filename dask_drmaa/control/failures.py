@@ -1,6 +1,7 @@
 """Say what went wrong with a job, in words that lead to the fix."""
 
 import asyncio
+import contextlib
 import os
 import textwrap
 
@@ -40,6 +41,13 @@ def trying_again(streak: Streak) -> str:
     return f"Trying again for up to {units.clock(streak.patience)} (retry_timeout=)."
 
 
+def _request(retries: Retries, builder: JobBuilder) -> list[str]:
+    with contextlib.suppress(ValueError):  # then that is the error which is being told
+        if native := builder.dialect.translate(retries.spec.request).native:
+            return [f"The request was: {textwrap.shorten(native, 500)}"]
+    return []
+
+
 async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystemError, str]:
     """The error for jobs that are no longer submitted, and its text without how to resume."""
     resume, job = "then call scale() or adapt() again.", retries.paused_by
@@ -47,7 +55,7 @@ async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystem
     patience = max(streaks, key=lambda streak: streak.last).patience
     tried = [f"It was tried for {units.clock(patience)} (retry_timeout=)."] if patience else []
     if not isinstance(job, Job):
-        cause = "\n".join([str(job), *tried])
+        cause = "\n".join([str(job), *_request(retries, builder), *tried])
         advice = f"No more jobs will be submitted. Fix the cause, {resume}"
         return SubmissionError(f"{cause}\n{advice}"), cause
 

@@ -40,6 +40,8 @@ _GRACE_SECONDS = 5
 _CLOSE_SECONDS = 20
 #: How long after a warning signal a job may wait for a successor, unless it is killed first.
 _WARNING_SECONDS = 600
+#: Kept from the time before a kill, for the job to remove its scratch folder.
+_EXIT_SECONDS = 2
 
 
 class Runtime:
@@ -143,7 +145,7 @@ class Runtime:
         detail = f"{'cancelled' if cancelled else 'warned'} with {signal}"
         found[0].told_to_go(found[1], Reason.KILLED, detail, 0, now)
         self.wake()
-        return _WARNING_SECONDS if signal.startswith("SIGUSR") else self.site.grace
+        return _WARNING_SECONDS if signal.startswith("SIGUSR") else self.site.grace - _EXIT_SECONDS
 
     async def close(self) -> None:
         """Close the scheduler, and see every job out of the queue."""

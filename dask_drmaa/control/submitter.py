@@ -159,10 +159,11 @@ class Submitter:
             self.look_at = monotonic() + (_REFUSED_SECONDS if refusal else _UNANSWERED_SECONDS)
             return
         self._open, self.look_at = None, math.inf
+        if can_find and (not refusal or refusal.may_have_arrived):
+            self._unanswered_at = monotonic()
         if refusal:
             self._failed(job_set, refusal, final=True, count=submission.count)
         elif can_find:
-            self._unanswered_at = monotonic()
             self._failed(job_set, error, final=False)
         elif job_set in self._waiters:
             self._answer(job_set, error)

@@ -65,7 +65,7 @@ class FrozenJobs:
             # Dask would give up on it after its own worker-ttl.
             worker.last_seen = max(worker.last_seen, time() - 2 * SILENT_SECONDS)
             text += (
-                f" It alone has {len(kept)} result(s) that cannot be computed again. Whatever "
+                " It alone has results that cannot be computed again. Whatever "
                 f"needs them waits for it, for up to {units.clock(patience)} (retry_timeout=)."
             )
         else:

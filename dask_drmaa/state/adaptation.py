@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..batch.jobs import State
+from ..batch.jobs import Reason, State
 from ..spec import compat
 from ..spec.job import Needs, resolve
 from .cluster import ClusterState
@@ -50,6 +50,7 @@ def adapt(
     for each in pool.sets:
         work = [(w, each.spec.slots(needs)) for needs, w in demand.work if routes[needs] is each]
         minimum, maximum = _bounds(pool, each, settings, has_work=bool(work))
+        minimum = max(minimum, min(_awaiting_a_taker(each, demand), each.wanted))
         staying = [job for job in each.jobs.values() if job.reason is None]
         situation = Situation(
             work=work,
@@ -120,6 +121,12 @@ def _bounds(
     present = sum(len(job.addresses) for each in others for job in each.counted())
     needed = int(has_work and not is_base and most > 0)
     return minimum, max(room(taken), min(job_set.wanted, room(present)), needed, minimum)
+
+
+def _awaiting_a_taker(job_set: JobSet, demand: Demand) -> int:
+    """Jobs that must go and still hold data, so that their successors are of use without tasks."""
+    leaving = [job for job in job_set.to_drain() if job.reason is not Reason.STOPPED]
+    return sum(demand.connected[job.job_id].data > 0 for job in leaving)
 
 
 def _room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:

@@ -77,7 +77,7 @@ def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | N
 
 
 def _follow_state(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
-    job.detail = report.detail
+    job.detail = report.detail.partition("\n")[0] if report.hopeless else report.detail
     if report.state in WAITING:
         job.state, job.started_at = report.state, None
         suspension_ends = min(job.connect_by, now + _SUSPENDED_SECONDS)

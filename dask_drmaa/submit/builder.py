@@ -19,6 +19,7 @@ from ..state.jobs import ID, JobArray
 from . import script
 from .files import ClusterFiles
 
+_SBATCH_BYTES = 4 * 2**20
 _LOGS = {1: ("outputPath", "out"), 2: ("errorPath", "err")}
 _PLACEHOLDERS = {
     r"\$JOB_ID|%A|%J|\$\(Cluster(Id)?\)": f"{ID}array",
@@ -84,6 +85,11 @@ class JobBuilder:
         link = f"{self.files.logs}/worker.{ID}job.err" if private and 2 not in redirects else ""
         opening = script.open_logs(redirects, link)
         text = script.job_script(spec, self.dialect.job_id, private, opening, run)
+        if self.dialect.site.backend == "slurm" and len(text) >= _SBATCH_BYTES:
+            raise ValueError(
+                f"The job script has {len(text):,} bytes, and sbatch takes less than 4 MiB. Put "
+                "the prologue in a file that the nodes can read, and source that."
+            )
 
         path = str(self.files.private / _add(files, "job.sh", os.fsencode(text)))
         attributes.update(

@@ -85,13 +85,13 @@ class Slurm(Cell):
     @contextlib.contextmanager
     def partition(self, **settings):
         """Other settings of the default partition, for a while."""
-        usual = {"State": "UP", "DefaultTime": "INFINITE", "MaxTime": "INFINITE", "GraceTime": 0}
+        usual = {"State": "UP", "GraceTime": 0}
         update = ("scontrol", "update", "PartitionName=all.q")
         self.run(*update, *(f"{key}={value}" for key, value in settings.items()))
         try:
             yield
         finally:
-            self.run(*update, *(f"{key}={usual[key]}" for key in settings))
+            self.run(*update, *(f"{key}={usual.get(key, 'INFINITE')}" for key in settings))
 
     def full(self):
         """Jobs are accepted, and none starts."""

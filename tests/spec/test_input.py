@@ -70,6 +70,7 @@ def test_times(given, seconds):
         ({"job_extra_directives": ["-v A=" + "x" * 10**5] * 2}, "less than 128 KiB"),
         ({"template": {"nativeSpecification": "-v A=" + "x" * 10**6}}, "less than 128 KiB"),
         ({"worker_extra_args": ["--preload", "x" * 10**6]}, "less than 128 KiB"),
+        ({"worker_extra_args": ["--preload", "x" * 10**5] * 30}, "less than 1,024 KiB"),
         ({"template": {"args": ["--preload", "x" * 10**6]}}, "less than 128 KiB"),
         ({"resources": {"GPU": "one"}}, "resources="),
         ({"script": "missing.sh"}, "no file .*missing.sh"),

@@ -80,7 +80,7 @@ class Keeper:
         try:
             self.ledger.live.update(job_ids := self.session.submit(submission))
         except BaseException as error:
-            answered = isinstance(error, SubmissionError)
+            answered = isinstance(error, SubmissionError) and not error.may_have_arrived
             self._unanswered[marks] = time.monotonic() + LATE_ARRIVAL_SECONDS * (not answered)
             raise
         self._unanswered.pop(marks)
@@ -89,8 +89,9 @@ class Keeper:
     def survey(self, job_ids: Sequence[str]) -> tuple[list[Report | None], dict[str, list[str]]]:
         """Reports in the order of ``job_ids``, and the cluster's other live jobs by their mark."""
         reports, marks = self.session.survey(job_ids, self.ledger.tag)
-        self.ledger.live -= {id for id, report in reports.items() if report.state is State.ENDED}
-        self._cancelled.intersection_update(job_ids)
+        ended = {id for id, report in reports.items() if report.state is State.ENDED}
+        self.ledger.live -= ended
+        self._cancelled.intersection_update(id for id in job_ids if id not in ended)
         asked = [reports.pop(job_id, None) for job_id in job_ids]
         strays: dict[str, list[str]] = {}
         for job_id in [job_id for job_id, report in reports.items() if report.alive]:
@@ -129,6 +130,7 @@ class Keeper:
     def sweep(self) -> None:
         """End all that carries the cluster's tag, however long the batch system takes."""
         clean, pause = 0, 0.02
+        self.ledger.live |= self._cancelled  # once more, as listings may only have left them out
         while self.ledger.tag.job_names and clean < _CLEAN_LISTINGS:
             if self.ledger.live:
                 with contextlib.suppress(BatchSystemError):  # the listing will tell

@@ -29,6 +29,8 @@ class CommandSession(Session):
     reports_endings: ClassVar[bool] = True
     #: Errors of the submit command that mean that the batch system gave no answer.
     no_answer: ClassVar[str]
+    #: Those with which the batch system itself refuses.
+    refused: ClassVar[str]
     #: Errors of the cancel command that mean only that a job had already ended.
     already_ended: ClassVar[str]
     #: The most jobs in one array, where the site tells.
@@ -45,7 +47,10 @@ class CommandSession(Session):
             return job_ids
         if output.returncode <= 0 or re.search(self.no_answer, output.stderr):
             raise unanswered(output)
-        raise self.refusal(output.stderr or output.stdout)
+        error = self.refusal(output.stderr or output.stdout)
+        known = error.retryable or error.too_large or re.search(self.refused, output.stderr)
+        error.may_have_arrived = not known
+        raise error
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         command = DIALECTS[self.site.dialect].cancel_command

@@ -24,6 +24,7 @@ _HELD_FOR_TIME = (46, 47)
 
 class HTCondorSession(CommandSession):
     no_answer = "Failed to connect|Can't find address|SECMAN|CEDAR|timed out"
+    refused = "ERROR"
     already_ended = "not found|Couldn't find|already"
 
     def __init__(self, private_folder: Path) -> None:

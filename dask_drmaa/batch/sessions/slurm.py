@@ -61,6 +61,7 @@ class SlurmSession(CommandSession):
         "Unable to contact|timed out|Zero Bytes|Communication|Connection re|Protocol auth"
         "|Unexpected message"
     )
+    refused = "Batch job submission failed|sbatch: .*(option|[Ii]nvalid)"
     already_ended = "Invalid job id|already complet"
 
     def __init__(self) -> None:
@@ -109,9 +110,10 @@ class SlurmSession(CommandSession):
         )
 
     def submitted_ids(self, stdout: str, count: int) -> list[str]:
-        arrays = re.findall(r"(?m)^(\d+)(?:;\S+)?$", stdout)
-        # With several numbers among a wrapper's words, only the queue can tell which is ours.
-        return [f"{arrays[0]}_{index}" for index in range(1, count + 1)] if len(arrays) == 1 else []
+        # With other numbers among a wrapper's words, only the queue can tell which is ours.
+        answer = re.search(r"Submitted batch job (\d+)", stdout)
+        answer = answer or re.fullmatch(r"(?:\D*\n)?(\d+)(?:;\S+)?(?:\n\D*)?", stdout)
+        return [f"{answer[1]}_{index}" for index in range(1, count + 1)] if answer else []
 
     def why_refused(self, submission: Submission) -> str:
         """slurm-drmaa has one text for all limits of policy, and from Slurm 24.11 for all else."""
@@ -138,7 +140,7 @@ class SlurmSession(CommandSession):
     def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
         known, listing = {split_id(job_id)[0] for job_id in job_ids}, Listing({}, {})
         with_queues = functools.cache(self.with_queues)
-        for array, tasks, row in _squeue():
+        for array, tasks, row in _squeue(known):
             # A comment of the user's or the site's may have replaced our tag.
             our_script = row.Command.startswith(f"{tag.private_folder}/")
             if mark := tag.find(row.Comment) or (row.Command if our_script else ""):
@@ -155,12 +157,17 @@ class SlurmSession(CommandSession):
         rows: dict[str, list[list[str]]] = {}
         for name, *facts in (line.split("|") for line in nodes if line.count("|") == 5):
             rows.setdefault(name, []).append(facts)
-        queues = {}
+        queues, caps = {}, {}
+        for line in run("scontrol", "-o", "show", "partition").stdout.splitlines():
+            name = line.partition(" ")[0].removeprefix("PartitionName=")
+            caps[name] = re.findall(r"\b(?:Max(?:Nodes|\w+Per\w+)|TotalNodes)=\d+", line)
         for name, found in rows.items():
             cores, memory, times, gres, _ = zip(*found, strict=True)
             limits = [f"{max(map(_number, cores))} cores", f"{max(map(_number, memory))} MiB"]
             extras = sorted(set(gres) - {"(null)", ""})
-            queues[name] = ", ".join([*limits, *extras, f"time limit {times[0]}"])
+            queues[name] = ", ".join(
+                [*limits, *extras, f"time limit {times[0]}", *caps.get(name, ())]
+            )
         return queues
 
 
@@ -169,7 +176,7 @@ def chosen_cluster() -> str:
     return os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
 
 
-def _squeue() -> list[tuple[str, str, _Row]]:
+def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
     """The user's array jobs, recently ended ones too: each line's array, its tasks, and itself."""
     columns = ",".join(f"{field}:|" for field in _Row._fields)
     # Without SLURM_BITSTR_LEN, a long list of waiting tasks is cut short.
@@ -181,6 +188,8 @@ def _squeue() -> list[tuple[str, str, _Row]]:
         match = re.fullmatch(r"(\d+)_\[?([\d,:-]+)(%\d+)?\]?", values[0])
         if match and len(values) == len(_Row._fields):
             rows.append((match[1], match[2], _Row(*values)))
+    if not rows and any(array in known for array in re.findall(r"\b(\d+)_", listing)):
+        raise UnreachableError("squeue's answer cannot be read. Does a wrapper drop its -O option?")
     return rows
 
 
