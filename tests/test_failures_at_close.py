@@ -97,7 +97,9 @@ def test_a_kernel_restart_leaves_nothing(system):
 def test_ctrl_c_in_a_computation_leaves_the_cluster_alive(system):
     driver = system.driver(
         """
-        import signal; signal.signal(signal.SIGINT, signal.default_int_handler)
+        import gc, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        gc.disable()  # Python drops a KeyboardInterrupt that lands in Dask's callback for it
         cluster = DRMAACluster(cores=2, n_workers=1)
         client = cluster.get_client()
         cluster.wait_for_workers(1)

@@ -187,6 +187,18 @@ def cancel_beside_a_blocked_submission(system, commands, tmp_path):
     wait_until(lambda: len(cluster.workers) == 1 and set(cluster.workers) == set(system.queue()))
 
 
+def test_a_submission_that_is_lost_in_an_outage_brings_no_second_warning(system, commands, warned):
+    for name in ("sbatch", "squeue"):
+        commands(name, '[ -e outage ] && { echo Unable to contact >&2; exit 1; }; exec $real "$@"')
+    cluster, _ = system.running(1)
+    Path("outage").touch()
+    cluster.scale(2)
+    wait_until(lambda: warned("Cannot reach"))
+    Path("outage").unlink()
+    cluster.wait_for_workers(2, timeout=90)
+    assert len(warned()) == 1
+
+
 def test_a_submission_that_blocks_does_not_outlive_a_killed_driver(system, commands):
     commands("sbatch", "echo $$ > pid; while :; do sleep 0.1; done")
     driver = system.driver("c = DRMAACluster(n_workers=1); time.sleep(600)")

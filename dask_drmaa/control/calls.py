@@ -20,6 +20,11 @@ class Calls:
         self._failing: set[str] = set()
         self._failed_at = -math.inf
 
+    @property
+    def in_outage(self) -> bool:
+        """Whether the warning of an outage still stands."""
+        return monotonic() < self._failed_at + _CALM_SECONDS
+
     async def __call__(self, method: str, *arguments: object) -> Any:
         slow = f"It has not answered for {_SLOW_SECONDS} s."
         timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._warn, slow)
@@ -34,7 +39,7 @@ class Calls:
         finally:
             timer.cancel()
         self._failing.discard(method)
-        if monotonic() > self._failed_at + _CALM_SECONDS:
+        if not self.in_outage:
             self._state.events.clear("outage")
         return answer
 

@@ -192,6 +192,8 @@ class Submitter:
         elif refusal and refusal.at_limit:
             self._warn(f"{error} The rest are submitted as room frees up.", "job limit")
         elif retries.refusals.patience and not retries.paused_by:
+            if not refusal and self._call.in_outage:
+                return  # that has had its warning
             topic = job_set.pool, retries.refusals.since
             self._warn(f"{error}\n{failures.trying_again(retries.refusals)}", topic)
 

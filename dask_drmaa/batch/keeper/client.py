@@ -102,9 +102,9 @@ class KeeperClient:
             words = self.discard() if process is self._process else ""
             ended = f"The session's process ended with status {process.popen.returncode}."
             waited = f"No answer came in {factor * self.timeout:g} s."
-            raise UnreachableError(
-                waited if timed_out else f"{ended} {words or answer.exception()}"
-            )
+            cause = waited if timed_out else f"{ended} {words or answer.exception()}"
+            process.failure = process.failure or cause
+            raise UnreachableError(process.failure)
         self._starting_until = 0
         if isinstance(reply := answer.result(), BatchSystemError):
             raise reply

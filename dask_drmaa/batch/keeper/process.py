@@ -75,6 +75,8 @@ class Process:
 
     def __init__(self, module: str, environ: Mapping[str, str]) -> None:
         self.main, self.side = Channel(), Channel()
+        #: Why it was given up, for each call that it has left unanswered.
+        self.failure = ""
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         program = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
         program += f"from {__package__}.{module} import main; main()"
