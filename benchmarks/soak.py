@@ -5,11 +5,13 @@ seed decides the order and the length of the faults. Every fault occurs once, ho
 """
 
 import argparse
+import contextlib
 import itertools
 import logging
 import os
 import sys
 import tempfile
+import threading
 import time
 import zlib
 from collections import Counter
@@ -50,10 +52,20 @@ class Workload:
         self._counts = counts
         #: Each item's future, and its checksum.
         self._items = {}
-        self.stopped = False
 
-    def run(self):
-        while not self.stopped:
+    @contextlib.contextmanager
+    def running(self):
+        """Its error comes last, because a fault that waits for data fails once it has stopped."""
+        stop = threading.Event()
+        working = ThreadPoolExecutor().submit(self._run, stop)
+        try:
+            yield working
+        finally:
+            stop.set()
+            working.result()
+
+    def _run(self, stop):
+        while not stop.is_set():
             self._scatter()
             self.check()
 
@@ -108,18 +120,15 @@ def soak(cell, cluster, client, wrappers, seed, minutes):
         return len(cluster.workers) == 1 and cell.queue().keys() == cluster.workers.keys()
 
     while not usages or time.monotonic() < end:
-        workload.stopped = False
-        working = ThreadPoolExecutor().submit(workload.run)
-        for fault in random.sample(faults.all(), len(faults.all())):
-            wrappers.choose(commands := next(command_faults))
-            logging.info("== %s, with %s", fault.__name__.replace("_", " "), commands)
-            faults.rescale(2)
-            fault()
-            counts["faults"] += 1
-            if working.done() or (usages and time.monotonic() > end):
-                break
-        workload.stopped = True
-        working.result()
+        with workload.running() as working:
+            for fault in random.sample(faults.all(), len(faults.all())):
+                wrappers.choose(commands := next(command_faults))
+                logging.info("== %s, with %s", fault.__name__.replace("_", " "), commands)
+                faults.rescale(2)
+                fault()
+                counts["faults"] += 1
+                if working.done() or (usages and time.monotonic() > end):
+                    break
         cluster.scale(1)
         wait_until(is_settled, HANG_SECONDS)
         workload.check()
