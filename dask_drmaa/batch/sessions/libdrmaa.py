@@ -237,6 +237,7 @@ class DrmaaSession(Session):
             # Grid Engine's library accepts a range of tasks but ends only the first.
             self._lister.terminate(parts, ())
             parts = []
+        failure = None
         for target in (*(array for array in spans(job_ids) if array in whole), *parts):
             try:
                 self._session.control(target, "terminate")
@@ -247,11 +248,25 @@ class DrmaaSession(Session):
                 if self._lister:
                     if not unknown:
                         self._lister.terminate(ids, ())
-                elif unknown or re.search(SlurmSession.already_ended, str(error)):
+                elif unknown or self._slurm_says_ended(target, ids[0], str(error)):
                     # slurm-drmaa gives a cancelled job the status of the rest of its array.
                     self._endings.update(dict.fromkeys(ids, VANISHED))
                 elif not all(map(self._has_ended, ids)):
-                    raise UnreachableError(f"libdrmaa could not terminate: {error}") from None
+                    failure = error  # the other jobs must not wait for this one
+        if failure:
+            raise UnreachableError(f"libdrmaa could not terminate: {failure}")
+
+    def _slurm_says_ended(self, target: str, job_id: str, words: str) -> bool:
+        """From 24.11 the words are lost. A controller that answers refuses only an ended job."""
+        if "Unspecified error" not in words:
+            return bool(re.search(SlurmSession.already_ended, words))
+        try:
+            self._session.jobStatus(job_id)
+        except self._errors.DrmaaException:
+            return False
+        with contextlib.suppress(self._errors.DrmaaException):
+            self._session.control(target, "terminate")  # an outage may have ended just now
+        return True
 
     def _has_ended(self, job_id: str) -> bool:
         try:
