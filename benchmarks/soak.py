@@ -37,6 +37,11 @@ SYSTEMS = {
     "slurm": (lambda: Slurm(KillWait=30), {"backend": "slurm"}),
 }
 ITEMS_KEPT = 16
+#: Dask's profiles and logs of recent messages take tens of MB to fill, which would hide a leak.
+QUIET_DASK = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.low-level-log-length": 10,
+}
 
 
 def checksum(data, seconds):
@@ -153,7 +158,7 @@ def main():
         os.chdir(folder)
         wrappers = Wrappers(Path(folder, "bin"))
         os.environ.update(cell.env, HOME=folder, PATH=f"{wrappers.folder}:{os.environ['PATH']}")
-        dask.config.set({"distributed.worker.profile.enabled": False})  # it keeps hours of samples
+        dask.config.set(QUIET_DASK)
         options = {"job_script_prologue": PROLOGUE, "scheduler_options": ON_LOOPBACK, **keywords}
         with DRMAACluster(n_workers=1, **options) as cluster, cluster.get_client() as client:
             if arguments.verbose:
