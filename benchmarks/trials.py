@@ -143,8 +143,8 @@ def connected():
     requests = count_requests()
     with cluster_with(n_workers=4) as cluster:
         cluster.wait_for_workers(4)
-        time.sleep(1)
-        return {"all workers connected: requests a second": rate(requests, 15)}
+        time.sleep(30)  # listings come more often after a change
+        return {"all workers connected: requests a second": rate(requests, 33)}
 
 
 def transfer():
