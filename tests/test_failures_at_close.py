@@ -131,6 +131,18 @@ def test_a_close_without_a_controller_says_what_remains(system, warned, monkeypa
     wait_until(lambda: not keepers())
 
 
+@pytest.mark.on("gridengine", "slurm")
+def test_a_close_waits_for_listings_that_are_only_slow(system, commands, warned):
+    for name in ("qstat", "squeue"):
+        commands(name, '[ ! -e slow ] || sleep 2.2; exec $real "$@"')
+    cluster = system.cluster()
+    cluster.start_workers(1, jobSubmissionState="drmaa_hold")
+    keeper = keeper_of()
+    Path("slow").touch()
+    cluster.close()
+    assert not (warned() or is_alive(keeper) or system.queue())
+
+
 def test_jobs_go_even_if_a_new_keeper_gets_no_thread_to_talk_through(system):
     limit = """
         import threading, dask_drmaa.control.runtime

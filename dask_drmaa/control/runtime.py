@@ -171,7 +171,7 @@ class Runtime:
         finally:
             await asyncio.wait(self._cancel_tasks())
             left, unanswered = self._keeper.ledger, self.submitter.busy
-            swept = await self._keeper.close()
+            swept = await self._keeper.close(began + _CLOSE_SECONDS - monotonic())
             # After a submission that was not found, the keeper only makes sure.
             if not swept and (left.live or unanswered or not left.expects_jobs):
                 state.events.warn(_left_behind(left, self.builder.dialect.cancel_command))

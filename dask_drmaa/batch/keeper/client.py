@@ -126,10 +126,10 @@ class KeeperClient:
         process.wait(1)
         return words
 
-    async def close(self) -> bool:
+    async def close(self, seconds: float) -> bool:
         """Let the keeper go. True if it has ended in time, so that it has found no job left."""
         has_jobs, process = self.ledger.has_jobs, self._hang_up()
-        deadline = time.monotonic() + (0 if has_jobs else _EXIT_SECONDS)
+        deadline = time.monotonic() + (0 if has_jobs else max(seconds, _EXIT_SECONDS))
         while process and process.alive and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         return not (process and process.alive and self._ledger.tag.job_names)

@@ -32,7 +32,7 @@ from ..sessions.slurm import SlurmSession
 from .environment import restore_environment
 from .ledger import LATE_ARRIVAL_SECONDS, Ledger
 
-#: After this long without a driver, a session that is still busy is taken to be stuck.
+#: Once the driver has gone, a session that gives no listing for this long is taken to be stuck.
 _STUCK_SECONDS = 4
 _GIVE_UP_SECONDS = 3600
 #: Listings in a row that must show none of the cluster's jobs.
@@ -46,6 +46,7 @@ class Keeper:
         self.ledger = ledger
         self.swept = False
         self._session: Session | None = None
+        self._listed_at = -math.inf
         self._opening = threading.Lock()
         #: No longer ``live``, but not yet seen gone.
         self._cancelled: set[str] = set()
@@ -89,6 +90,7 @@ class Keeper:
     def survey(self, job_ids: Sequence[str]) -> tuple[list[Report | None], dict[str, list[str]]]:
         """Reports in the order of ``job_ids``, and the cluster's other live jobs by their mark."""
         reports, marks = self.session.survey(job_ids, self.ledger.tag)
+        self._listed_at = time.monotonic()
         ended = {id for id, report in reports.items() if report.state is State.ENDED}
         self.ledger.live -= ended
         self._cancelled.intersection_update(id for id in job_ids if id not in ended)
@@ -153,6 +155,11 @@ class Keeper:
             self.ledger.live.update(job_id for job_id, report in listed if report and report.alive)
         return not self.ledger.live
 
+    def is_nearly_done(self) -> bool:
+        """Whether only clean listings are lacking, and they keep coming, however slowly."""
+        listing = time.monotonic() < self._listed_at + _STUCK_SECONDS
+        return listing and not (self.ledger.live or self._expects_jobs)
+
     def handed_on(self) -> Ledger:
         """For a keeper that takes over."""
         live = self.ledger.live | self._cancelled
@@ -183,6 +190,8 @@ def main() -> NoReturn:
     sweeper = threading.Thread(target=keeper.sweep)
     sweeper.start()
     sweeper.join(_STUCK_SECONDS if driver_pid else _GIVE_UP_SECONDS)
+    while driver_pid and sweeper.is_alive() and keeper.is_nearly_done():
+        sweeper.join(0.1)
     os.killpg(0, signal.SIGTERM)  # a command that still runs could yet submit
     if driver_pid and not keeper.swept:
         _start_afresh(keeper.handed_on(), tunables)
