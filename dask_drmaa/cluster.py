@@ -1,7 +1,6 @@
 """The cluster as users call it. It checks their input, and passes it to the controller."""
 
 import asyncio
-import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +8,7 @@ import distributed
 from distributed import Status
 from distributed.utils import Log, Logs, NoOpAwaitable
 
-from . import checks, units
+from . import checks, notices, units
 from .adaptive import Adaptive
 from .control.controller import Controller
 from .control.failures import log_of, tail
@@ -21,8 +20,6 @@ from .pool import Pool
 from .scheduling.cluster import BaseCluster
 from .scheduling.policies import called_by_policy
 from .spec import compat, config, options
-
-logger = logging.getLogger("dask_drmaa")
 
 
 class DRMAACluster(BaseCluster):
@@ -274,7 +271,7 @@ class DRMAACluster(BaseCluster):
 
 def _log_warning(event: Event) -> None:
     if isinstance(event, WarningEvent):
-        logger.warning(event.text, extra={"drmaa_event": event})
+        notices.show(str(event), drmaa_event=event)
 
 
 def _listed(workers: Any) -> list[str]:

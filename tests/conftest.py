@@ -1,18 +1,20 @@
 """Fixtures that give a test a real batch system, and check that it is left clean."""
 
 import contextlib
+import importlib
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
+import uuid
 import zlib
 
 import dask.config
 import psutil
 import pytest
 from cells import GridEngine, HTCondor, Local, Slurm, wait_until
-from helpers import KEEPER, ON_LOOPBACK, keepers
+from helpers import KEEPER, ON_LOOPBACK, keepers, write_module
 
 import dask_drmaa
 
@@ -165,6 +167,19 @@ def calls(commands, tmp_path):
     for name in COMMANDS:
         commands(name, f'{record}\nexec $real "$@"')
     return lambda: log.read_text().split()
+
+
+@pytest.fixture
+def own_module(tmp_path, monkeypatch):
+    """Write a module in a new folder on ``sys.path``, and import it."""
+
+    def make(text):
+        name = f"model_{uuid.uuid4().hex}"
+        write_module(tmp_path / f"{name} folder/{name}.py", text)
+        monkeypatch.syspath_prepend(tmp_path / f"{name} folder")
+        return importlib.import_module(name)
+
+    return make
 
 
 @pytest.fixture

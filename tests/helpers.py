@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import textwrap
 import time
 from pathlib import Path
 
@@ -52,8 +53,13 @@ def bare_job_set():
     return state.pools["default"].base, history
 
 
+def write_module(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(textwrap.dedent(text))
+
+
 def no_load(job):
-    return 0, 0
+    return 0, 0, 0
 
 
 def is_alive(process):

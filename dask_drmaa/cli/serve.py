@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import os
 import queue
 import sys
 import time
@@ -23,6 +24,7 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
     path = keywords["connection_file"] = settings.get("connection_file") or "dask-drmaa.json"
     if settings.get("security") is False and "port" not in settings["scheduler_options"]:
         keywords["scheduler_options"]["port"] = 8786
+    sys.path.append(os.getcwd())  # the scheduler unpickles the tasks of scripts that attach
     logging.getLogger("dask_drmaa").addFilter(_hide_pause_warnings)
 
     with DRMAACluster(**keywords) as cluster, contextlib.suppress(KeyboardInterrupt):
@@ -44,7 +46,7 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
 def _hide_pause_warnings(record: logging.LogRecord) -> bool:
     """They say to call ``scale()``, which nobody can do here."""
     event = getattr(record, "drmaa_event", None)
-    return not (event and event.pause_cause)
+    return not (event and event.is_pause)
 
 
 def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:
@@ -54,7 +56,7 @@ def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:
         time.sleep(0.2)
         news = [events.get() for _ in range(events.qsize())]
         _print_changes([each for each in news if isinstance(each, JobEvent)], shown)
-        causes = [e.pause_cause for e in news if isinstance(e, WarningEvent) and e.pause_cause]
+        causes = [each.text for each in news if isinstance(each, WarningEvent) and each.is_pause]
         cause = causes[-1] if causes else cause
         # Nobody can resume submission from here, so the cluster is of no use without its jobs.
         stuck = any(pool.stuck for pool in cluster.controller.snapshot().pools.values())

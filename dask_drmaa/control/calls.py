@@ -26,8 +26,7 @@ class Calls:
         return monotonic() < self._failed_at + _CALM_SECONDS
 
     async def __call__(self, method: str, *arguments: object) -> Any:
-        slow = f"It has not answered for {_SLOW_SECONDS} s."
-        timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._warn, slow)
+        timer = asyncio.ensure_future(self._warn_if_slow())
         try:
             answer = await self.keeper.call(method, *arguments)
         except BatchSystemError as error:
@@ -43,8 +42,14 @@ class Calls:
             self._state.events.clear("outage")
         return answer
 
+    async def _warn_if_slow(self) -> None:
+        for _ in range(_SLOW_SECONDS):  # in steps, so that a stall of this process counts as one
+            await asyncio.sleep(1)
+        self._warn(f"It has not answered for {_SLOW_SECONDS} s.")
+
     def _warn(self, words: str) -> None:
         self._failed_at = monotonic()
         if not self._state.closed:
             advice = "Connected workers carry on, and requests are tried again until it answers."
-            self._state.events.warn(f"Cannot reach the batch system. {words} {advice}", "outage")
+            text = f"Cannot reach the batch system. {words} {advice}"
+            self._state.events.warn(text, "outage", holds=lambda: self._failing)

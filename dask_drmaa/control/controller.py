@@ -127,7 +127,9 @@ class Controller:
 
     async def running_workers(self, awaited: int, waited: float) -> int:
         self._require_open()
-        return await self._started.monitor.running_workers(awaited, waited)
+        if (running := await self._started.monitor.running_workers(awaited, waited)) < awaited:
+            self._started.open_files.check()
+        return running
 
     # Changes
 
@@ -147,7 +149,7 @@ class Controller:
     async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:
         state = self._state
         policies = state.pools[pool].policies
-        demand = await backlog.demand(self.scheduler, state)
+        demand = await backlog.demand(self.scheduler, state, self._started.scatters.waiting)
         if state.closed or policies is not state.pools[pool].policies:  # someone has taken over
             return []
         state.follow_template()
@@ -189,7 +191,7 @@ class Controller:
         self._require_open()
         return threads.call(self._loop, change)
 
-    def _load(self, job: Job) -> tuple[int, int]:
+    def _load(self, job: Job) -> tuple[int, ...]:
         return backlog.load(self.scheduler, job)
 
     def _require_open(self) -> None:

@@ -4,14 +4,21 @@ import asyncio
 import contextlib
 import os
 import textwrap
+from collections.abc import Iterable
 
-from .. import units
-from ..batch.jobs import Reason
+from .. import causes, units
+from ..batch.jobs import Reason, Report
 from ..errors import BatchSystemError, SubmissionError, WorkerStartError, connection_advice
+from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..state.retries import TRIES, Retries, Streak
 from ..submit.builder import JobBuilder
 from .history import JobRecord
+
+#: A file system that hangs must not hold up cancellations.
+_LOG_SECONDS = 3
+#: This status tells little, since batch systems also cancel jobs that way.
+_AFTER_SIGKILL = 137
 
 
 def tail(path: str, lines: int, size: int = 2**16) -> str | None:
@@ -29,12 +36,37 @@ async def log_of(job: JobRecord) -> str:
     return await asyncio.to_thread(lambda: job.stderr)
 
 
+async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | None]]) -> None:
+    """For jobs that have just failed, and had no nanny that could send us the cause."""
+
+    async def note() -> None:
+        for job, report in listed:
+            if not (report and report.exit_status and job.reason is None):
+                continue
+            found, status, cause = state.find(job.job_id), report.exit_status, ""
+            if job.connected_at is None:
+                cause = await asyncio.to_thread(_cause_in_log, JobRecord(job.job_id, job))
+            elif found and not found[0].spec.nanny and status != _AFTER_SIGKILL:
+                cause = f"A worker has died. {causes.exited(status, 0)}"
+            if cause and (found := state.find(job.job_id)):
+                found[0].note_fault(job, job.fault or cause)
+
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(note(), _LOG_SECONDS)
+
+
+def _cause_in_log(job: JobRecord) -> str:
+    _, mark, rest = f"\n{tail(job.stderr, 50) or ''}".rpartition(f"\n{causes.MARK}")
+    return rest.partition("\n")[0][:1000] if mark else ""
+
+
 def summary(job: JobRecord) -> str:
-    """One sentence on how a job ended."""
+    """How a job ended, and why if it has said so."""
     where = f" on {job.host}" if job.host else ""
-    facts = [f"exit status {job.exit_status}" if job.exit_status is not None else "", job.detail]
-    more = "; ".join(filter(None, facts))
-    return f"Job {job.job_id}{where}: {job.reason}{f' ({more})' if more else ''}."
+    facts = [f"exit status {job.exit_status}" if job.exit_status is not None else ""]
+    more = "; ".join(filter(None, [*facts, job.status.detail]))
+    ending = f"Job {job.job_id}{where}: {job.reason}{f' ({more})' if more else ''}."
+    return f"{ending} {job.status.fault}".rstrip()
 
 
 def trying_again(streak: Streak) -> str:

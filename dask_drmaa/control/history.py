@@ -21,7 +21,7 @@ class JobRecord:
     host = property(attrgetter("status.host"))
     exit_status = property(attrgetter("status.exit_status"))
     reason = property(attrgetter("status.reason"))
-    detail = property(attrgetter("status.detail"))
+    detail = property(attrgetter("status.details"))
 
     def __init__(self, job_id: str, status: JobStatus) -> None:
         self.job_id, self.status = job_id, status
@@ -57,7 +57,7 @@ class History:
         if isinstance(event, JobEvent):
             self._update(event)
         elif isinstance(event, WarningEvent):
-            self.warnings.append(event.text)
+            self.warnings.append(str(event))
         else:
             self.decisions.append(event)
 

@@ -1,13 +1,17 @@
 """Make sure that nobody waits in silence: warn of trouble, and fail tasks that can never run."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from time import monotonic
 
 from distributed import Scheduler
 
+from .. import units
+from ..batch.jobs import Reason
 from ..errors import SubmissionError
 from ..scheduling import backlog
 from ..spec.job import Needs
+from ..state import walltime
 from ..state.adaptation import grows_for
 from ..state.cluster import ClusterState
 from ..state.events import Change, Event, JobEvent
@@ -31,8 +35,9 @@ class Monitor:
         self._awaited: set[frozenset[str]] = set()
         self._unpaused_at = monotonic()
         self._reported: dict[JobSet, object] = {}
-        #: By the topic of its warning: a job that has failed, and what is done about that.
-        self._failed: dict[Hashable, tuple[JobRecord, str]] = {}
+        #: By the topic of its warning: a job that has failed, what is done about that, and
+        #: whether that still holds.
+        self._failed: dict[Hashable, tuple[JobRecord, str, Callable[[], bool]]] = {}
         state.events.subscribe(self._note_failed_job)
 
     async def running_workers(self, awaited: int, waited: float) -> int:
@@ -45,10 +50,15 @@ class Monitor:
             raise (await failures.why_paused(stuck[0].retries, self._builder))[0]
         if wanted < awaited and waited > _HINT_SECONDS:
             self._warn(
-                f"Waiting for {awaited} worker(s), but only {wanted} have been asked for. Call "
-                f"scale({awaited}) or adapt(minimum={awaited}) first."
+                f"Waiting for {awaited} worker(s), but only {wanted} have been asked for.",
+                remedy=f" Call scale({awaited}) or adapt(minimum={awaited}) first.",
             )
         return running
+
+    async def expects_worker(self) -> bool:
+        """Raises the cause if the jobs that were asked for cannot come."""
+        await self.running_workers(1, waited=0)
+        return any(each.wanted for each in self._state.sets)
 
     async def run(self) -> None:
         await self._report_failed_jobs()
@@ -57,6 +67,7 @@ class Monitor:
         await self._look_after_tasks(stranded)
         self._report_missing_workers(awaited)
         self._report_paused_workers()
+        self._report_expiring_actors()
 
     def _note_failed_job(self, event: Event) -> None:
         if isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
@@ -64,6 +75,7 @@ class Monitor:
             # Warn once for each array whose jobs had connected, and once for all failed starts,
             # or for each spell of them if such jobs have worked.
             spell, sequel = event.status.connected_at and array.number, ""
+            holds: Callable[[], bool] = bool
             for each in self._state.pools[job.pool].sets:
                 starts = each.retries.failed_starts
                 if spell or each.spec.kind != array.kind:
@@ -72,21 +84,24 @@ class Monitor:
                     return  # it could never have started, as the warning of the pause says
                 if starts.patience:
                     spell, sequel = starts.since, f"\n{failures.trying_again(starts)}"
-            self._failed.setdefault((job.pool, job.reason, job.exit_status, spell), (job, sequel))
+                    holds = partial(each.suffers, starts)
+            topic = job.pool, job.reason, job.exit_status, spell
+            self._failed.setdefault(topic, (job, sequel, holds))
 
     async def _report_failed_jobs(self) -> None:
         failed, self._failed = self._failed, {}
-        for topic, (job, sequel) in failed.items():
+        for topic, (job, sequel, holds) in failed.items():
             ran = job.status.started_at is not None or job.exit_status is not None
             log = f" Its log is {await failures.log_of(job)}" if ran else ""
-            self._warn(f"{failures.summary(job)}{log}{sequel}", topic)
+            self._warn(f"{failures.summary(job)}{log}{sequel}", topic, holds=holds)
 
     async def _report_stuck_sets(self) -> None:
         stuck = {each: each.retries.paused_by for each in self._state.sets if each.stuck()}
         for each, paused_by in stuck.items():
             if self._reported.get(each) is not paused_by and each.stuck():
                 error, cause = await failures.why_paused(each.retries, self._builder)
-                self._warn(f"In pool {each.pool!r}: {error}", paused_by, pause_cause=cause)
+                text, remedy = f"In pool {each.pool!r}: {cause}", str(error).removeprefix(cause)
+                self._warn(text, paused_by, remedy, holds=each.stuck, is_pause=True)
         self._reported = dict(stuck)
 
     async def _look_after_tasks(self, stranded: set[Needs]) -> None:
@@ -103,21 +118,35 @@ class Monitor:
 
     def _report_missing_workers(self, awaited: set[frozenset[str]]) -> None:
         # Look twice, since Dask lifts a shuffle's worker restrictions a moment after a loss.
-        for workers in awaited & self._awaited:
-            self._warn(
-                f"Tasks may run only on {', '.join(sorted(workers))}, and no such worker is left. "
-                "Submit them again, with allow_other_workers=True."
-            )
+        for places in awaited & self._awaited:
+            if not any(map(self._state.find, places)):  # or it is the name of one that is coming
+                self._warn(
+                    f"Tasks may run only on {', '.join(sorted(places))}, and no such worker is "
+                    "connected. Submit them again, with allow_other_workers=True."
+                )
         self._awaited = awaited
 
     def _report_paused_workers(self) -> None:
         if not backlog.all_paused(self._scheduler):
             self._unpaused_at = monotonic()
         elif monotonic() > self._unpaused_at + _PAUSE_SECONDS:
-            self._warn(
-                "Tasks are waiting, but every worker has paused because its memory is nearly "
-                "full. If that lasts, ask for jobs with more memory=."
-            )
+            text = "Tasks are waiting, but every worker has paused because its memory is nearly"
+            if spill_error := backlog.spill_error(self._scheduler):
+                self._warn(f"{text} full. {spill_error}")
+            else:
+                self._warn(f"{text} full.", remedy=" If that lasts, ask for more memory=.")
+
+    def _report_expiring_actors(self) -> None:
+        for job in [job for job in self._state.jobs() if job.addresses]:
+            expiring = job.departure and job.departure.reason is Reason.WALLTIME
+            if expiring and (actors := backlog.actors(self._scheduler, job)):
+                left = units.clock(max(0, walltime.last_call(job) - monotonic()))
+                self._warn(
+                    f"The walltime of job {job.job_id} will end {len(actors)} actor(s), such as "
+                    f"{actors[0]!r}, in {left}. An actor cannot move: save its state, and make a "
+                    "new one.",
+                    topic=(job.job_id, "actors"),
+                )
 
     def _may_deliver(self, job_set: JobSet, needs: Needs) -> bool:
         if any(job.reason is None for job in job_set.jobs.values()):
@@ -131,20 +160,22 @@ class Monitor:
         waiting = [job for each in able for job in each.jobs.values() if job.waits]
         if not able:
             self._warn(
-                f"{tasks} cannot run: no pool's workers have that. Give it in resources=, to "
-                "the cluster or to add_pool().",
+                f"{tasks} cannot run: no pool's workers have that.",
                 topic=("unserved", *sorted(name for name, _ in needs)),
+                remedy=" Give it in resources=, to the cluster or to add_pool().",
             )
         elif not any(each.wanted or each.jobs for each in able):
             owner = f"the pool {able[0].pool!r}" if needs else "the cluster"
             self._warn(
-                f"{tasks} are waiting, but no job that could run them has been asked for. Call "
-                f"scale(n) or adapt() on {owner}."
+                f"{tasks} are waiting, but no job that could run them has been asked for.",
+                remedy=f" Call scale(n) or adapt() on {owner}.",
             )
         elif waited > _LONG_WAIT_SECONDS and waiting:
             why = f" ({waiting[0].detail})" if waiting[0].detail else ""
+            text = f"{tasks} are waiting for job {waiting[0].job_id}, which is {waiting[0].state}"
+            self._warn(f"{text}{why}.", topic=("queued", needs))
+        elif waiting and backlog.joblib_waits(self._scheduler):
             self._warn(
-                f"{tasks} are waiting for job {waiting[0].job_id}, which is {waiting[0].state}"
-                f"{why}. See cluster.jobs.",
-                topic=("queued", needs),
+                "joblib waits for a worker, by default for only 10 s, and the job is still in the "
+                'queue. Give parallel_config("dask", wait_for_workers_timeout=3600).'
             )

@@ -16,12 +16,18 @@ from ..batch.jobs import Reason, split_id
 from ..batch.keeper.client import KeeperClient
 from ..batch.keeper.ledger import Ledger
 from ..errors import ClosedError
-from ..scheduling import backlog, connection, credentials, network
+from ..scheduling import backlog, connection, credentials, network, open_files, removal
+from ..scheduling.deaths import Deaths
 from ..scheduling.drain import Drain
+from ..scheduling.edits import Edits
 from ..scheduling.frozen import FrozenJobs
 from ..scheduling.log_filter import LevelFilter
+from ..scheduling.news import News
 from ..scheduling.overruns import Overruns
 from ..scheduling.presence import Presence
+from ..scheduling.scatter import Scatters
+from ..scheduling.stalls import Stalls
+from ..scheduling.unreadable import UnreadableTasks
 from ..spec.job import resolve
 from ..spec.options import ClusterOptions
 from ..state.cluster import ClusterState
@@ -29,7 +35,9 @@ from ..state.jobs import Job
 from ..state.pool import DEFAULT_POOL
 from ..submit.builder import JobBuilder
 from ..submit.files import ClusterFiles
+from . import failures
 from .calls import Calls
+from .history import JobRecord
 from .monitor import Monitor
 from .submitter import Submitter
 from .ticker import Ticker
@@ -55,6 +63,7 @@ class Runtime:
     async def start(self, options: ClusterOptions, files: ClusterFiles, security: Security) -> None:
         state, cleanup = self._state, self._cleanup
         openssl.isolate_errors()
+        open_files.raise_limit()
         ledger = Ledger(options.backend, options.dialect, files.tag)
         self._keeper = KeeperClient(ledger, options.batch_timeout)
         cleanup.callback(files.remove)
@@ -83,16 +92,34 @@ class Runtime:
         self.submitter = Submitter(state, calls, self.builder)
         self._watcher = Watcher(state, calls, self.submitter, self.site.searchable)
         self.monitor = Monitor(self.scheduler, state, self.builder)
-        self._presence = Presence(self.scheduler, state, on_loss=self._watcher.poll_soon)
-        self.scheduler.add_plugin(self._presence, name="drmaa-presence")
-        self.scheduler.handlers["drmaa_signal"] = self._signalled
-        self._overruns = Overruns(self.scheduler, state.events)
+        self._extend_scheduler()
         self._reconciling = Ticker(self._reconcile, 0.25)
         self._submitting, self._watching = Ticker(self._submit, 1), Ticker(self._watch, 1)
-        self._monitoring = Ticker(self.monitor.run, 0.5)
-        self._probing = Ticker(FrozenJobs(self.scheduler, state).run, 3)
+        #: These look on, and stop as soon as the cluster begins to close.
+        self._observers = [
+            Ticker(self.monitor.run, 0.5),
+            Ticker(News(self.scheduler, state.events).deliver, 0.5),
+            Ticker(FrozenJobs(self.scheduler, state, self._stalls).run, 3),
+            Ticker(self._edits.run, 2),
+        ]
         cleanup.callback(self._cancel_tasks)
         self.wake()
+
+    def _extend_scheduler(self) -> None:
+        scheduler, state = self.scheduler, self._state
+        self._presence = Presence(scheduler, state, on_loss=self._watcher.poll_soon)
+        self._edits = Edits(scheduler, state.events)
+        explainers = Deaths(scheduler, state, _log_of), UnreadableTasks(scheduler, state, _log_of)
+        for plugin in (self._presence, self._edits, *explainers):
+            scheduler.add_plugin(plugin, name=f"drmaa-{type(plugin).__name__.lower()}")
+        removal.close_before_removing(scheduler)
+        removal.overlook_removed_workers(scheduler)
+        scheduler.handlers["drmaa_signal"] = self._signalled
+        self._overruns = Overruns(scheduler, state.events)
+        self._stalls = Stalls(scheduler, state)
+        self.scatters = Scatters(scheduler, self.monitor.expects_worker)
+        self.open_files = open_files.OpenFiles(scheduler, state.events.warn)
+        self._cleanup.callback(self.open_files.remove)
 
     async def _publish(self, path: Path, security: Security) -> None:
         content = connection.content(self.builder.address, security)
@@ -108,6 +135,7 @@ class Runtime:
 
     async def _reconcile(self) -> None:
         """This never waits for the batch system, so jobs drain on time in an outage too."""
+        self._stalls.make_up()
         state, now = self._state, monotonic()
         if now < self._presence.last_arrival + 1:
             backlog.share_out(self.scheduler)
@@ -149,7 +177,7 @@ class Runtime:
 
     async def close(self) -> None:
         """Close the scheduler, and see every job out of the queue."""
-        for task in (self._monitoring.task, self._probing.task, *self._drains.values()):
+        for task in (*(each.task for each in self._observers), *self._drains.values()):
             task.cancel()
         if self._log_filter.level:  # a closing scheduler logs each result as lost
             self._log_filter.level = logging.CRITICAL
@@ -188,18 +216,16 @@ class Runtime:
             self._state.end_all(monotonic())
 
     def _cancel_tasks(self) -> list[asyncio.Task[None]]:
-        tickers = (
-            self._reconciling,
-            self._submitting,
-            self._watching,
-            self._monitoring,
-            self._probing,
-        )
+        tickers = self._reconciling, self._submitting, self._watching, *self._observers
         tasks = [*(each.task for each in tickers), *self._drains.values()]
         with suppress(RuntimeError):  # the loop has closed, and they will never run
             for task in tasks:
                 task.cancel()
         return tasks
+
+
+async def _log_of(job: Job) -> str:
+    return await failures.log_of(JobRecord(job.job_id, job))
 
 
 def _left_behind(left: Ledger, cancel_command: str) -> str:

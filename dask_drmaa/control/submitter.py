@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 from ..batch.keeper.ledger import LATE_ARRIVAL_SECONDS
@@ -190,12 +191,14 @@ class Submitter:
         elif job_set in self._waiters:
             self._answer(job_set, error)
         elif refusal and refusal.at_limit:
-            self._warn(f"{error} The rest are submitted as room frees up.", "job limit")
+            text = f"{error} The rest are submitted as room frees up."
+            self._warn(text, "job limit", holds=lambda: retries.at_limit and job_set.missing())
         elif retries.refusals.patience and not retries.paused_by:
             if not refusal and self._call.in_outage:
                 return  # that has had its warning
-            topic = job_set.pool, retries.refusals.since
-            self._warn(f"{error}\n{failures.trying_again(retries.refusals)}", topic)
+            streak = retries.refusals
+            text = f"{error}\n{failures.trying_again(streak)}"
+            self._warn(text, (job_set.pool, streak.since), holds=partial(job_set.suffers, streak))
 
     def _answer(self, job_set: JobSet, error: Exception | None = None) -> None:
         waiter = self._waiters.pop(job_set)

@@ -71,7 +71,7 @@ def _row(jobs: list[JobRecord]) -> tuple[str, ...]:
 def note(job: JobStatus) -> str:
     """Why a job waits, leaves or has ended."""
     status = "" if job.exit_status is None else f"exit status {job.exit_status}"
-    return "; ".join(filter(None, [str(job.reason or ""), status, " ".join(job.detail.split())]))
+    return "; ".join(filter(None, [str(job.reason or ""), status, " ".join(job.details.split())]))
 
 
 def short_time(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """Wait for workers: raise if they cannot come, and show a person how it is going."""
 
 import asyncio
+import contextlib
 import shutil
 import sys
 from collections import Counter
@@ -53,11 +54,16 @@ class Wait:
     def __exit__(self, *_: object) -> None:
         if self._line:
             self._write("")
-            print(end="\r", file=sys.stderr, flush=True)
+            _print("\r")
 
     def _write(self, line: str) -> None:
-        print(f"\r{line:{len(self._line)}}", end="", file=sys.stderr, flush=True)
+        _print(f"\r{line:{len(self._line)}}")
         self._line = line
+
+
+def _print(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal has gone, and the wait goes on
+        print(text, end="", file=sys.stderr, flush=True)
 
 
 def _timed_out(have: int, n: int, seconds: float) -> Exception:

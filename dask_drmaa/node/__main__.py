@@ -2,7 +2,8 @@
 
 The arguments are those of ``dask worker``, and standard input holds the Dask configuration,
 credentials included. Unlike that command, this keeps a name such as ``123_4`` as text, imports
-Dask once, shares out the granted memory and GPUs, and hands over when the job is told to go.
+Dask once, shares out the granted memory and GPUs, hands over when the job is told to go, and
+leaves no process behind.
 """
 
 import gc
@@ -12,11 +13,13 @@ import sys
 from typing import Any
 
 from .. import openssl
+from . import modules, processes
 
 
 def _configure(settings: dict[str, Any]) -> None:
     """Comes before the import of distributed, which reads some settings only then."""
-    env = settings.pop("job-env")
+    env = settings["drmaa-job"].pop("env")
+    modules.extend_path(*settings["drmaa-job"]["path"])
     # A wrapper may have dropped the environment. Then only a new interpreter can take all of it.
     may_fork = "PYTHONHASHSEED" in os.environ
     for name, value in env.items():
@@ -37,6 +40,8 @@ def _configure(settings: dict[str, Any]) -> None:
     # The nanny would overwrite what the user has set with Dask's defaults.
     key = "distributed.nanny.pre-spawn-environ"
     dask.config.set({key: {name: os.environ.get(name) for name in dask.config.get(key)}})
+    key = "distributed.worker.daemon"  # a daemon may start no process pool
+    dask.config.set({key: dask.config.get(key, False, settings)})
     key = "distributed.worker.multiprocessing-method"
     if may_fork and not dask.config.get(key, None, settings) and forkserver.start():
         dask.config.set({key: "forkserver"})
@@ -46,6 +51,7 @@ def main() -> int:
     job_id, started, signal_file, memory, gpus, *arguments = sys.argv[1:]
     # A wrapper may have dropped the environment.
     os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
+    processes.start_reaper()
     openssl.isolate_errors()
     _configure(json.load(sys.stdin))
 

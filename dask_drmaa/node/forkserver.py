@@ -11,6 +11,7 @@ import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ def _fork(_python: object, arguments: Sequence[str], keep: Sequence[int]) -> int
         for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
             with contextlib.suppress(OSError):  # one of them was the listing's own
                 os.close(descriptor)
+        # We were forked while this was held, and a task may want a fork server of its own.
+        vars(vars(multiprocessing.forkserver)["_forkserver"])["_lock"] = threading.Lock()
         position = arguments.index("-c")
         sys.argv = ["-c", *arguments[position + 2 :]]
         exec(arguments[position + 1], {})

@@ -1,29 +1,53 @@
 """What runs in each worker's process, also under a script of the user's own."""
 
+import faulthandler
+import multiprocessing
 import os
 import socket
 import time
+import uuid
 from typing import Any
 
+import dask.config
 import psutil
 from distributed import Nanny, Worker
 
 from .. import __version__, openssl
-from . import signals
+from . import modules, processes, reports, signals, stream
 
 
-def dask_setup(worker: Worker) -> None:
+async def dask_setup(worker: Worker) -> None:
     """A preload, with which each worker tells the scheduler which job it is in."""
     openssl.isolate_errors()
-    if "DRMAA_SIGNAL_FILE" in os.environ:
+    faulthandler.enable()
+    our_script = "DRMAA_SIGNAL_FILE" in os.environ
+    if not (our_script and worker.nanny):  # our nanny has given it one
+        os.environ[processes.MARK] = uuid.uuid4().hex
+    if our_script:
         signals.shield(worker)
+    else:  # under the user's script, nothing of ours has run before this
+        modules.extend_path(*dask.config.get("drmaa-job.path", ((), ())))
+    if multiprocessing.get_start_method(allow_none=True) == "forkserver":
+        multiprocessing.set_start_method("spawn", force=True)  # for tasks, as on LocalCluster
+    stream.guard(worker)
+    reports.watch_spilling(worker)
+    reports.watch_exits(worker)
+    await worker.plugin_add(plugin=reports.Imports(), name="drmaa-imports")
     job_id, started = os.environ["DRMAA_JOB_ID"], float(os.environ["DRMAA_JOB_START"])
     worker.startup_information.update(
         job_id=lambda _: job_id,
         job_host=lambda _: socket.gethostname(),
         job_age=lambda _: time.time() - started,  # unlike a time, right on any host's clock
+        mark=lambda _: os.environ[processes.MARK],
         dask_drmaa=lambda _: __version__,
     )
+
+
+def dask_teardown(worker: Worker) -> None:
+    """Dask would wait for running tasks, whose results nobody takes now and which start again."""
+    processes.end_own_subprocesses()
+    if worker.active_threads:
+        os._exit(0 if worker.nanny else signals.exit_status())
 
 
 def unstarted(dask_worker: Worker) -> list[Any]:

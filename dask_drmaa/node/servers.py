@@ -1,39 +1,35 @@
 """Start a job's nannies and workers, and wait for them to end."""
 
 import asyncio
+import errno
 import multiprocessing
 import os
-import signal
 import sys
 import traceback
 from typing import Any
 
-from distributed import Nanny
+import dask.config
 from distributed.utils import import_term
+from distributed.versions import get_versions
 
+from .. import causes
 from ..errors import connection_advice
 from ..spec import worker_args
-from . import memory, signals
+from . import memory, processes, reports, signals
+from .nanny import JobNanny
 
 
-class _Nanny(Nanny):
-    def close_gracefully(self, reason: str = "nanny-close-gracefully") -> None:
-        """The worker is closing. Left alone, its process would linger for two seconds."""
-        super().close_gracefully(reason)
-        self.loop.add_callback(self.close, reason=reason)
-
-
-def share_of(gpus: list[str], index: int, processes: int) -> list[str]:
+def share_of(gpus: list[str], index: int, count: int) -> list[str]:
     """A process's own GPUs. Where there are too few, processes take them in turn."""
-    return gpus[index::processes] or [gpus[index % len(gpus)]]
+    return gpus[index::count] or [gpus[index % len(gpus)]]
 
 
 def _servers(job_id: str, granted: str, gpus: list[str], keywords: dict[str, Any]) -> list[Any]:
     for unused in ("name", "pid_file", "tls_ca_file", "tls_cert", "tls_key", "dashboard_prefix"):
         keywords.pop(unused, None)
     address = keywords.pop("scheduler")
-    processes = int(keywords.pop("n_workers"))
-    keywords["memory_limit"] = memory.limit(keywords["memory_limit"], granted, processes)
+    count = int(keywords.pop("n_workers"))
+    keywords["memory_limit"] = memory.limit(keywords["memory_limit"], granted, count)
     worker_class = import_term(keywords.pop("worker_class"))
     keywords["resources"] = worker_args.read_resources(keywords["resources"] or "")
     keywords.update(worker_args.with_our_preload(keywords["preload"], keywords["preload_argv"]))
@@ -44,10 +40,10 @@ def _servers(job_id: str, granted: str, gpus: list[str], keywords: dict[str, Any
         del keywords["preload_nanny"], keywords["listen_address"]
         return [worker_class(address, name=job_id, **keywords)]
     nannies = []
-    for index in range(processes):
-        name = f"{job_id}-{index}" if processes > 1 else job_id
-        env = {"CUDA_VISIBLE_DEVICES": ",".join(share_of(gpus, index, processes))} if gpus else {}
-        nannies.append(_Nanny(address, name=name, env=env, worker_class=worker_class, **keywords))
+    for index in range(count):
+        name = f"{job_id}-{index}" if count > 1 else job_id
+        env = {"CUDA_VISIBLE_DEVICES": ",".join(share_of(gpus, index, count))} if gpus else {}
+        nannies.append(JobNanny(address, name=name, env=env, worker_class=worker_class, **keywords))
     return nannies
 
 
@@ -55,33 +51,45 @@ async def serve(job_id: str, granted: str, gpus: list[str], arguments: list[str]
     """The job's exit status."""
     signals.record_signals()
     keywords = worker_args.parse(arguments)
-    address = keywords["scheduler"]
-    servers = _servers(job_id, granted, gpus, keywords)
-    running = asyncio.ensure_future(_run(servers, address))
+    address, scratch = keywords["scheduler"], keywords["local_directory"]
+    try:
+        servers = _servers(job_id, granted, gpus, keywords)
+    except Exception as error:
+        return _failed_start(error, address, scratch)
+    running = asyncio.ensure_future(_run(servers, address, scratch))
     leaving = asyncio.ensure_future(signals.until_time_is_up(job_id, address, servers))
     await asyncio.wait([running, leaving], return_when=asyncio.FIRST_COMPLETED)
+    if name := signals.received():
+        processes.end_descendants()
+        print(f"Job {job_id} leaves after {name}", file=sys.stderr, flush=True)
+        os._exit(signals.exit_status())  # without waiting for running tasks
     for worker in multiprocessing.active_children():
         worker.kill()  # Python would wait for ever on one that outlives SIGTERM
-    if name := signals.received():
-        print(f"Job {job_id} leaves after {name}", file=sys.stderr, flush=True)
-        os._exit(128 + signal.Signals[name])  # without waiting for running tasks
     return await running
 
 
-async def _run(servers: list[Any], address: str) -> int:
+async def _run(servers: list[Any], address: str, scratch: str) -> int:
     for server in servers:
         print(f"Starting worker {server.name}", file=sys.stderr)
     try:
         await asyncio.gather(*servers)
     except Exception as error:
-        traceback.print_exc()
-        # Errors show the end of the log, so the first cause comes last.
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        print(f"The worker could not start: {cause!r}", file=sys.stderr)
-        if isinstance(error.__cause__ or error, asyncio.TimeoutError | OSError):
-            print(connection_advice(address), file=sys.stderr)
-        return 1
+        return _failed_start(error, address, scratch)
     await asyncio.gather(*(server.finished() for server in servers))
-    return 0
+    return max((each.exit_status for each in servers if isinstance(each, JobNanny)), default=0)
+
+
+def _failed_start(error: Exception, address: str, scratch: str) -> int:
+    traceback.print_exception(error)
+    # Errors show the end of the log, so the first cause comes last.
+    cause: BaseException = error
+    while cause.__cause__ and not isinstance(cause.__cause__, asyncio.CancelledError):
+        cause = cause.__cause__
+    here = causes.versions(get_versions()["packages"])
+    advice = causes.other_versions(here, dask.config.get("drmaa-job.versions"))
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+        advice = causes.full_scratch(os.path.dirname(scratch), os.strerror(cause.errno))
+    elif isinstance(error.__cause__ or error, asyncio.TimeoutError | OSError):
+        advice = f"{connection_advice(address)} {advice}"
+    reports.write_cause(f"The worker could not start: {cause!r}. {advice}")
+    return 1

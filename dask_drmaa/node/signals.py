@@ -16,7 +16,8 @@ from distributed import Status, Worker
 from distributed.core import rpc
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+from .processes import SIGNALS
+
 #: Time for the file to appear, after which a worker takes a signal to be meant for itself.
 _FILE_SECONDS = 2
 #: For the scheduler to answer, if the job has a worker and so something to lose.
@@ -28,6 +29,10 @@ def received() -> str:
     with contextlib.suppress(OSError):
         return Path(os.environ["DRMAA_SIGNAL_FILE"]).read_text().strip()
     return ""
+
+
+def exit_status() -> int:
+    return 128 + signal.Signals[name] if (name := received()) else 0
 
 
 def record_signals() -> None:

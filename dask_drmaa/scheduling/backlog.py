@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import pickle
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable
 from itertools import islice
@@ -15,6 +14,7 @@ from ..state.adaptation import Demand
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..state.policy import Connected, Work
+from . import tasks
 
 #: Tasks looked at in one turn of the event loop.
 _TURN = 2000
@@ -24,15 +24,16 @@ def needs_of(task: TaskState) -> Needs:
     return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
 
 
-async def _in_turns(tasks: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
-    remaining = iter(list(tasks))
+async def _in_turns(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
+    remaining = iter(list(many))
     while turn := list(islice(remaining, _TURN)):
         yield turn
         await asyncio.sleep(0)
 
 
-async def demand(scheduler: Scheduler, state: ClusterState) -> Demand:
-    work = await _runnable(scheduler)
+async def demand(scheduler: Scheduler, state: ClusterState, scatters: int) -> Demand:
+    """``scatters`` are the calls that wait for a first worker."""
+    work = await _runnable(scheduler) + [((), Work(1, 0, seen=False))] * bool(scatters)
     blocked = sum(group.states["waiting"] for group in scheduler.task_groups.values())
     pinned = _needed_by_extensions(scheduler)
     jobs = {job.job_id: _connected(scheduler, job, pinned) for job in state.jobs() if job.addresses}
@@ -72,7 +73,8 @@ async def _runnable(scheduler: Scheduler) -> list[tuple[Needs, Work]]:
 
 
 def _is_tied(task: TaskState) -> bool:
-    return bool(task.worker_restrictions) and not task.loose_restrictions
+    """Dask takes a name that no connected worker has for that of a host."""
+    return bool(task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions
 
 
 def _seconds(prefix: TaskPrefix) -> float:
@@ -84,9 +86,10 @@ def longest_task(scheduler: Scheduler) -> float:
     return max((_seconds(group.prefix) for group in scheduler.task_groups.values()), default=0)
 
 
-def load(scheduler: Scheduler, job: Job) -> tuple[int, int]:
+def load(scheduler: Scheduler, job: Job) -> tuple[int, ...]:
     workers = [scheduler.workers[address] for address in job.addresses]
-    return sum(len(each.processing) for each in workers), sum(each.nbytes for each in workers)
+    loads = [(len(each.actors), len(each.processing), each.nbytes) for each in workers]
+    return tuple(map(sum, zip((0, 0, 0), *loads, strict=True)))
 
 
 def _needed_by_extensions(scheduler: Scheduler) -> set[str]:
@@ -115,24 +118,41 @@ def all_paused(scheduler: Scheduler) -> bool:
     return bool(paused and waiting and not scheduler.running)
 
 
+def actors(scheduler: Scheduler, job: Job) -> list[str]:
+    workers = [scheduler.workers[address] for address in job.addresses]
+    return sorted(str(task.key) for each in workers for task in each.actors)
+
+
+def spill_error(scheduler: Scheduler) -> str:
+    """Why some worker cannot move data to disk, if one has said so."""
+    errors = (each.extra.get("spill_error") for each in scheduler.workers.values())
+    return next(filter(None, errors), "")
+
+
+def joblib_waits(scheduler: Scheduler) -> bool:
+    """Its backend runs this task to see whether a worker comes."""
+    probe = scheduler.task_prefixes.get("joblib_probe_task")
+    return bool(probe and probe.states["no-worker"] + probe.states["queued"])
+
+
 async def stranded(scheduler: Scheduler) -> tuple[set[Needs], set[frozenset[str]]]:
     """Of tasks that no connected worker can run: their needs, and absent workers they await."""
     needs: set[Needs] = {()} if scheduler.queued and not scheduler.workers else set()
     awaited: set[frozenset[str]] = set()
     async for turn in _in_turns(scheduler.unrunnable):
+        turn = [task for task in turn if tasks.NOWHERE not in (task.worker_restrictions or ())]
         needs.update(map(needs_of, turn))
-        awaited.update(frozenset(task.worker_restrictions or ()) for task in turn if _is_tied(task))
-    return needs, {each for each in awaited if not any(map(scheduler.workers.__contains__, each))}
+        for task in filter(_is_tied, turn):
+            places = *(task.worker_restrictions or ()), *(task.host_restrictions or ())
+            awaited.add(frozenset(map(str, places)))
+    present = {*scheduler.workers, *scheduler.aliases, *scheduler.host_info} if awaited else ()
+    return needs, {each for each in awaited if each.isdisjoint(present)}
 
 
 async def fail(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
     """Raise ``error`` in whoever waits for a stranded task with these needs."""
-    exception, stimulus = pickle.dumps(error), "drmaa-no-workers"
     queued = () if scheduler.workers else scheduler.queued
     async for turn in _in_turns([*scheduler.unrunnable, *queued]):
         for task in turn:
             if task.state in ("no-worker", "queued") and needs_of(task) == needs:
-                following = scheduler.transition(
-                    task.key, "erred", stimulus, exception=exception, cause=task.key
-                )
-                scheduler.transitions(following, stimulus)
+                tasks.fail(scheduler, task, error)

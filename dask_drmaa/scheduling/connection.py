@@ -7,8 +7,8 @@ from typing import Any
 
 from distributed import Client, Security
 
-from .. import openssl
-from . import credentials
+from .. import notices, openssl
+from . import credentials, news
 
 _FORMAT = 1
 
@@ -65,4 +65,6 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
         raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
     openssl.isolate_errors()
     security = credentials.for_every_role(tls.get("ca_file"), tls.get("cert"), tls.get("key"))
-    return Client(address, security=security, **keywords)
+    client = Client(address, security=security, **keywords)
+    client.subscribe_topic(news.TOPIC, lambda event: notices.show(event[1]))
+    return client

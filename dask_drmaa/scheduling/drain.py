@@ -73,9 +73,22 @@ class Drain:
         in_shuffle = bool(shuffles(self._scheduler, self._job))
         return in_shuffle and self._others_stay() and not (self._out_of_time() or self._job.frozen)
 
+    def _keeps_actors(self) -> bool:
+        """An actor cannot move. Unless this very job was stopped, it stays while it has one."""
+        job, actors = self._job, sum(len(each.actors) for each in self._workers)
+        if not (actors and job.departure) or self._is_optional():
+            return bool(actors)
+        text = f"Job {job.job_id} has {actors} actor(s), which cannot move to another job"
+        stays = job.reason is not Reason.STOPPED or (job.departure.surplus and self._others_stay())
+        if job.reason is not Reason.WALLTIME:  # the monitor has warned of that
+            shrinks = stays and job.reason is Reason.STOPPED
+            sequel = "It stays until they are released." if shrinks else "They end with it."
+            self._state.events.warn(f"{text}. {sequel}")
+        return stays
+
     async def _step(self) -> None:
         job, out_of_time = self._job, self._out_of_time()
-        busy = any(each.processing for each in self._workers)
+        busy = any(each.processing for each in self._workers) or self._keeps_actors()
         has_room = bool(self._scheduler.running)
         if (out_of_time or not busy) and (has_room or not self._sole_keys()):
             if monotonic() < self._retry_at:
@@ -124,6 +137,7 @@ class Drain:
         addresses = list(self._job.addresses)
         if found := self._state.find(self._job.job_id):
             found[0].retiring(self._job)
+        self._end_actors()
         retiring = asyncio.ensure_future(
             self._scheduler.retire_workers(addresses, close_workers=True)
         )
@@ -144,6 +158,12 @@ class Drain:
             retiring.cancel()
             policies = self._scheduler.extensions["amm"].policies
             policies -= {each for each in policies if getattr(each, "address", "") in addresses}
+
+    def _end_actors(self) -> None:
+        """Dask retires no worker that has one, and the worker's data would go with it."""
+        for each in self._workers:
+            actors, each.actors = each.actors, set()
+            self._scheduler.transitions({task.key: "erred" for task in actors}, _STIMULUS)
 
     def _others_stay(self) -> bool:
         """Whether a worker that could take over is coming, or is here, if only paused."""

@@ -21,6 +21,7 @@ from ..state.job_set import JobSet
 from ..state.jobs import Job
 from .drain import set_status
 from .network import NO_ANSWER
+from .stalls import Stalls
 
 #: Without a heartbeat. A shorter suspension is waited out.
 SILENT_SECONDS = 15
@@ -30,8 +31,8 @@ _STIMULUS = "drmaa-frozen"
 
 
 class FrozenJobs:
-    def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
-        self._scheduler, self._state = scheduler, state
+    def __init__(self, scheduler: Scheduler, state: ClusterState, stalls: Stalls) -> None:
+        self._scheduler, self._state, self._stalls = scheduler, state, stalls
         #: By worker address: since when it has been taken for frozen.
         self._since: dict[str, float] = {}
         self._connections = asyncio.Semaphore(64)
@@ -45,6 +46,7 @@ class FrozenJobs:
         await asyncio.gather(*(self._examine(*each) for each in silent))
 
     def _is_silent(self, address: str) -> bool:
+        self._stalls.make_up()
         worker = self._scheduler.workers.get(address)
         return worker is not None and time() > worker.last_seen + SILENT_SECONDS
 

@@ -1,22 +1,22 @@
 """Work that the walltime interrupts: warn of it, and fail it if no job can ever finish it."""
 
 import math
-import pickle
 from time import monotonic
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 from distributed.shuffle._core import barrier_key
 
+from .. import units
 from ..errors import BatchSystemError
 from ..state.events import EventStream
 from ..state.jobs import Job
+from . import tasks
 
 #: The first interruption may be bad luck: the work began late in a job's life.
 TRIES = 3
-_STIMULUS = "drmaa-overrun"
+_TOPIC = "overrun"
 _TASK_ADVICE = "Raise walltime=, or split the work into shorter tasks."
 _SHUFFLE_ADVICE = (
     "A peer-to-peer shuffle starts again when one of its workers leaves. Raise walltime=, or set "
@@ -43,9 +43,10 @@ class Overruns:
         """The job is out of time, and leaves whatever its workers are doing."""
         for barrier in shuffles(self._scheduler, job):
             self._count(job, barrier, "a shuffle", _SHUFFLE_ADVICE)
-        for address in job.addresses:
-            for task in list(self._scheduler.workers[address].processing):
-                self._count(job, task, f"a task {task.prefix.name!r}", _TASK_ADVICE)
+        for worker in map(self._scheduler.workers.__getitem__, job.addresses):
+            for task in list(worker.processing):
+                ran = units.clock(worker.executing.get(task, 0))
+                self._count(job, task, f"the task {task.key!r} after {ran}", _TASK_ADVICE)
 
     def _count(self, job: Job, task: TaskState, what: str, advice: str) -> None:
         count, last = self._record.get(task, (0, -math.inf))
@@ -53,24 +54,14 @@ class Overruns:
         if monotonic() < last + (job.walltime or 0) / 2:
             return
         self._record[task] = count + 1, monotonic()
+        limit = units.clock(job.walltime or 0)
+        text = f"The walltime of job {job.job_id} ({limit}) has interrupted {what}"
         if count + 1 < TRIES:
-            text = f"The walltime of job {job.job_id} has interrupted {what}, which starts again."
-            self._events.warn(f"{text} {advice}", topic=what)
+            self._events.warn(f"{text}. It starts again. {advice}", (_TOPIC, task.prefix.name))
         else:
-            self._fail(task, f"The walltime has interrupted {what} {TRIES} times. {advice}")
+            self._fail(task, BatchSystemError(f"{text}. That makes {TRIES} times. {advice}"))
 
-    def _fail(self, task: TaskState, message: str) -> None:
-        exception = pickle.dumps(BatchSystemError(message))
-        details: dict[str, Any] = {"exception": exception, "cause": task.key}
-        following: Any = {}
-        if task.state == "memory":  # a barrier that has been passed
-            for waiter in list(task.waiters or ()):
-                self._fail(waiter, message)
-        elif task.state == "waiting":  # on the way from here, Dask drops the details
-            task.exception, task.exception_blame = details["exception"], task
-            following = {task.key: "erred"}
-        elif task.state in ("processing", "queued", "no-worker"):
-            if task.processing_on:
-                details["worker"] = task.processing_on.address
-            following = self._scheduler.transition(task.key, "erred", _STIMULUS, **details)
-        self._scheduler.transitions(following, _STIMULUS)
+    def _fail(self, task: TaskState, error: Exception) -> None:
+        # A barrier that has been passed is in memory.
+        for each in list(task.waiters or ()) if task.state == "memory" else [task]:
+            tasks.fail(self._scheduler, each, error)

@@ -17,6 +17,11 @@ from .network import NO_ANSWER
 _NANNY_SECONDS = 5
 
 
+def job_of(worker: WorkerState, state: ClusterState) -> Job | None:
+    found = state.find(worker.extra.get("job_id", worker.name))
+    return found[1] if found else None
+
+
 class Presence(SchedulerPlugin):
     def __init__(
         self, scheduler: Scheduler, state: ClusterState, on_loss: Callable[[], None]

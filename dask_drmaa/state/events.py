@@ -1,5 +1,6 @@
 """The one stream of events, as plain data. Everything that people see of a cluster follows it."""
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -28,8 +29,13 @@ class JobEvent(NamedTuple):
 
 class WarningEvent(NamedTuple):
     text: str
-    #: If it says that a pool submits no more: why, without the advice on how to resume.
-    pause_cause: str = ""
+    #: Advice that only the holder of the cluster object can follow. It goes on from the text.
+    remedy: str = ""
+    #: Whether it says that a pool submits no more.
+    is_pause: bool = False
+
+    def __str__(self) -> str:
+        return self.text + self.remedy
 
 
 class ScalingEvent(NamedTuple):
@@ -46,7 +52,11 @@ Listener = Callable[[Event], None]
 class EventStream:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
-        self._topics: dict[Hashable, None] = {}
+        #: The number of each topic's warning.
+        self._topics: dict[Hashable, int] = {}
+        self._numbers = itertools.count()
+        #: By number: warnings that have come up lately, and whether each still holds.
+        self._current: dict[int, tuple[WarningEvent, Callable[[], object]]] = {}
 
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
@@ -55,14 +65,28 @@ class EventStream:
         for listener in self._listeners:
             listener(event)
 
-    def warn(self, text: str, topic: Hashable = None, pause_cause: str = "") -> None:
+    def warn(
+        self,
+        text: str,
+        topic: Hashable = None,
+        remedy: str = "",
+        holds: Callable[[], object] = lambda: False,
+        is_pause: bool = False,
+    ) -> None:
         """Emit a warning, unless its topic has come up since it was last cleared."""
-        topic = topic or text
-        if topic not in self._topics:
-            self._topics[topic] = None
-            if len(self._topics) > _TOPICS_KEPT:
-                del self._topics[next(iter(self._topics))]
-            self.emit(WarningEvent(text, pause_cause))
+        topic, event = topic or text, WarningEvent(text, remedy, is_pause)
+        is_new = topic not in self._topics
+        self._current[self._topics.setdefault(topic, next(self._numbers))] = event, holds
+        if len(self._topics) > _TOPICS_KEPT:
+            self._current.pop(self._topics.pop(next(iter(self._topics))), None)
+        if is_new:
+            self.emit(event)
+
+    def take_current(self) -> dict[int, WarningEvent]:
+        """By number: warnings that still hold, or have come up again since the last call."""
+        current = self._current
+        self._current = {number: it for number, it in current.items() if it[1]()}
+        return {number: event for number, (event, _) in current.items()}
 
     def clear(self, topic: Hashable) -> None:
         self._topics.pop(topic, None)

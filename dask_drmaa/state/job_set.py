@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from .. import units
 from ..batch.jobs import WAITING, Reason, State
 from ..errors import SubmissionError
 from ..spec.job import JobSpec
@@ -16,7 +17,7 @@ from ..spec.options import JobOptions
 from . import walltime
 from .events import Change, EventStream, JobEvent
 from .jobs import Departure, Job, JobArray, JobStatus, Stage, status_fields
-from .retries import Retries
+from .retries import Retries, Streak
 
 #: Time for a job whose workers have closed to end by itself, with its epilogue and exit status.
 EXIT_SECONDS = 30
@@ -27,8 +28,8 @@ LINGER_SECONDS = 30
 #: Cancellations of one job after which a warning says that they have no effect.
 _CANCELLATIONS = 10
 
-#: A job's running tasks and bytes of data.
-Load = Callable[[Job], tuple[int, int]]
+#: A job's actors, running tasks and bytes of data.
+Load = Callable[[Job], tuple[int, ...]]
 
 _COSTS = {State.HELD: (0,), State.QUEUED: (1,), State.STARTING: (2,)}
 
@@ -77,6 +78,11 @@ class JobSet:
         return bool(self.retries.paused_by and self.missing()) and not any(
             job.state is State.STARTING for job in self.counted()
         )
+
+    def suffers(self, streak: Streak) -> bool:
+        """Whether these failures go on, and are still being tried again."""
+        current = streak is self.retries.refusals or streak is self.retries.failed_starts
+        return current and bool(self.wanted) and not self.retries.paused_by
 
     def queue_wait(self, now: float) -> float:
         """Seconds from submission to a worker: the last seen, or longer if a job waits longer."""
@@ -234,6 +240,20 @@ class JobSet:
     def froze(self, job: Job, now: float) -> None:
         job.frozen = True
         self._replace_at_once(job, Reason.LOST, "suspended" if job.suspended else "frozen", now)
+
+    def note_fault(self, job: Job, fault: str) -> None:
+        job.fault = fault
+        self.emit(Change.UPDATED, job)
+
+    def stalled(self, seconds: float) -> None:
+        """The scheduler has not run for this long."""
+        for job in self.jobs.values():
+            job.connect_by += seconds
+        if seconds > self.spec.death_timeout and any(not job.addresses for job in self.counted()):
+            self._events.warn(
+                f"The scheduler's process did not run for {units.clock(seconds)}. Any job that has "
+                "given up on it meanwhile is replaced. With a longer death_timeout= it would wait."
+            )
 
     def failed(
         self, job: Job, reason: Reason, now: float, refusal: SubmissionError | None = None

@@ -90,6 +90,12 @@ class JobStatus:
     addresses: tuple[str, ...] = ()
     #: The time limit that the batch system reports for it, which may be infinite.
     granted: float | None = None
+    #: The last thing that has gone wrong inside it, and what to change.
+    fault: str = ""
+
+    @property
+    def details(self) -> str:
+        return "; ".join(filter(None, [self.detail, self.fault]))
 
     @property
     def reason(self) -> Reason | None:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 import dask.config
 
 from ..batch.dialects import Dialect
+from ..node import modules
+from ..scheduling.deaths import versions
 from ..spec import config, template, worker_args
 from ..spec.job import JobSpec
 from ..state.jobs import ID, JobArray
@@ -69,10 +72,12 @@ class JobBuilder:
         logs, redirects = self._place_logs(attributes)
 
         settings = dask.config.merge(self._first_config, config.snapshot(), self._credentials)
-        env = settings["job-env"] = {**_dask_environment(settings), **spec.env}
-        spec = replace(spec, env=env, attributes=attributes)
+        program = spec.script or attributes.get("remoteCommand", "")
+        same_python = not program and spec.python == (sys.executable,)
+        settings["drmaa-job"] = _for_node(spec, settings, same_python)
+        spec = replace(spec, env=settings["drmaa-job"]["env"], attributes=attributes)
         files: dict[str, bytes] = {}
-        if program := spec.script or attributes.get("remoteCommand", ""):
+        if program:
             program, run = self._own_program(spec, program, settings, files)
         else:
             # Beside these two keywords, memory= is only what the workers use, as in dask-jobqueue.
@@ -119,6 +124,7 @@ class JobBuilder:
         """The path of the program that runs, and the shell lines that run it."""
         # The preload tells the scheduler which job a worker is in, whatever its name.
         worker = {**worker_args.with_our_preload(), "resources": dict(spec.resources)}
+        worker["daemon"] = dask.config.get("distributed.worker.daemon", False, settings)
         settings = dask.config.merge(settings, {"distributed": {"worker": worker}})
         name = _add(files, "settings.json", json.dumps(settings).encode())
         files["dask"] = script.wrapper(spec.python, "dask")
@@ -154,6 +160,17 @@ class JobBuilder:
 
     def _is_plain(self, path: str) -> bool:
         return bool(re.fullmatch(self.dialect.plain_path, path))
+
+
+def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dict[str, Any]:
+    """What a job is told of the driver's Python, beside Dask's settings."""
+    env = _dask_environment(settings)
+    if same_python and (folders := os.environ.get("PYTHONPATH")):  # for tasks' subprocesses too
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, folders.split(os.pathsep)))
+    # A PYTHONPATH in env= comes before the driver's folders.
+    first, last = modules.search_path(same_python)
+    given = list(filter(None, spec.env.get("PYTHONPATH", "").split(os.pathsep)))
+    return {"env": {**env, **spec.env}, "path": [given + first, last], "versions": versions()}
 
 
 def _dask_environment(settings: dict[str, Any]) -> dict[str, str]:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from shlex import quote
 
+from .. import causes
 from ..batch.dialects import Dialect
 from ..spec import worker_args
 from ..spec.job import JobSpec
@@ -32,11 +33,16 @@ def job_script(
         "# Under a limit on address space, each thread would otherwise reserve much of it.",
         '[ "$(ulimit -v)" = unlimited ] || { ulimit -Ss 8192; export MALLOC_ARENA_MAX=2; }',
         *(f"export {name}={quote(value)}" for name, value in spec.env.items()),
+        *(['mapfile -t -O 1 drmaa_lines < "$0"'] if spec.job_script_prologue else []),
         f"{enter} || exit" if private else f"{enter} 2>/dev/null",
         *_prologue(spec.job_script_prologue),
         f"drmaa_scratch={_expanding(spec.local_directory)}",
-        'mkdir -p -- "$drmaa_scratch" || exit',
-        'drmaa_scratch=$(mktemp -d -- "$drmaa_scratch/dask-XXXXXX") || exit',
+        'drmaa_made=$(mkdir -p -- "$drmaa_scratch" 2>&1 &&',
+        '    mktemp -d -- "$drmaa_scratch/dask-XXXXXX" 2>&1) || {',
+        f"""    echo "{causes.MARK}{causes.full_scratch("$drmaa_scratch", "$drmaa_made")}" >&2""",
+        "    exit 1",
+        "}",
+        "drmaa_scratch=$drmaa_made",
         """trap 'rm -rf -- "$drmaa_scratch"' EXIT""",
         *run,
         *spec.job_script_epilogue,
@@ -112,9 +118,17 @@ def wrapper(python: Sequence[str], module: str) -> bytes:
 
 
 def _prologue(lines: Sequence[str]) -> list[str]:
-    # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
-    stop = """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || exit $drmaa_status' ERR"""
-    return [stop, *lines, "trap - ERR"] if lines else []
+    if not lines:
+        return []
+    return [
+        f'drmaa_failed() {{ echo "{causes.MARK}The prologue ended with status $1 at: $2" >&2; }}',
+        # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
+        """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || { trap - EXIT; """
+        """drmaa_failed $drmaa_status "${drmaa_lines[LINENO]}"; exit $drmaa_status; }' ERR""",
+        """trap 'drmaa_failed $? "$BASH_COMMAND"' EXIT""",
+        *lines,
+        "trap - ERR EXIT",
+    ]
 
 
 def _with_id(path: str) -> str:

@@ -21,6 +21,7 @@ _AUTO = ("drmaa", "slurm", "htcondor")
 #: For a new keeper's Python to start, which is no fault of the batch system's.
 _START_SECONDS = 10
 _EXIT_SECONDS = 10
+_STEP_SECONDS = 0.25
 
 
 class KeeperClient:
@@ -84,16 +85,16 @@ class KeeperClient:
             process = self._process if self._process and self.alive else self._start()
         except OSError as error:  # login nodes limit processes and open files
             raise UnreachableError(f"Could not start the session's process: {error}") from None
-        began, timeouts = time.monotonic(), self._timeouts_in_a_row[method]
+        waited, timeouts = 0.0, self._timeouts_in_a_row[method]
         factor = 2 ** min(timeouts, 4)
         self._busy = True
         channel = process.side if method == "submit" else process.main
         answer = asyncio.wrap_future(channel.ask((method, arguments)))
         try:
-            while not answer.done():
-                if time.monotonic() > max(began, self._starting_until) + factor * self.timeout:
-                    break
-                await asyncio.wait([answer], timeout=0.25)
+            while not answer.done() and waited < factor * self.timeout:
+                await asyncio.wait([answer], timeout=_STEP_SECONDS)
+                # Counting steps leaves out any time in which this process did not run.
+                waited += _STEP_SECONDS * (time.monotonic() > self._starting_until)
         finally:
             timed_out = answer.cancel()
         self._busy = False
@@ -101,8 +102,8 @@ class KeeperClient:
         if timed_out or answer.exception():
             words = self.discard() if process is self._process else ""
             ended = f"The session's process ended with status {process.popen.returncode}."
-            waited = f"No answer came in {factor * self.timeout:g} s."
-            cause = waited if timed_out else f"{ended} {words or answer.exception()}"
+            late = f"No answer came in {factor * self.timeout:g} s."
+            cause = late if timed_out else f"{ended} {words or answer.exception()}"
             process.failure = process.failure or cause
             raise UnreachableError(process.failure)
         self._starting_until = 0

@@ -1,0 +1,42 @@
+"""Send warnings to clients in other processes. Those in this one have the log."""
+
+import os
+import socket
+import time
+
+from distributed import Client, Scheduler
+
+from ..state.events import EventStream, WarningEvent
+
+#: Clients from ``connect()`` listen here. Any other shows Dask's own topic as a Python warning.
+TOPIC = "drmaa-warning"
+
+
+class News:
+    def __init__(self, scheduler: Scheduler, events: EventStream) -> None:
+        self._scheduler, self._events = scheduler, events
+        #: By client: the numbers of the warnings that it has had.
+        self._told: dict[str, set[int]] = {}
+
+    async def deliver(self) -> None:
+        """A client that has come late also gets the warnings that still hold."""
+        scheduler, warnings = self._scheduler, self._events.take_current()
+        local = {client.id for client in list(Client._instances)}
+        others = [id for id in scheduler.client_comms if id not in local and "-worker-" not in id]
+        self._told = {client: self._told.get(client, set()) for client in others}
+        for client, told in self._told.items():
+            topic = TOPIC if client in scheduler._broker._topics[TOPIC].subscribers else "warn"
+            for number in sorted(warnings.keys() - told):
+                event = time.time(), _from_afar(warnings[number])
+                scheduler.client_send(client, {"op": "event", "topic": topic, "event": event})
+                told.add(number)
+
+
+def _from_afar(warning: WarningEvent) -> str:
+    text = warning.text.encode(errors="replace").decode()
+    if not warning.remedy:
+        return text
+    return (
+        f"{text}\nThis client cannot change the cluster. Go to process {os.getpid()} on "
+        f"{socket.gethostname()}, which runs it, or start the cluster again."
+    )

@@ -1,0 +1,73 @@
+"""Warnings reach whoever waits, and a normal hand-over is quiet."""
+
+import os
+
+import nbclient
+import nbformat
+import pytest
+from cells import wait_until
+from helpers import stays
+
+ATTACHED = """
+    client = connect("key.json")
+    future = client.submit(abs, -1, pure=False)
+    print(future.result())
+"""
+
+
+@pytest.mark.core
+def test_each_attached_script_gets_a_warning_once_with_advice_for_it(system, warned):
+    cluster = system.cluster(connection_file="key.json")
+    system.client(cluster)
+    scripts = []
+    for _ in range(2):  # the second comes after the warning
+        scripts.append(system.driver(ATTACHED))
+        assert "no job that could run them has been asked for" in scripts[-1].stderr.readline()
+        advice = scripts[-1].stderr.readline()
+        assert f"process {os.getpid()}" in advice
+        assert "scale(" not in advice
+    stays(lambda: len(warned("Call scale(n)")) == 1, 2)
+    cluster.scale(1)
+    for each in scripts:
+        assert (each.stdout.read(), each.stderr.read()) == ("1\n", "")
+
+
+def test_a_plain_client_that_comes_late_hears_of_a_pause(system, warned, recwarn):
+    cluster = system.cluster(n_workers=1, security=False, job_script_prologue=["false"])
+    system.client(cluster)
+    wait_until(lambda: warned("no more will be submitted"))
+    script = system.driver(
+        f"import distributed; distributed.Client({cluster.scheduler_address!r}).wait_for_workers(1)"
+    )
+    assert "no more will be submitted" in script.stderr.readline()
+    assert not [each for each in recwarn if "submitted" in str(each.message)]
+
+
+@pytest.mark.parametrize("client", ["cluster.get_client()", "connect('key.json')"])
+def test_in_a_notebook_a_warning_is_under_the_cell_that_waits(system, client):
+    own = "cluster = DRMAACluster()\n" if "cluster" in client else ""
+    if not own:
+        system.cluster(connection_file="key.json")
+    cells = [
+        f"from dask_drmaa import *\n{own}client = {client}",
+        "import distributed, time; future = client.submit(abs, -1)\ntime.sleep(8)",
+        "client.close()",
+    ]
+    book = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    nbclient.execute(book)
+    told = [any("Tasks are waiting" in it.get("text", "") for it in c.outputs) for c in book.cells]
+    assert told == [False, True, False]
+
+
+@pytest.mark.core
+def test_a_worker_that_goes_at_the_wrong_moment_raises_nothing(system):
+    cluster, client = system.running(2)
+    scheduler, leaving = cluster.scheduler, next(iter(cluster.scheduler.workers))
+    data = client.scatter(1, broadcast=True)
+    # As a worker does that has begun to close, while the scheduler still lists it.
+    client.run(lambda dask_worker: dask_worker.handlers.update(get_logs=None), workers=[leaving])
+    assert set(scheduler.workers) - set(cluster.get_logs()) == {leaving}
+
+    client.retire_workers([leaving])
+    request = {"keys": [data.key], "worker": leaving, "stimulus_id": "late"}
+    assert scheduler.stream_handlers["request-refresh-who-has"](**request) is None
