@@ -26,11 +26,20 @@ def blocks(language):
     ]
 
 
-@pytest.mark.parametrize("block", blocks("python"))
-def test_python_examples_run_without_noise(system, block):
-    driver = system.driver(block)
+def outcome(driver):
     _, errors = driver.communicate(timeout=120)
-    assert (driver.returncode, errors) == (0, "")
+    return driver.returncode, errors
+
+
+@pytest.mark.parametrize("block", [it for it in blocks("python") if "gpus=" not in it.values[0]])
+def test_python_examples_run_without_noise(system, block):
+    assert outcome(system.driver(block)) == (0, "")
+
+
+@pytest.mark.on("slurm")
+@pytest.mark.parametrize("block", [it for it in blocks("python") if "gpus=" in it.values[0]])
+def test_examples_with_gpus_run_without_noise(system, block):
+    assert outcome(system.driver(block)) == (0, "")
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))

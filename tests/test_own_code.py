@@ -1,6 +1,7 @@
 """What works on LocalCluster works here: modules, process pools, actors and scattering."""
 
 import concurrent.futures
+import gc
 import importlib
 import multiprocessing
 import sys
@@ -133,6 +134,7 @@ def test_a_surplus_job_stays_until_its_actor_is_released(system, warned):
     stays(lambda: all(each.add().result() for each in actors.values()), 3)
     [leaving] = [job.job_id for job in cluster.workers.values() if job.state == "draining"]
     del actors[leaving]
+    gc.collect()
     wait_until(lambda: list(system.queue()) == list(actors))
 
 

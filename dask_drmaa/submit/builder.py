@@ -90,13 +90,14 @@ class JobBuilder:
         link = f"{self.files.logs}/worker.{ID}job.err" if private and 2 not in redirects else ""
         opening = script.open_logs(redirects, link)
         text = script.job_script(spec, self.dialect.job_id, private, opening, run)
-        if self.dialect.site.backend == "slurm" and len(text) >= _SBATCH_BYTES:
+        encoded = os.fsencode(text)
+        if self.dialect.site.backend == "slurm" and len(encoded) >= _SBATCH_BYTES:
             raise ValueError(
-                f"The job script has {len(text):,} bytes, and sbatch takes less than 4 MiB. Put "
+                f"The job script has {len(encoded):,} bytes, and sbatch takes less than 4 MiB. Put "
                 "the prologue in a file that the nodes can read, and source that."
             )
 
-        path = str(self.files.private / _add(files, "job.sh", os.fsencode(text)))
+        path = str(self.files.private / _add(files, "job.sh", encoded))
         attributes.update(
             remoteCommand="/bin/bash",
             args=[path],
