@@ -14,6 +14,7 @@ import dask.config
 import psutil
 import pytest
 from cells import GridEngine, HTCondor, Local, Slurm, wait_until
+from cells.gridengine import PROGRAMS
 from helpers import KEEPER, ON_LOOPBACK, keepers, write_module
 
 import dask_drmaa
@@ -67,6 +68,7 @@ def pytest_collection_modifyitems(config, items):
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(PROGRAMS), prepend=":")
 
 
 @pytest.fixture(scope="session")

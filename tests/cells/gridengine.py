@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 from .base import SLOTS, Cell, free_ports, wait_until
 
+#: The commands on the PATH are wrappers around these, and take ten times as long.
 PROGRAMS = Path("/usr/lib/gridengine")
 SHARE = Path("/usr/share/gridengine")
 
@@ -25,6 +26,7 @@ class GridEngine(Cell):
     programs = (PROGRAMS / "sge_qmaster", PROGRAMS / "sge_execd", "qstat")
 
     def start(self):
+        self.path = f"{PROGRAMS}:{self.path}"
         master_port, exec_port = free_ports(2)
         self.env = {
             "SGE_ROOT": str(self.root),
