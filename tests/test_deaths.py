@@ -109,6 +109,7 @@ def test_a_module_that_the_nodes_lack_is_named_and_costs_no_job(system, own_modu
     futures = [client.submit(model.answer), client.submit(abs, -1)]
     error = failure(futures[0])
     assert f"No module named {model.__name__!r}" in error
+    assert f"No module named {model.__name__!r}" in job.detail
     assert f"job {job.job_id} on {job.host}" in error
     assert error.endswith(job.stderr)
     assert (futures[1].result(), kept.result(), list(cluster.jobs)) == (1, 7, [job.job_id])

@@ -185,6 +185,24 @@ def test_scatter_starts_a_job_under_adapt_and_else_says_what_to_call(system):
     assert (client.scatter(7).result(), len(cluster.jobs)) == (7, 1)
 
 
+def test_scatter_tries_again_if_its_worker_goes_meanwhile(system, own_module):
+    model = own_module(
+        """
+        import os
+        class Data:
+            def __reduce__(self): return arrive, ()
+        def arrive():
+            if not os.path.exists("once"):
+                os.mkdir("once")
+                os._exit(1)
+            return 7
+        """
+    )
+    _, client = system.running(1)
+    assert client.scatter(model.Data(), hash=False).result() == 7
+    assert Path("once").exists()
+
+
 def test_scatter_raises_why_no_job_starts(system):
     cluster = system.cluster(n_workers=1, job_script_prologue=["false"])
     with pytest.raises(dask_drmaa.WorkerStartError):

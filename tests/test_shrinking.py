@@ -177,11 +177,13 @@ def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatc
     cluster, client = system.running(1, cores=3, walltime="30s")
     long = client.submit(time.sleep, 600)
     shuffle, _, _ = half_done_shuffle(cluster, client)
-    with pytest.raises(BatchSystemError, match=r"a task 'sleep' 2 times\. Raise walltime="):
+    with pytest.raises(
+        BatchSystemError, match=rf"{long.key}' after 0:00:\d\d\. That makes 2 times"
+    ):
         long.result(150)
-    with pytest.raises(BatchSystemError, match="a shuffle 2 times"):
+    with pytest.raises(BatchSystemError, match=r"a shuffle\. That makes 2 times"):
         shuffle.result(60)
-    assert warned("interrupted a task 'sleep'")
+    assert warned(f"interrupted the task {long.key!r}")
     assert warned("interrupted a shuffle")
     assert client.submit(abs, -1).result(60) == 1
 

@@ -55,10 +55,13 @@ class Monitor:
             )
         return running
 
-    async def expects_worker(self) -> bool:
-        """Raises the cause if the jobs that were asked for cannot come."""
+    async def expects_worker(self, waited: float) -> bool:
+        """For a scatter. Raises the cause if the jobs that were asked for cannot come."""
         await self.running_workers(1, waited=0)
-        return any(each.wanted for each in self._state.sets)
+        sets = self._state.sets
+        if waited > _LONG_WAIT_SECONDS:
+            self._hint((), sets, waited)
+        return any(s.missing() or not all(job.addresses for job in s.counted()) for s in sets)
 
     async def run(self) -> None:
         await self._report_failed_jobs()

@@ -4,6 +4,7 @@ Dask unpickles tasks as it reads that stream. At the first that fails, the worke
 scheduler had gone. Here the worker stays, and tells the scheduler which task it cannot read.
 """
 
+import asyncio
 import contextlib
 import functools
 import socket
@@ -52,12 +53,14 @@ def guard(worker: Worker) -> None:
             return _refuse(worker, task["key"], error)
 
     async def handle_stream(comm: Any, extra: Any = None) -> None:
-        _outlast_stalls(comm)
+        watching = asyncio.ensure_future(_outlast_stalls(comm))
         comm.read = functools.partial(_read, comm.read)
         try:
             await handle(comm, extra)
         except Exception as error:
             await reports.die(worker, f"It could not follow the scheduler: {reports.words(error)}")
+        finally:
+            watching.cancel()
 
     worker.stream_handlers["compute-task"] = compute_if_readable
     worker.handle_stream = handle_stream  # type: ignore[method-assign]
@@ -77,10 +80,15 @@ def _refuse(worker: Worker, key: Any, error: BaseException) -> None:
     worker.log_event(reports.UNREADABLE, message)
 
 
-def _outlast_stalls(comm: Any) -> None:
-    """A stopped driver reads nothing, and Dask would hang up 30 s after the buffers have filled.
+async def _outlast_stalls(comm: Any) -> None:
+    """A stopped driver reads nothing, and Dask's timeout would hang up once the buffers are full.
 
-    Keep-alive probes still notice a host that has gone.
+    So that timeout applies only while the driver's host, too, leaves our packets unanswered.
     """
-    with contextlib.suppress(AttributeError, OSError):  # it is no TCP socket, or not Linux
-        comm.stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+    with contextlib.suppress(AttributeError, OSError):  # it has closed, or is not TCP on Linux
+        connection, option = comm.stream.socket, (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)
+        usual = connection.getsockopt(*option)
+        while True:
+            *_, retransmits, probes = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 4)
+            connection.setsockopt(*option, usual if retransmits or probes > 1 else 0)
+            await asyncio.sleep(2)

@@ -68,9 +68,10 @@ class Deaths(SchedulerPlugin):
             for life in self._find(lambda worker: worker.address == msg["worker"]):
                 self._died(life, _out_of_memory(life.worker))
         elif topic == reports.SPILL_FAILED:
-            for life in self._find(lambda worker: worker.address == msg["worker"]):
-                life.worker.extra["spill_error"] = msg["cause"]
-                self._tell(life.job, "keeps all its data in memory", msg["cause"])
+            worker = self._scheduler.workers.get(msg["worker"])
+            if worker and (job := job_of(worker, self._state)):
+                worker.extra["spill_error"] = msg["cause"]
+                self._tell(job, "keeps all its data in memory", msg["cause"])
         elif topic == "scheduler" and msg.get("action") == "worker-ttl-timed-out":
             for life in self._find(lambda worker: worker.address in msg["workers"]):
                 self._died(life, _SILENT)

@@ -21,8 +21,10 @@ class News:
     async def deliver(self) -> None:
         """A client that has come late also gets the warnings that still hold."""
         scheduler, warnings = self._scheduler, self._events.take_current()
-        local = {client.id for client in list(Client._instances)}
-        others = [id for id in scheduler.client_comms if id not in local and "-worker-" not in id]
+        # Those in tasks would only fill the workers' logs.
+        spared = {client.id for client in list(Client._instances)}
+        spared.update(id for id in scheduler.client_comms if id.startswith("Client-worker-"))
+        others = scheduler.client_comms.keys() - spared
         self._told = {client: self._told.get(client, set()) for client in others}
         for client, told in self._told.items():
             topic = TOPIC if client in scheduler._broker._topics[TOPIC].subscribers else "warn"

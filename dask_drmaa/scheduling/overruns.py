@@ -19,7 +19,7 @@ TRIES = 3
 _TOPIC = "overrun"
 _TASK_ADVICE = "Raise walltime=, or split the work into shorter tasks."
 _SHUFFLE_ADVICE = (
-    "A peer-to-peer shuffle starts again when one of its workers leaves. Raise walltime=, or set "
+    "A peer-to-peer shuffle cannot outlive any of its workers. Raise walltime=, or set "
     "Dask's dataframe.shuffle.method or array.rechunk.method to 'tasks'."
 )
 

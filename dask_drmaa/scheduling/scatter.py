@@ -9,31 +9,50 @@ import dask.config
 from dask.utils import parse_timedelta
 from distributed import Scheduler
 
+#: A worker may leave while the data is on its way there.
+_TRIES = 3
+
 
 class Scatters:
-    def __init__(self, scheduler: Scheduler, expects_worker: Callable[[], Awaitable[bool]]) -> None:
-        """``expects_worker`` says whether one has been asked for, and raises if none can come."""
+    def __init__(
+        self, scheduler: Scheduler, expects_worker: Callable[[float], Awaitable[bool]]
+    ) -> None:
+        """``expects_worker`` is told the seconds waited. It raises if the jobs cannot start."""
         self._scheduler, self._expects_worker = scheduler, expects_worker
         #: Calls that wait for a first worker. Adaptive scaling starts a job for them.
         self.waiting = 0
         scheduler.handlers["scatter"] = self._scatter
 
     async def _scatter(self, comm: Any, timeout: float = 2, **request: Any) -> Any:
-        self.waiting += 1
-        try:
-            await self._wait(comm, timeout)
-        finally:
-            self.waiting -= 1
-        return await self._scheduler.scatter(timeout=timeout, **request)
+        for tries_left in reversed(range(_TRIES)):
+            self.waiting += 1
+            try:
+                await self._wait(comm, timeout)
+            finally:
+                self.waiting -= 1
+            chosen = set(self._scheduler.running)
+            try:
+                return await self._scheduler.scatter(timeout=timeout, **request)
+            except (OSError, KeyError):
+                await asyncio.sleep(1)  # its other connection tells that it has gone
+                if not tries_left or request.get("workers") or chosen <= self._scheduler.running:
+                    raise
+        return None
 
     async def _wait(self, comm: Any, timeout: float) -> None:
         # A client does not say whether its timeout is the user's own or the default.
         patient = timeout == parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-        deadline = monotonic() + timeout
+        began = monotonic()
         while not self._scheduler.running:
-            expected = await self._expects_worker()
-            if comm.closed() or (monotonic() > deadline and not (expected and patient)):
-                advice = "Leave out timeout=, or call client.wait_for_workers(1) first."
-                cause = advice if expected else "None is asked for: call scale() or adapt() first."
-                raise TimeoutError(f"scatter found no worker in {timeout:g} s. {cause}")
+            expected = await self._expects_worker(waited := monotonic() - began)
+            if comm.closed() or (waited > timeout and not (expected and patient)):
+                why = self._why(expected)
+                raise TimeoutError(f"scatter found no worker in {timeout:g} s. {why}")
             await asyncio.sleep(0.1)
+
+    def _why(self, expected: bool) -> str:
+        if expected:
+            return "Leave out timeout=, or call client.wait_for_workers(1) first."
+        if self._scheduler.workers:
+            return "Every worker is leaving, or has paused because its memory is nearly full."
+        return "None has been asked for: call scale() or adapt() on the cluster first."

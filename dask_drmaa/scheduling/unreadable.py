@@ -43,6 +43,8 @@ class UnreadableTasks(SchedulerPlugin):
         task = self._scheduler.tasks.get(key)
         if not (refuser and task and task.processing_on is refuser):
             return
+        if job and (found := self._state.find(job.job_id)):
+            found[0].note_fault(job, f"A task cannot be unpickled here: {error}")
         refusals = self._refusals.setdefault(task, set())
         refusals.add(self._place(refuser))
         if len(refusals) <= self._scheduler.allowed_failures and (others := self._untried(task)):
@@ -51,10 +53,10 @@ class UnreadableTasks(SchedulerPlugin):
             restore()
             return
         where = f"job {job.job_id} on {job.host}" if job else worker
+        advice = _MODULE_ADVICE if error.startswith("ModuleNotFoundError") else _OTHER_ADVICE
         lines = [
             f"The task {key!r} cannot be unpickled in {where}: {error}",
-            other_versions(refuser),
-            _MODULE_ADVICE if error.startswith("ModuleNotFoundError") else _OTHER_ADVICE,
+            other_versions(refuser) or advice,
             log and f"Its log is {log}",
         ]
         text, tries = "\n".join(filter(None, lines)), len(self._refusals.pop(task))
