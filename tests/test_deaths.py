@@ -88,6 +88,14 @@ def test_a_task_that_waits_to_kill_a_first_worker_costs_no_job(system):
     assert len(cluster.jobs) == 1
 
 
+def test_a_first_worker_that_dies_before_it_answers_its_nanny_is_started_again(system):
+    write_module(
+        "once.py", "import os\nif not os.path.exists('died'): os.mkdir('died'); os.abort()"
+    )
+    cluster, _ = system.running(1, worker_extra_args=["--preload", "once.py"])
+    assert (Path("died").exists(), len(cluster.jobs)) == (True, 1)
+
+
 @pytest.mark.usefixtures("one_try")
 def test_a_task_that_has_failed_so_can_be_tried_again(system):
     _, client = system.running(1)

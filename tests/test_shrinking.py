@@ -177,9 +177,7 @@ def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatc
     cluster, client = system.running(1, cores=3, walltime="30s")
     long = client.submit(time.sleep, 600)
     shuffle, _, _ = half_done_shuffle(cluster, client)
-    with pytest.raises(
-        BatchSystemError, match=rf"{long.key}' after 0:00:\d\d\. That makes 2"
-    ):
+    with pytest.raises(BatchSystemError, match=rf"{long.key}' after 0:00:\d\d\. That makes 2"):
         long.result(150)
     with pytest.raises(BatchSystemError, match=r"a shuffle\. That makes 2 times"):
         shuffle.result(60)
