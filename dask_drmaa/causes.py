@@ -10,7 +10,7 @@ from . import units
 MARK = "dask_drmaa: "
 #: What must be alike in the driver and on the nodes, for one to read the other's messages.
 _PACKAGES = ("python", "dask", "distributed")
-_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 _MORE_MEMORY = "Raise memory=, or give each task less data."
 
 
@@ -36,7 +36,7 @@ def exited(status: int, memory_limit: int) -> str:
     if number == signal.SIGKILL:
         limit = f" (its limit was {units.mebibytes(memory_limit)} MiB)" if memory_limit else ""
         return f"{killed}, often a sign that it ran out of memory{limit}. If so: {_MORE_MEMORY}"
-    if number in _CRASHES:
+    if number in CRASHES:
         return f"{killed}, a crash in compiled code. The log shows which Python line called it."
     return f"{killed}, which a task, a person or a limit of the site's has sent."
 

@@ -90,7 +90,14 @@ def test_a_task_that_waits_to_kill_a_first_worker_costs_no_job(system):
 
 def test_a_first_worker_that_dies_before_it_answers_its_nanny_is_started_again(system):
     write_module(
-        "once.py", "import os\nif not os.path.exists('died'): os.mkdir('died'); os.abort()"
+        "once.py",
+        """
+        import os
+        def dask_setup(worker):
+            if not os.path.exists("died"):
+                os.mkdir("died")
+                os.abort()
+        """,
     )
     cluster, _ = system.running(1, worker_extra_args=["--preload", "once.py"])
     assert (Path("died").exists(), len(cluster.jobs)) == (True, 1)
@@ -188,6 +195,13 @@ def test_a_prologue_line_that_fails_without_a_word_is_named(system, line, status
     assert cause in str(caught.value)
     assert cause in next(iter(cluster.jobs.values())).detail
     assert not Path("hacked").exists()
+
+
+def test_a_crash_before_any_worker_is_up_is_named(system):
+    write_module("crash.py", "import os; os.abort()")
+    cluster = system.cluster(n_workers=1, worker_extra_args=["--preload", "crash.py"])
+    with pytest.raises(WorkerStartError, match="killed by SIGABRT"):
+        cluster.wait_for_workers(1, timeout=90)
 
 
 def test_a_scratch_folder_that_cannot_be_made_is_named(system):

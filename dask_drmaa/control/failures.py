@@ -19,6 +19,7 @@ from .history import JobRecord
 _LOG_SECONDS = 3
 #: This status tells little, since batch systems also cancel jobs that way.
 _AFTER_SIGKILL = 137
+_AFTER_CRASH = [128 + number for number in causes.CRASHES]
 
 
 def tail(path: str, lines: int, size: int = 2**16) -> str | None:
@@ -46,6 +47,7 @@ async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | 
             found, status, cause = state.find(job.job_id), report.exit_status, ""
             if job.connected_at is None:
                 cause = await asyncio.to_thread(_cause_in_log, JobRecord(job.job_id, job))
+                cause = cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")
             elif found and not found[0].spec.nanny and status != _AFTER_SIGKILL:
                 cause = f"A worker has died. {causes.exited(status, 0)}"
             if cause and (found := state.find(job.job_id)):

@@ -6,6 +6,7 @@ Dask once, shares out the granted memory and GPUs, hands over when the job is to
 leaves no process behind.
 """
 
+import faulthandler
 import gc
 import json
 import os
@@ -52,6 +53,7 @@ def main() -> int:
     # A wrapper may have dropped the environment.
     os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
     processes.start_reaper()
+    faulthandler.enable()
     openssl.isolate_errors()
     _configure(json.load(sys.stdin))
 
