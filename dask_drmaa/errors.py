@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+NOT_REACHED = "No worker reached the scheduler"
+
 
 class BatchSystemError(Exception):
     """Base of every error that comes from the batch system or its jobs."""
@@ -55,7 +57,7 @@ def suggestion(word: object, valid: Iterable[str]) -> str:
 
 def connection_advice(address: str) -> str:
     return (
-        f"No worker reached the scheduler at {address}. If the nodes know its host by another "
+        f"{NOT_REACHED} at {address}. If the nodes know its host by another "
         'name, set scheduler_options={"contact_address": ...}; if a firewall is in the way, set '
         'scheduler_options={"port": ...}; to use another network, set interface=.'
     )

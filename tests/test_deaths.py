@@ -10,7 +10,7 @@ from pathlib import Path
 import dask
 import pytest
 from cells import wait_until
-from distributed import KilledWorker
+from distributed import CancelledError, KilledWorker
 from helpers import write_module
 
 from dask_drmaa import WorkerStartError
@@ -86,6 +86,21 @@ def test_a_task_that_waits_to_kill_a_first_worker_costs_no_job(system):
     cluster.scale(1)
     assert "SIGABRT" in failure(future)
     assert len(cluster.jobs) == 1
+
+
+@pytest.mark.core
+def test_a_task_whose_scattered_input_dies_with_it_is_told_the_cause(system):
+    cluster, client = system.running(1)
+    [job] = cluster.workers.values()
+    future = client.submit(lambda _: os.abort(), client.scatter(1))
+    with pytest.raises(CancelledError, match=f"job {job.job_id} on .* killed by SIGABRT"):
+        future.result(60)
+
+
+def test_a_prologue_keeps_its_exit_trap(system):
+    cluster, _ = system.running(1, job_script_prologue=["set -u", "trap 'touch \"it ran\"' EXIT"])
+    cluster.stop_workers(cluster.workers, sync=True)
+    assert Path("it ran").exists()
 
 
 def test_a_first_worker_that_dies_before_it_answers_its_nanny_is_started_again(system):

@@ -85,6 +85,7 @@ def test_jobs_that_give_up_during_a_stall_are_no_failed_starts(system):
     output, errors = driver.communicate(timeout=90)
     assert output == "1 6\n"
     assert "The scheduler's process did not run" in errors
+    assert "firewall" not in errors
 
 
 @pytest.mark.parametrize("nanny", [True, False])

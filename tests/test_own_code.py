@@ -62,6 +62,14 @@ def test_the_drivers_folders_shadow_nothing_of_another_python(system, monkeypatc
     assert client.gather(whose) == ["node", "driver"]
 
 
+def test_the_working_folder_is_searched_after_pythons_own(system):
+    for name in ("signal", "statistics", "helper"):
+        write_module(f"{name}.py", "OLD = True")
+    _, client = system.running(1)
+    is_old = client.map(lambda it: hasattr(__import__(it), "OLD"), ["statistics", "helper"])
+    assert client.gather(is_old) == [False, True]
+
+
 def test_the_workers_of_a_users_script_find_the_modules_too(system, own_module):
     model = own_module("def answer(): return 42")
     Path("worker.sh").write_text('#!/bin/bash\nexec dask worker "$@" --nthreads 1\n')
@@ -220,6 +228,7 @@ def test_joblib_is_told_how_to_wait_for_a_queued_job(system, warned):
             computing = thread.submit(compute)
             wait_until(lambda: warned("wait_for_workers_timeout=3600"))
         assert computing.result(60) == [0, 1, 2]
+    wait_until(lambda: warned("joblib runs its calls in your own process"))
 
 
 @pytest.mark.parametrize("place", ["node99", "17.1"], ids=["host", "name"])

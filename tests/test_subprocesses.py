@@ -61,7 +61,7 @@ def test_those_of_a_dead_worker_end_and_those_of_its_neighbour_do_not(system):
     cluster, client = system.running(2, cores=2, processes=2)
     first, second = (address_of(cluster, f"{next(iter(cluster.workers))}-{n}") for n in (0, 1))
     dying, _future = simulate(client, "first", workers=[first])
-    daemon = "setsid sleep 600 >/dev/null & echo $!"
+    daemon = "env -i setsid sleep 600 >/dev/null & echo $!"
     pid = client.submit(subprocess.check_output, daemon, shell=True, workers=[second]).result()
     neighbour = psutil.Process(int(pid))
     psutil.Process(client.run(os.getpid)[first]).kill()
@@ -89,7 +89,7 @@ def test_they_have_ended_when_the_task_starts_again(system, how, keywords):
         """A first copy runs for ever, and one that follows says whether it has the lock."""
         if (folder / "locked").exists():
             return subprocess.call(["flock", "--nonblock", folder / "lock", "true"])
-        holder = "(setsid flock lock sh -c 'touch locked; exec sleep 600' &); sleep 600"
+        holder = "(env -i setsid flock lock sh -c 'touch locked; exec sleep 600' &); sleep 600"
         return subprocess.check_call(holder, shell=True, cwd=folder)
 
     future = client.submit(task)
@@ -102,3 +102,20 @@ def test_they_have_ended_when_the_task_starts_again(system, how, keywords):
         worker.parent().parent().terminate()
     assert future.result(90) == 0
     assert cluster.scheduler.tasks[future.key].suspicious == 0
+
+
+@pytest.mark.on("slurm")
+def test_a_result_that_a_cancellation_has_cut_short_is_not_kept(system):
+    cluster, client = system.running(1)
+    program = "[ -e began ] || { touch began; sleep 600; } && echo whole"
+    future = client.submit(lambda: subprocess.run(program, shell=True, stdout=-1).stdout)
+    wait_until(Path("began").exists)
+    system.cell.cancel(*cluster.workers)
+    assert future.result(90) == b"whole\n"
+
+
+def test_a_task_that_signals_its_own_job_is_named(system, warned):
+    _, client = system.running(1)
+    future = client.submit(subprocess.call, "kill 0", shell=True)
+    [warning] = wait_until(lambda: warned("start_new_session"), 90)
+    assert future.key in warning

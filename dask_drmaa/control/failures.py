@@ -8,8 +8,15 @@ from collections.abc import Iterable
 
 from .. import causes, units
 from ..batch.jobs import Reason, Report
-from ..errors import BatchSystemError, SubmissionError, WorkerStartError, connection_advice
+from ..errors import (
+    NOT_REACHED,
+    BatchSystemError,
+    SubmissionError,
+    WorkerStartError,
+    connection_advice,
+)
 from ..state.cluster import ClusterState
+from ..state.job_set import JobSet
 from ..state.jobs import Job
 from ..state.retries import TRIES, Retries, Streak
 from ..submit.builder import JobBuilder
@@ -42,19 +49,23 @@ async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | 
 
     async def note() -> None:
         for job, report in listed:
-            if not (report and report.exit_status and job.reason is None):
-                continue
-            found, status, cause = state.find(job.job_id), report.exit_status, ""
-            if job.connected_at is None:
-                cause = await asyncio.to_thread(_cause_in_log, JobRecord(job.job_id, job))
-                cause = cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")
-            elif found and not found[0].spec.nanny and status != _AFTER_SIGKILL:
-                cause = f"A worker has died. {causes.exited(status, 0)}"
-            if cause and (found := state.find(job.job_id)):
-                found[0].note_fault(job, job.fault or cause)
+            if report and report.exit_status and not job.reason and (at := state.find(job.job_id)):
+                cause = job.fault or await _cause(at[0], job, report.exit_status)
+                if cause and (at := state.find(job.job_id)):
+                    at[0].note_fault(job, cause)
 
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(note(), _LOG_SECONDS)
+
+
+async def _cause(job_set: JobSet, job: Job, status: int) -> str:
+    if job.connected_at is not None:
+        has_died = not job_set.spec.nanny and status != _AFTER_SIGKILL
+        return f"A worker has died. {causes.exited(status, 0)}" if has_died else ""
+    cause = await asyncio.to_thread(_cause_in_log, JobRecord(job.job_id, job))
+    if NOT_REACHED in cause and job.array.submitted_at < job_set.stalled_at:
+        return "It gave up on the scheduler, whose process was stopped or stalled."
+    return cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")
 
 
 def _cause_in_log(job: JobRecord) -> str:

@@ -71,6 +71,11 @@ class Monitor:
         self._report_missing_workers(awaited)
         self._report_paused_workers()
         self._report_expiring_actors()
+        if backlog.joblib_runs_at_home(self._scheduler):
+            self._warn(
+                "The cluster has one thread, and with no more than that joblib runs its calls in "
+                "your own process. Have two before it starts: client.wait_for_workers(2)."
+            )
 
     def _note_failed_job(self, event: Event) -> None:
         if isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:

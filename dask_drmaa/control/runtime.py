@@ -109,13 +109,13 @@ class Runtime:
         scheduler, state = self.scheduler, self._state
         self._presence = Presence(scheduler, state, on_loss=self._watcher.poll_soon)
         self._edits = Edits(scheduler, state.events)
+        self._overruns = Overruns(scheduler, state.events)
         explainers = Deaths(scheduler, state, _log_of), UnreadableTasks(scheduler, state, _log_of)
-        for plugin in (self._presence, self._edits, *explainers):
+        for plugin in (self._presence, self._edits, self._overruns, *explainers):
             scheduler.add_plugin(plugin, name=f"drmaa-{type(plugin).__name__.lower()}")
         removal.close_before_removing(scheduler)
         removal.overlook_removed_workers(scheduler)
         scheduler.handlers["drmaa_signal"] = self._signalled
-        self._overruns = Overruns(scheduler, state.events)
         self._stalls = Stalls(scheduler, state)
         self.scatters = Scatters(scheduler, self.monitor.expects_worker)
         self.open_files = open_files.OpenFiles(scheduler, state.events.warn)

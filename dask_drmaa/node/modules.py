@@ -26,7 +26,7 @@ def search_path(same_python: bool) -> tuple[list[str], list[str]]:
 def extend_path(first: Sequence[str], last: Sequence[str]) -> None:
     """On a node. A folder that is there already moves, as Slurm passes on ``PYTHONPATH``."""
     added = [folder for folder in (*first, *last) if not is_library(folder)]
-    own = [folder for folder in sys.path if os.path.abspath(folder) not in added]
+    own = [folder for folder in map(os.path.abspath, sys.path) if folder not in added]
     sys.path[:] = dict.fromkeys([*first, *own, *last])
 
 

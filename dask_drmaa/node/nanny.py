@@ -1,8 +1,7 @@
 """A nanny that says why its worker died, and leaves none of that worker's processes."""
 
 import sys
-import uuid
-from typing import Any, ClassVar
+from typing import Any
 
 import dask.config
 from distributed import Nanny, Status
@@ -16,21 +15,14 @@ _WATCHING = (Status.init, Status.starting, Status.running)
 
 
 class JobNanny(Nanny):
-    #: Of the workers that all nannies of this job have now.
-    _marks: ClassVar[set[str]] = set()
-
     def __init__(self, address: str, **keywords: Any) -> None:
         super().__init__(address, **keywords)
-        self._mark_next_worker()
+        self.env[processes.MARK] = processes.new_mark()
         self._killing = False
         #: Of the last worker that died, as a shell gives it.
         self.exit_status = 0
         # Dask tries once to register, for as long as any other connection may take.
         self.rpc.timeout = self.death_timeout
-
-    def _mark_next_worker(self) -> None:
-        self.env[processes.MARK] = mark = uuid.uuid4().hex
-        self._marks.add(mark)
 
     async def instantiate(self) -> Status:
         for _ in range(_TRIES):
@@ -52,9 +44,8 @@ class JobNanny(Nanny):
             self._killing = False
 
     def _on_worker_exit_sync(self, exitcode: int) -> None:
-        self._marks.remove(mark := self.env[processes.MARK])
-        processes.end_orphans(self._marks)
-        self._mark_next_worker()
+        processes.end_marked(mark := self.env[processes.MARK])
+        self.env[processes.MARK] = processes.new_mark()
         if self.status in _WATCHING and not self._is_on_purpose(exitcode):
             status = exitcode if exitcode >= 0 else 128 - exitcode
             self.exit_status = status or 1

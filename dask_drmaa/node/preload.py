@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import socket
 import time
-import uuid
 from typing import Any
 
 import dask.config
@@ -21,8 +20,8 @@ async def dask_setup(worker: Worker) -> None:
     openssl.isolate_errors()
     faulthandler.enable()
     our_script = "DRMAA_SIGNAL_FILE" in os.environ
-    if not (our_script and worker.nanny):  # our nanny has given it one
-        os.environ[processes.MARK] = uuid.uuid4().hex
+    our_nanny = our_script and worker.nanny
+    processes.mark_subprocesses(os.environ[processes.MARK] if our_nanny else processes.new_mark())
     if our_script:
         signals.shield(worker)
     else:  # under the user's script, nothing of ours has run before this
@@ -45,7 +44,7 @@ async def dask_setup(worker: Worker) -> None:
 
 def dask_teardown(worker: Worker) -> None:
     """Dask would wait for running tasks, whose results nobody takes now and which start again."""
-    processes.end_own_subprocesses()
+    processes.end_marked(os.environ[processes.MARK])
     if worker.active_threads:
         os._exit(0 if worker.nanny else signals.exit_status())
 

@@ -1,37 +1,38 @@
 """End what tasks have started, whether or not the batch system tracks it.
 
 A job's first Python process is its reaper. Linux makes it the parent of every orphan below it, so
-no process escapes by starting a session of its own. Each worker also marks the environment of its
-subprocesses, which tells whose orphan one is.
+no process escapes by starting a session of its own. Each worker also has a mark that all its
+subprocesses inherit, which tells whose orphan one is.
 """
 
 import contextlib
 import ctypes
 import os
+import resource
+import secrets
 import signal
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 import psutil
 
 #: With these, batch systems say that a job must go.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+#: The variable in which a worker has its mark.
 MARK = "DRMAA_WORKER_MARK"
+#: Linux has long ignored this limit, so it can hold the mark. A task may clear the environment.
+_RLIMIT_LOCKS = 10
 _PR_SET_CHILD_SUBREAPER = 36
 #: A process that may not be stopped could otherwise keep us looking for ever.
 _LOOKS = 20
 _TRACKER_SECONDS = 1
 
-_reaper: psutil.Process | None = None
-
 
 def start_reaper() -> None:
     """Fork, and return only in the child. The parent exits with its status, after all the rest."""
-    global _reaper
     if sys.platform != "linux":
         return
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    _reaper = psutil.Process()
     if not (child := os.fork()):
         return
     with contextlib.suppress(PermissionError):  # a wrapper has made us the leader of a session
@@ -52,28 +53,22 @@ def end_descendants() -> None:
     _end(lambda: _without_trackers(_descendants()))
 
 
-def end_own_subprocesses() -> None:
-    """In a worker. Its orphans are found by their mark, since a user's script has no reaper."""
+def new_mark() -> str:
+    return str(2**60 + secrets.randbits(60))
 
-    def subprocesses() -> list[psutil.Process]:
+
+def mark_subprocesses(mark: str) -> None:
+    os.environ[MARK] = mark
+    with contextlib.suppress(ValueError, OSError):  # then its orphans last until the job ends
+        resource.setrlimit(_RLIMIT_LOCKS, (int(mark), resource.getrlimit(_RLIMIT_LOCKS)[1]))
+
+
+def end_marked(mark: str) -> None:
+    def marked() -> Iterable[psutil.Process]:
         others = (each for each in psutil.process_iter() if each.pid != os.getpid())
-        return [*_descendants(), *(each for each in others if _mark(each) == os.environ[MARK])]
+        return _without_trackers(each for each in others if _mark(each) == mark)
 
-    _end(lambda: _without_trackers(subprocesses()))
-
-
-def end_orphans(spared_marks: Collection[str]) -> None:
-    """In the nannies' process, when one of the workers has died."""
-
-    def orphans() -> list[psutil.Process]:
-        found = []
-        for each in _reaper.children() if _reaper else ():
-            with contextlib.suppress(psutil.Error):
-                if each.pid != os.getpid() and _mark(each) not in spared_marks:
-                    found += [each, *each.children(recursive=True)]
-        return found
-
-    _end(lambda: _without_trackers(orphans()))
+    _end(marked)
 
 
 def _end(find: Callable[[], Iterable[psutil.Process]]) -> None:
@@ -98,8 +93,8 @@ def _descendants() -> list[psutil.Process]:
 
 
 def _mark(process: psutil.Process) -> str | None:
-    with contextlib.suppress(psutil.Error):
-        return process.environ().get(MARK)
+    with contextlib.suppress(psutil.Error, AttributeError):  # only Linux tells
+        return str(process.rlimit(_RLIMIT_LOCKS)[0])
     return None
 
 

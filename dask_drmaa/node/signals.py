@@ -7,6 +7,7 @@ gets it writes its name to a file, so that a wrapper between them need not pass 
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 import threading
 from pathlib import Path
@@ -16,6 +17,7 @@ from distributed import Status, Worker
 from distributed.core import rpc
 from distributed.worker_state_machine import ExecuteFailureEvent, RescheduleEvent
 
+from . import reports
 from .processes import SIGNALS
 
 #: Time for the file to appear, after which a worker takes a signal to be meant for itself.
@@ -77,9 +79,12 @@ def shield(worker: Worker) -> None:
     os.register_at_fork(after_in_child=_restore_defaults)
 
     async def execute(key: Any, *, stimulus_id: str, execute: Any = worker.execute) -> Any:
-        """The signal also kills a task's subprocesses, which is no fault of the task's."""
+        """The signal also kills a task's subprocesses. It may then fail, or return too little."""
         event = await execute(key, stimulus_id=stimulus_id)
-        if isinstance(event, ExecuteFailureEvent) and (signalled.is_set() or received()):
+        has_run_programs = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+        in_doubt = isinstance(event, ExecuteFailureEvent) or has_run_programs
+        if in_doubt and (signalled.is_set() or received()):
+            worker.log_event(reports.SIGNALLED, {"key": key})
             return RescheduleEvent(key=key, stimulus_id=stimulus_id)
         return event
 

@@ -18,6 +18,8 @@ from . import tasks
 
 #: Tasks looked at in one turn of the event loop.
 _TURN = 2000
+#: joblib runs this task to see whether a worker comes.
+_JOBLIB_PROBE = "joblib_probe_task"
 
 
 def needs_of(task: TaskState) -> Needs:
@@ -129,9 +131,12 @@ def spill_error(scheduler: Scheduler) -> str:
     return next(filter(None, errors), "")
 
 
+def joblib_runs_at_home(scheduler: Scheduler) -> bool:
+    return _JOBLIB_PROBE in scheduler.task_prefixes and scheduler.total_nthreads == 1
+
+
 def joblib_waits(scheduler: Scheduler) -> bool:
-    """Its backend runs this task to see whether a worker comes."""
-    probe = scheduler.task_prefixes.get("joblib_probe_task")
+    probe = scheduler.task_prefixes.get(_JOBLIB_PROBE)
     return bool(probe and probe.states["no-worker"] + probe.states["queued"])
 
 

@@ -1,10 +1,10 @@
 """Say why a worker died: in a warning, in its job's record, and to whoever waits for its task."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
@@ -17,6 +17,7 @@ from ..node import reports
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from . import tasks
+from .cancellations import Cancellations, Held
 from .presence import job_of
 
 #: For a nanny or the batch system to tell the cause. Until then the task's error is held back.
@@ -52,6 +53,7 @@ class Deaths(SchedulerPlugin):
     ) -> None:
         self._scheduler, self._state, self._log_of = scheduler, state, log_of
         self._lives: dict[WorkerState, _Life] = {}
+        self._cancellations = Cancellations(scheduler)
         self._remove = scheduler.remove_worker
         self._soon = scheduler._ongoing_background_tasks.call_soon
         scheduler.remove_worker = self._remove_worker  # type: ignore[method-assign]
@@ -108,34 +110,42 @@ class Deaths(SchedulerPlugin):
     async def _remove_worker(self, address: str, *, expected: bool = False, **others: Any) -> Any:
         """Dask would now fail the tasks that have had their last try, before the cause is known."""
         worker = self._scheduler.workers.get(address)
-        if worker and not (expected or self._state.closed) and (life := self._life(worker)):
-            for task in life.worker.processing:
-                if task.suspicious >= self._scheduler.allowed_failures:
-                    restore = tasks.restrict(task, [tasks.NOWHERE])
-                    self._soon(self._fail_with_cause, task, life, restore, task.suspicious + 1)
-                    task.suspicious = self._scheduler.allowed_failures - 1
-        return await self._remove(address, expected=expected, **others)
+        if expected or self._state.closed or not (life := worker and self._life(worker)):
+            return await self._remove(address, expected=expected, **others)
+        for task in life.worker.processing:
+            if task.suspicious >= self._scheduler.allowed_failures:
+                restore = tasks.restrict(task, [tasks.NOWHERE])
+                self._soon(self._fail_with_cause, task, life, restore, task.suspicious + 1)
+                task.suspicious = self._scheduler.allowed_failures - 1
+        with self._cancellations.holding() as held:
+            answer = await self._remove(address, **others)
+        if held:
+            self._soon(self._cancel_with_cause, held, life)
+        return answer
 
     async def _fail_with_cause(
         self, task: TaskState, life: _Life, restore: Callable[[], None], tries: int
     ) -> None:
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(_until_explained(life), _CAUSE_SECONDS)
-        job, log = life.job, await self._log_of(life.job)
-        lines = [
-            f"{tries} worker(s) died while running the task {task.key!r}.",
-            f"The last was in job {job.job_id} on {job.host}. {life.cause or _end_of_job(life)}",
-            other_versions(life.worker),
-            f"Its log is {log}",
-        ]
-        error = tasks.killed_worker(task, life.worker, tries, "\n".join(filter(None, lines)))
+        story = await self._story(life)
+        text = f"{tries} worker(s) died while running the task {task.key!r}.\nThe last {story}"
         restore()
-        tasks.fail(self._scheduler, task, error)
+        tasks.fail(self._scheduler, task, tasks.killed_worker(task, life.worker, tries, text))
 
+    async def _cancel_with_cause(self, held: Held, life: _Life) -> None:
+        story = await self._story(life)
+        self._cancellations.send(held, f"The only worker that had the data has died. It {story}")
 
-async def _until_explained(life: _Life) -> None:
-    while not (life.cause or life.job.state is State.ENDED):
-        await asyncio.sleep(0.05)
+    async def _story(self, life: _Life) -> str:
+        """Where and why it died, as soon as that is known."""
+        job, deadline = life.job, monotonic() + _CAUSE_SECONDS
+        while not (life.cause or job.state is State.ENDED) and monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        lines = [
+            f"was in job {job.job_id} on {job.host}. {life.cause or _end_of_job(life)}",
+            other_versions(life.worker),
+            f"Its log is {await self._log_of(job)}",
+        ]
+        return "\n".join(filter(None, lines))
 
 
 def _out_of_memory(worker: WorkerState) -> str:

@@ -1,15 +1,17 @@
-"""Work that the walltime interrupts: warn of it, and fail it if no job can ever finish it."""
+"""Work that the end of its job interrupts: warn of it, and fail it if no job can ever finish it."""
 
 import math
 from time import monotonic
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from distributed import Scheduler
+from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import TaskState
 from distributed.shuffle._core import barrier_key
 
 from .. import units
 from ..errors import BatchSystemError
+from ..node import reports
 from ..state.events import EventStream
 from ..state.jobs import Job
 from . import tasks
@@ -18,6 +20,10 @@ from . import tasks
 TRIES = 3
 _TOPIC = "overrun"
 _TASK_ADVICE = "Raise walltime=, or split the work into shorter tasks."
+_SIGNAL_ADVICE = (
+    "If a program of that task signals its process group, as `kill 0` does, start it with "
+    "start_new_session=True."
+)
 _SHUFFLE_ADVICE = (
     "A peer-to-peer shuffle cannot outlive any of its workers. Raise walltime=, or set "
     "Dask's dataframe.shuffle.method or array.rechunk.method to 'tasks'."
@@ -33,11 +39,22 @@ def shuffles(scheduler: Scheduler, job: Job) -> list[TaskState]:
     ]
 
 
-class Overruns:
+class Overruns(SchedulerPlugin):
     def __init__(self, scheduler: Scheduler, events: EventStream) -> None:
         self._scheduler, self._events = scheduler, events
         #: For each task: how often it was interrupted, and when last.
         self._record: WeakKeyDictionary[TaskState, tuple[int, float]] = WeakKeyDictionary()
+        #: For each task: the workers that got a signal while they ran it.
+        self._signalled: WeakKeyDictionary[TaskState, set[str]] = WeakKeyDictionary()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        """It is not failed for this, since a job cannot tell a task's signal from preemption."""
+        if topic == reports.SIGNALLED and (task := self._scheduler.tasks.get(msg["key"])):
+            workers = self._signalled.setdefault(task, set())
+            workers.add(msg["worker"])
+            if len(workers) == TRIES:
+                text = f"{TRIES} jobs were ended by a signal while they ran the task {task.key!r}."
+                self._events.warn(f"{text} {_SIGNAL_ADVICE}", (topic, task.prefix.name))
 
     def interrupt(self, job: Job) -> None:
         """The job is out of time, and leaves whatever its workers are doing."""

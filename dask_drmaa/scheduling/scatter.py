@@ -42,10 +42,12 @@ class Scatters:
     async def _wait(self, comm: Any, timeout: float) -> None:
         # A client does not say whether its timeout is the user's own or the default.
         patient = timeout == parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-        began = monotonic()
+        began = since = monotonic()
         while not self._scheduler.running:
-            expected = await self._expects_worker(waited := monotonic() - began)
-            if comm.closed() or (waited > timeout and not (expected and patient)):
+            expected = await self._expects_worker(monotonic() - began)
+            if expected and patient:
+                since = monotonic()
+            if comm.closed() or monotonic() > since + timeout:
                 why = self._why(expected)
                 raise TimeoutError(f"scatter found no worker in {timeout:g} s. {why}")
             await asyncio.sleep(0.1)

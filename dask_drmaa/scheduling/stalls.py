@@ -28,7 +28,7 @@ class Stalls:
             for worker in self._scheduler.workers.values():
                 worker.last_seen = min(worker.last_seen + seconds, time())
             for job_set in self._state.sets:
-                job_set.stalled(seconds)
+                job_set.stalled(seconds, self._ran_at)
 
     async def _check_worker_ttl(self) -> None:
         self.make_up()

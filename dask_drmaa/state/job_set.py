@@ -44,6 +44,8 @@ class JobSet:
         #: Live jobs, oldest first.
         self.jobs: dict[str, Job] = {}
         self.retries = Retries(spec)
+        #: When the scheduler last came back from a stall that was longer than a job waits.
+        self.stalled_at = -math.inf
         self._events = events
         self._wanted = 0
         self._by_policy = False
@@ -245,11 +247,12 @@ class JobSet:
         job.fault = fault
         self.emit(Change.UPDATED, job)
 
-    def stalled(self, seconds: float) -> None:
+    def stalled(self, seconds: float, now: float) -> None:
         """The scheduler has not run for this long."""
         for job in self.jobs.values():
             job.connect_by += seconds
         if seconds > self.spec.death_timeout and any(not job.addresses for job in self.counted()):
+            self.stalled_at = now
             self._events.warn(
                 f"The scheduler's process did not run for {units.clock(seconds)}. Any job that has "
                 "given up on it meanwhile is replaced. With a longer death_timeout= it would wait."

@@ -13,6 +13,11 @@ from ..state.jobs import ID
 
 #: With these, batch systems say that a job must go.
 _SIGNALS = "INT TERM USR1 USR2"
+#: With ``python -m``, any file in the working folder would come before Python's own modules.
+_MAIN = (
+    "import sys; sys.path.sort(key=lambda folder: not folder); "
+    "from dask_drmaa.node.main import main; sys.exit(main())"
+)
 
 
 def job_script(
@@ -43,7 +48,7 @@ def job_script(
         "    exit 1",
         "}",
         "drmaa_scratch=$drmaa_made",
-        """trap 'rm -rf -- "$drmaa_scratch"' EXIT""",
+        """trap 'rm -rf -- "$drmaa_scratch"; eval "${drmaa_on_exit-}"' EXIT""",
         *run,
         *spec.job_script_epilogue,
         'exit "$drmaa_status"',
@@ -92,7 +97,8 @@ def our_workers(
         '    [ -n "$(trap -p $drmaa_name)" ] ||',
         """        trap "echo SIG$drmaa_name > "'"$drmaa_signal"' $drmaa_name""",
         "done",
-        f"(trap '' {_SIGNALS}; {shlex.join(spec.python)} -m dask_drmaa.node \\",
+        f"(trap '' {_SIGNALS}; {shlex.join(spec.python)} \\",
+        f"    -c {quote(_MAIN)} \\",
         '    "$DRMAA_JOB_ID" "$DRMAA_JOB_START" "$drmaa_signal" "$drmaa_memory" \\',
         f'    "${{drmaa_gpus:-{asked_gpus}}}" {quote(address)} \\',
         '    --local-directory="$drmaa_scratch" \\',
@@ -125,8 +131,12 @@ def _prologue(lines: Sequence[str]) -> list[str]:
         # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
         """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || { trap - EXIT; """
         """drmaa_failed $drmaa_status "${drmaa_lines[LINENO]}"; exit $drmaa_status; }' ERR""",
-        """trap 'drmaa_failed $? "$BASH_COMMAND"' EXIT""",
+        'drmaa_left() { [[ $2 = exit* ]] && drmaa_failed "$@" || drmaa_failed $1 "a bash error"; }',
+        """trap 'drmaa_left $? "$BASH_COMMAND"' EXIT""",
         *lines,
+        "# Keep an exit trap of the prologue's own.",
+        "drmaa_keep() { [[ ${3-} = drmaa_left* ]] || drmaa_on_exit=${3-}; }",
+        'eval "drmaa_keep $(trap -p EXIT)"',
         "trap - ERR EXIT",
     ]
 

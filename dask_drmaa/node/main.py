@@ -1,4 +1,4 @@
-"""``python -m dask_drmaa.node JOB_ID STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``.
+"""A job's Python, which gets ``JOB_ID STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``.
 
 The arguments are those of ``dask worker``, and standard input holds the Dask configuration,
 credentials included. Unlike that command, this keeps a name such as ``123_4`` as text, imports
@@ -65,7 +65,3 @@ def main() -> int:
     job = serve(job_id, memory, gpus.split(",") if gpus else [], arguments)
     status: int = asyncio_run(job, loop_factory=get_loop_factory())
     return status
-
-
-if __name__ == "__main__":
-    sys.exit(main())
