@@ -7,7 +7,7 @@ from typing import Any
 from . import units
 
 #: In a job's log, this comes before the cause of its failure.
-MARK = "dask_drmaa: "
+LOG_PREFIX = "dask_drmaa: "
 #: What must be alike in the driver and on the nodes, for one to read the other's messages.
 _PACKAGES = ("python", "dask", "distributed")
 CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)

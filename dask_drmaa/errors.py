@@ -27,8 +27,9 @@ class SubmissionError(BatchSystemError):
 
     #: Whether the batch system says that the cause will pass.
     retryable = False
-    #: Whether that cause is a limit on the number of jobs, so that fewer may be accepted now.
+    #: Whether that cause is a limit on the number of jobs, and whether fewer may be accepted now.
     at_limit = False
+    fewer_may_fit = True
     #: Whether the array was larger than the site allows, and the most, where that is known.
     too_large = False
     array_limit: int | None = None

@@ -69,7 +69,7 @@ async def _cause(job_set: JobSet, job: Job, status: int) -> str:
 
 
 def _cause_in_log(job: JobRecord) -> str:
-    _, mark, rest = f"\n{tail(job.stderr, 50) or ''}".rpartition(f"\n{causes.MARK}")
+    _, mark, rest = f"\n{tail(job.stderr, 50) or ''}".rpartition(f"\n{causes.LOG_PREFIX}")
     return rest.partition("\n")[0][:1000] if mark else ""
 
 

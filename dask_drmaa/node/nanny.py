@@ -1,5 +1,6 @@
 """A nanny that says why its worker died, and leaves none of that worker's processes."""
 
+import asyncio
 import sys
 from typing import Any
 
@@ -53,6 +54,13 @@ class JobNanny(Nanny):
             print(f"Worker {self.name} has ended with status {status}", file=sys.stderr)
             self.log_event(reports.DIED, {"mark": mark, "cause": cause})
         super()._on_worker_exit_sync(exitcode)  # type: ignore[no-untyped-call]
+
+    async def _on_worker_exit(self, exitcode: int) -> None:
+        """Dask restarts no worker that dies while its nanny is still finishing its own start."""
+        while self.status == Status.init:
+            await asyncio.sleep(0.05)
+        if not self.is_alive():  # or it has been tried again already
+            await super()._on_worker_exit(exitcode)
 
     def _is_on_purpose(self, exitcode: int) -> bool:
         configured = dask.config.get("distributed.worker.lifetime.duration")

@@ -23,7 +23,7 @@ UNREADABLE = "drmaa-unreadable"
 
 def write_cause(cause: str) -> None:
     """The driver looks for this line in the log of a job that has failed."""
-    print(causes.MARK + " ".join(cause.split()), file=sys.stderr, flush=True)
+    print(causes.LOG_PREFIX + " ".join(cause.split()), file=sys.stderr, flush=True)
 
 
 async def die(worker: Worker, cause: str) -> NoReturn:

@@ -98,7 +98,7 @@ class Retries:
         if error.too_large and count > 1:
             limit = error.array_limit or 0
             self.array_limit = limit if 0 < limit < count else count // 2
-        elif error.at_limit and count > 1:
+        elif error.at_limit and error.fewer_may_fit and count > 1:
             self._probe = 1 if self._limited.count else count // 2
         elif error.at_limit:  # this is how a busy site works, so it may last for any time
             self._limited.add(now, now, math.inf)

@@ -44,7 +44,7 @@ def job_script(
         f"drmaa_scratch={_expanding(spec.local_directory)}",
         'drmaa_made=$(mkdir -p -- "$drmaa_scratch" 2>&1 &&',
         '    mktemp -d -- "$drmaa_scratch/dask-XXXXXX" 2>&1) || {',
-        f"""    echo "{causes.MARK}{causes.full_scratch("$drmaa_scratch", "$drmaa_made")}" >&2""",
+        f"    {_say_cause(causes.full_scratch('$drmaa_scratch', '$drmaa_made'))}",
         "    exit 1",
         "}",
         "drmaa_scratch=$drmaa_made",
@@ -127,7 +127,7 @@ def _prologue(lines: Sequence[str]) -> list[str]:
     if not lines:
         return []
     return [
-        f'drmaa_failed() {{ echo "{causes.MARK}The prologue ended with status $1 at: $2" >&2; }}',
+        f"drmaa_failed() {{ {_say_cause('The prologue ended with status $1 at: $2')}; }}",
         # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
         """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || { trap - EXIT; """
         """drmaa_failed $drmaa_status "${drmaa_lines[LINENO]}"; exit $drmaa_status; }' ERR""",
@@ -139,6 +139,11 @@ def _prologue(lines: Sequence[str]) -> list[str]:
         'eval "drmaa_keep $(trap -p EXIT)"',
         "trap - ERR EXIT",
     ]
+
+
+def _say_cause(text: str) -> str:
+    """Variables in ``text`` expand. The driver finds this line in the log."""
+    return f'echo "{causes.LOG_PREFIX}{text}" >&2'
 
 
 def _with_id(path: str) -> str:

@@ -6,6 +6,7 @@ import pytest
 from helpers import bare_job_set, no_load
 
 from dask_drmaa import SubmissionError
+from dask_drmaa.batch.dialects import DIALECTS
 from dask_drmaa.batch.jobs import Report, State, hopeless
 from dask_drmaa.state import evidence
 from dask_drmaa.state.jobs import JobArray
@@ -107,3 +108,9 @@ def test_jobs_that_never_start_pause_the_pool_also_under_a_job_limit():
         elif count:
             job_set.submitted([f"{now}.{n}" for n in range(count)], JobArray(submitted_at=now))
     assert job_set.stuck()
+
+
+def test_a_limit_that_counts_an_array_as_one_job_is_not_probed_with_fewer():
+    retries = bare_job_set()[0].retries
+    retries.refused(DIALECTS["gridengine"].refusal("only 1 jobs are allowed per user"), 8, now=0)
+    assert (retries.allowed(8, now=0), retries.allowed(8, now=5)) == (0, 8)

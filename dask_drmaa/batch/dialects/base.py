@@ -60,6 +60,7 @@ class Dialect:
     #: size, with the limit as a group.
     retryable: ClassVar[str] = r"(?!)"
     at_limit: ClassVar[str] = r"(?!)"
+    limit_counts_tasks: ClassVar[bool] = True
     too_large: ClassVar[str] = r"(?!)"
     #: Keys that would change what a job's id is.
     reserved: ClassVar[tuple[str, ...]] = ()
@@ -111,6 +112,7 @@ class Dialect:
             error.array_limit = int(match[1]) if match.lastindex else array_limit
         else:
             error.at_limit = bool(re.search(cls.at_limit, words, re.IGNORECASE))
+            error.fewer_may_fit = cls.limit_counts_tasks
             error.retryable = error.at_limit or bool(re.search(cls.retryable, words, re.IGNORECASE))
         return error
 

@@ -22,6 +22,8 @@ class GridEngine(Dialect):
     cancel_command = "qdel"
     retryable = r"try again later"
     at_limit = r"jobs are allowed"
+    # An array is one job, so a smaller one would only use up the place that becomes free.
+    limit_counts_tasks = False
     too_large = r"more than (\d+) tasks"
     reserved = ("-t", "-b", "-shell")
     aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
