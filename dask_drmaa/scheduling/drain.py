@@ -88,7 +88,8 @@ class Drain:
 
     async def _step(self) -> None:
         job, out_of_time = self._job, self._out_of_time()
-        busy = any(each.processing for each in self._workers) or self._keeps_actors()
+        has_tasks = any(each.processing for each in self._workers)
+        busy = self._keeps_actors() or has_tasks
         has_room = bool(self._scheduler.running)
         if (out_of_time or not busy) and (has_room or not self._sole_keys()):
             if monotonic() < self._retry_at:
@@ -102,7 +103,7 @@ class Drain:
             return
 
         if self._is_optional():
-            if not (busy and has_room) and (found := self._state.find(job.job_id)):
+            if not (has_tasks and has_room) and (found := self._state.find(job.job_id)):
                 found[0].keep(job)
         elif job.reason is Reason.WALLTIME:
             jobs = () if has_room or out_of_time else self._state.jobs()

@@ -75,6 +75,6 @@ def _limit() -> float:
 def _shortage() -> str:
     return (
         f"The scheduler's process has run out of open files, at its limit of {_limit()}, and turns "
-        "new connections away. A worker needs three or four. Use fewer workers with more cores each, "
-        "or start again after raising `ulimit -n`."
+        "new connections away. A worker needs three or four. Use fewer workers with more cores "
+        "each, or start again after raising `ulimit -n`."
     )
