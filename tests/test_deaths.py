@@ -14,6 +14,7 @@ from distributed import CancelledError, KilledWorker
 from helpers import write_module
 
 from dask_drmaa import WorkerStartError
+from dask_drmaa.scheduling.cancellations import TAKES_CAUSE
 
 
 def failure(future):
@@ -93,7 +94,8 @@ def test_a_task_whose_scattered_input_dies_with_it_is_told_the_cause(system):
     cluster, client = system.running(1)
     [job] = cluster.workers.values()
     future = client.submit(lambda _: os.abort(), client.scatter(1))
-    with pytest.raises(CancelledError, match=f"job {job.job_id} on .* killed by SIGABRT"):
+    cause = f"job {job.job_id} on .* killed by SIGABRT" if TAKES_CAUSE else future.key
+    with pytest.raises(CancelledError, match=cause):
         future.result(60)
 
 

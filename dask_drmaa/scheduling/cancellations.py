@@ -5,10 +5,14 @@ When scattered data dies with a worker, Dask cancels all that needs it, as "alre
 
 import asyncio
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from distributed import Scheduler
+from distributed import Client, Scheduler
+
+#: The clients of older Dask releases refuse the whole message if it has one.
+TAKES_CAUSE = "msg" in inspect.signature(Client._handle_cancelled_keys).parameters
 
 #: Keys, by client.
 Held = dict[str, list[Any]]
@@ -32,8 +36,8 @@ class Cancellations:
     def send(self, held: Held, cause: str) -> None:
         for client, keys in held.items():
             lost = [key for key in keys if key not in self._scheduler.tasks]  # and not sent again
-            message = {"op": "cancelled-keys", "keys": lost, "reason": "lost scattered data"}
-            self._scheduler.client_send(client, {**message, "msg": cause})
+            words = {"reason": "lost scattered data", "msg": cause} if TAKES_CAUSE else {}
+            self._scheduler.client_send(client, {"op": "cancelled-keys", "keys": lost, **words})
 
     def _send_or_hold(self, client_msgs: dict[str, Any], worker_msgs: dict[str, Any]) -> None:
         if self._held and (held := self._held.get(asyncio.current_task())) is not None:
