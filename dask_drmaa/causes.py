@@ -8,6 +8,8 @@ from . import units
 
 #: In a job's log, this comes before the cause of its failure.
 LOG_PREFIX = "dask_drmaa: "
+#: And this before its exit status, for batch systems that forget a job as it ends.
+LOG_ENDING = "exits with status "
 #: What must be alike in the driver and on the nodes, for one to read the other's messages.
 _PACKAGES = ("python", "dask", "distributed")
 CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)

@@ -20,19 +20,31 @@ _TOTAL_BYTES = 2**20
 
 
 def apply(
-    checks: Mapping[str, Check], values: Mapping[str, Any], what: str = "keyword"
+    checks: Mapping[str, Check],
+    values: Mapping[str, Any],
+    what: str = "keyword",
+    advice: Mapping[str, str] = {},
 ) -> dict[str, Any]:
-    """Check each value by its name. None stands for "not set"."""
+    """Check each value by its name, and raise all mistakes at once. None stands for "not set".
+
+    ``advice`` says what to use for a name that is known from elsewhere.
+    """
     checked = {}
+    mistakes = []
     for name, value in values.items():
-        if name not in checks:
-            raise TypeError(f"Unknown {what} {name!r}. {suggestion(name, checks)}")
         try:
-            checked[name] = None if value is None else checks[name](value)
+            if name in checks:
+                checked[name] = None if value is None else checks[name](value)
+            elif name in advice:
+                mistakes.append(f"There is no {what} {name!r} here: {advice[name]}.")
+            else:
+                mistakes.append(f"Unknown {what} {name!r}. {suggestion(name, checks)}")
         except ValueError as error:
             # An environment may hold passwords.
             shown = name if checks[name] is environment else f"{name}={value!r:.500}"
-            raise ValueError(f"Bad {shown}: {error}") from None
+            mistakes.append(f"Bad {shown}: {error}")
+    if mistakes:
+        raise (TypeError if values.keys() - checks.keys() else ValueError)("\n".join(mistakes))
     return checked
 
 
@@ -134,11 +146,18 @@ def command(value: Any) -> tuple[str, ...]:
 
 
 def directives(value: Any) -> tuple[str, ...]:
-    if isinstance(value, Mapping):  # the form that HTCondor's submit commands take
-        value = [f"{key} = {setting}" for key, setting in value.items()]
+    if isinstance(value, Mapping):
+        value = [_directive(str(key), setting) for key, setting in value.items()]
     options = lines(value)
     argument(" ".join(options))
     return options
+
+
+def _directive(key: str, setting: Any) -> str:
+    """HTCondor's submit commands are pairs. YAML also makes one of ``{-p main}``, with None."""
+    if setting is None:
+        return key
+    return f"{key} {shlex.quote(str(setting))}" if key.startswith("-") else f"{key} = {setting}"
 
 
 def mapping(value: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import distributed
@@ -20,6 +21,7 @@ from .pool import Pool
 from .scheduling.cluster import BaseCluster
 from .scheduling.policies import called_by_policy
 from .spec import compat, config, options
+from .spec.options import ClusterOptions, JobOptions
 
 
 class DRMAACluster(BaseCluster):
@@ -35,10 +37,12 @@ class DRMAACluster(BaseCluster):
         cores, processes, memory, walltime, gpus, and job_cpu, job_mem to request other amounts
     Placement
         queue, account, project, job_name, resource_spec, job_extra_directives,
-        job_directives_skip, and for Grid Engine parallel_environment, memory_resource, gpu_resource
+        job_directives_skip, job_arrays, and for Grid Engine parallel_environment,
+        memory_resource, gpu_resource
     Inside the job
-        env, job_script_prologue, job_script_epilogue, python, script, worker_extra_args,
-        resources, interface, local_directory, nanny, death_timeout, start_timeout
+        env, login_shell, job_script_prologue, job_script_epilogue, python, script,
+        worker_extra_args, resources, interface, local_directory, nanny, death_timeout,
+        start_timeout
     When jobs fail
         retry_timeout
     The cluster
@@ -60,9 +64,7 @@ class DRMAACluster(BaseCluster):
         loop: Any = None,
         **keywords: Any,
     ) -> None:
-        keywords = compat.cluster_keywords({"template": template, **keywords})
-        given = {name: value for name, value in keywords.items() if name != "template" or value}
-        of_cluster, of_jobs = options.parse(config.combine({**self._fixed, **given}))
+        of_cluster, of_jobs = self._options({"template": template, **keywords})
         controller = Controller(of_cluster, of_jobs, self._fits_large_tasks)
         self._history = History()
         controller.subscribe(self._history.record)
@@ -72,6 +74,13 @@ class DRMAACluster(BaseCluster):
         self.default_pool = Pool(DEFAULT_POOL, self, controller, self._history)
         self._pools = [self.default_pool]
         super().__init__(controller, asynchronous, loop)
+
+    def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
+        keywords = compat.cluster_keywords(keywords)
+        given = {name: value for name, value in keywords.items() if name != "template" or value}
+        combined = config.combine({**self._fixed, **given})
+        of_cluster, of_jobs = options.parse(combined)
+        return replace(of_cluster, warnings=tuple(compat.doubts(combined))), of_jobs
 
     def _release(self) -> None:
         super()._release()
@@ -207,7 +216,7 @@ class DRMAACluster(BaseCluster):
         return self.controller.script_path()
 
     def job_script(self) -> str:
-        """What the next submission would run, after its template attributes as comments."""
+        """What the next submission would run, headed by its request and its template."""
         return self.controller.job_script()
 
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 NOT_REACHED = "No worker reached the scheduler"
+QUEUES_HEADING = "The queues, each with its largest node:"
 
 
 class BatchSystemError(Exception):
@@ -33,6 +34,8 @@ class SubmissionError(BatchSystemError):
     #: Whether the array was larger than the site allows, and the most, where that is known.
     too_large = False
     array_limit: int | None = None
+    #: Whether its words speak of arrays or name no cause, so that a plain job may be accepted.
+    blames_arrays = False
     #: Whether the words are a wrapper's own, which may have submitted the jobs before it failed.
     may_have_arrived = False
 

@@ -13,32 +13,45 @@ import zlib
 import dask.config
 import psutil
 import pytest
-from cells import GridEngine, HTCondor, Local, Slurm, wait_until
+from cells import PBS, GridEngine, HTCondor, Local, Slurm, pbs, wait_until
 from cells.gridengine import PROGRAMS
 from helpers import KEEPER, ON_LOOPBACK, keepers, write_module
 
 import dask_drmaa
 
-SLURM_DRMAA = os.environ.get("TEST_SLURM_DRMAA")
+#: The variables that name libraries built by hand.
+LIBRARIES = {"slurm-drmaa": "TEST_SLURM_DRMAA", "pbs-drmaa": "TEST_PBS_DRMAA"}
 #: For each system: its cell, and the backend that reaches it.
 SYSTEMS = {
     "gridengine": (GridEngine, "drmaa"),
     "slurm": (Slurm, "slurm"),
     "slurm-drmaa": (Slurm, "drmaa"),
     "htcondor": (HTCondor, "htcondor"),
+    "pbs": (PBS, "pbs"),
+    "pbs-history": (PBS, "pbs"),
+    "pbs-drmaa": (PBS, "drmaa"),
     "local": (Local, "local"),
 }
 GROUPS = {
     "all": list(SYSTEMS),
-    "batch": ["gridengine", "slurm", "slurm-drmaa", "htcondor"],
+    "batch": [name for name in SYSTEMS if name != "local"],
+    "pbs-commands": ["pbs", "pbs-history"],
+    "pbses": ["pbs", "pbs-history", "pbs-drmaa"],
     "slurms": ["slurm", "slurm-drmaa"],
 }
 COMMANDS = ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_q", "condor_rm"]
 
 
 def pytest_addoption(parser):
-    usual = "gridengine,slurm,local" + (",slurm-drmaa" if SLURM_DRMAA else "")
+    built = [name for name, variable in LIBRARIES.items() if variable in os.environ]
+    built += ["pbs", "pbs-history"] * ("TEST_OPENPBS" in os.environ)
+    usual = ",".join(["gridengine", "slurm", "local", *built])
     parser.addoption("--systems", default=usual, help=f"of {', '.join(SYSTEMS)}; default: {usual}")
+
+
+def pytest_configure(config):
+    if "pbs" in config.getoption("systems") and not PBS.missing():
+        pbs.leave_the_network()
 
 
 def pytest_generate_tests(metafunc):
@@ -128,8 +141,12 @@ def system(request, cells, monkeypatch):
     cell = cells(kind)
     env = {**cell.env, "DASK_DRMAA__BACKEND": backend}
     env["DASK_DRMAA__SCHEDULER_OPTIONS"] = repr(ON_LOOPBACK)
-    if request.param == "slurm-drmaa":
-        env["DRMAA_LIBRARY_PATH"] = SLURM_DRMAA or pytest.fail("Set TEST_SLURM_DRMAA.")
+    if variable := LIBRARIES.get(request.param):
+        env["DRMAA_LIBRARY_PATH"] = os.environ.get(variable) or pytest.fail(f"Set {variable}.")
+    if kind is PBS:
+        cell.manage(f"set server job_history_enable={request.param == 'pbs-history'}")
+        # Grid Engine has commands of the same names. Any of the test's own stay in front.
+        monkeypatch.setenv("PATH", os.environ["PATH"].replace(str(PROGRAMS), str(pbs.PROGRAMS)))
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     settings = {"drmaa": {"backend": backend, "scheduler_options": dict(ON_LOOPBACK)}}
@@ -149,11 +166,10 @@ def commands(tmp_path, monkeypatch):
     """Put a shell script in front of a command, which it has as ``$real``."""
     folder = tmp_path / "bin"
     folder.mkdir()
-    path = os.environ["PATH"]
-    monkeypatch.setenv("PATH", f"{folder}:{path}")
+    monkeypatch.setenv("PATH", str(folder), prepend=":")
 
     def replace(name, script):
-        real = shutil.which(name, path=path)
+        real = shutil.which(name, path=os.environ["PATH"].replace(f"{folder}:", ""))
         (folder / name).write_text(f"#!/bin/bash\nreal={real}\n{script}\n")
         (folder / name).chmod(0o755)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import textwrap
 import time
 from pathlib import Path
@@ -27,7 +28,7 @@ def states(cluster):
 
 
 def arrays(job_ids):
-    return {job_id.replace("_", ".").split(".")[0] for job_id in job_ids}
+    return {re.match(r"\d+", job_id)[0] for job_id in job_ids}
 
 
 def address_of(cluster, name):
@@ -72,7 +73,7 @@ def job_processes(client, address):
     """Of the job with this worker, its shell first."""
     worker = psutil.Process(client.run(os.getpid, workers=[address])[address])
     shell = [each for each in worker.parents() if each.name() in ("bash", "slurm_script")]
-    ours = [each for each in shell if each.cmdline()[-1].endswith(("job.sh", "slurm_script"))]
+    ours = [each for each in shell if re.search(r"job\.sh|slurm_script", str(each.cmdline()))]
     return [ours[-1], *ours[-1].children(recursive=True)]
 
 

@@ -12,7 +12,7 @@ from helpers import arrays, gated, names, stays
 
 from dask_drmaa import Adaptive, SGECluster, SubmissionError
 
-pytestmark = pytest.mark.on("gridengine", "slurm")
+pytestmark = pytest.mark.on("gridengine", "slurm", "pbs")
 
 
 def whereabouts():

@@ -33,10 +33,8 @@ def test_the_demo_computes_and_says_where(system):
     done = run("demo")
     assert (done.returncode, done.stderr) == (0, "")
     assert "1,270,607 primes" in done.stdout
-    where = {"gridengine": "SGE", "htcondor": "HTCondor", "local": "local"}.get(
-        system.name, "Slurm"
-    )
-    assert f"two workers on {where}".lower() in done.stdout.lower()
+    where = "sge" if system.name == "gridengine" else system.name.partition("-")[0]
+    assert f"two workers on {where}" in done.stdout.lower()
     assert len(re.findall(r"default +running", done.stdout)) == 2
     assert not system.queue()
 
@@ -131,6 +129,8 @@ def test_the_doctor_stops_at_the_first_fault(system, monkeypatch, arguments, env
         (["2", "--maximum=3"], "give either"),
         (["docter"], "not a number of workers, demo or doctor"),
         (["2", "--core", "4"], "Did you mean '--cores'"),
+        (["2", "--partition", "short"], "use --queue"),
+        (["doctor", "--mail-user=me"], "use --job-extra-directives=--mail-user=VALUE"),
         (["2", "--memory", "8"], '"8GiB"'),
         (["--queue=a", "doctor"], "put doctor before the options"),
         (["2", "--worker-extra-args", "--nthreads=2"], "--worker-extra-args=--nthreads=2"),
@@ -147,6 +147,13 @@ def test_a_mistake_gives_one_line(arguments, message):
     assert done.returncode in (1, 2)
     [line] = done.stderr.splitlines()
     assert message in line
+
+
+@pytest.mark.on("gridengine", "pbs")
+def test_the_doctor_does_not_blame_the_folder_for_a_job_that_can_never_run(system):
+    done = run("doctor", "--memory=9TB")
+    assert re.search(r"(?s)FAILED  job start.*Ask for less", done.stdout)
+    assert "--log-directory" not in done.stdout
 
 
 def test_a_demo_that_times_out_shows_why(system):

@@ -26,7 +26,7 @@ def test_workers_are_named_after_the_jobs_that_the_batch_system_shows(system):
     assert len(cluster.workers) == 2
     assert states(cluster) == ["running", "running"]
     if system.name != "local":
-        assert len(arrays(cluster.workers)) == 1
+        assert len(arrays(cluster.workers)) == 1 + (system.name == "pbs-drmaa")  # it has none
         assert f"dask-{cluster.name}" in system.cell.describe(min(cluster.workers))
 
     client.run(lambda dask_worker: print("out of", dask_worker.name))
@@ -91,6 +91,8 @@ def test_a_job_of_several_processes_lives_and_leaves_whole(system):
     cluster.wait_for_workers(4, timeout=90)
     assert names(cluster) == {f"{job}-{index}" for job in system.queue() for index in (0, 1)}
     assert [w.memory_limit for w in cluster.scheduler.workers.values()] == [2**30] * 4
+    slow_import = client.run(lambda: "pandas" in sys.modules, nanny=True)
+    assert list(slow_import.values()) == [False] * 4
 
     leaving, staying = cluster.workers
     cluster.scale_down(f"{leaving}-1")

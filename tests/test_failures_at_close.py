@@ -64,7 +64,7 @@ def test_a_crashed_keeper_is_replaced_before_it_is_needed(system):
     wait_until(lambda: not system.queue() and not keys(), 10)
 
 
-@pytest.mark.on("gridengine", "slurms")
+@pytest.mark.on("gridengine", "slurms", "pbses")
 def test_jobs_of_a_driver_killed_in_an_outage_go_when_that_ends(system):
     driver = started(system, "print('ready'); input(); cluster.scale(6)")
     keeper = keeper_of(driver)

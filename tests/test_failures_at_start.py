@@ -48,6 +48,7 @@ def test_a_wrong_python_is_named(system):
     assert len(cluster.jobs) == 3
 
 
+@pytest.mark.on("gridengine", "slurms", "htcondor")  # PBS finds out only when the job has ended
 def test_a_bad_log_path_is_named(system):
     cluster = system.cluster(template={"errorPath": ":/proc/no/worker.err"}, n_workers=1)
     with pytest.raises(WorkerStartError, match=r"wrote nothing to /proc/no/worker\.err") as raised:
@@ -85,13 +86,13 @@ def test_healthy_workers_outlive_a_pause(system, tmp_path):
 
 
 @pytest.mark.core
-@pytest.mark.on("gridengine", "slurms")
+@pytest.mark.on("gridengine", "slurms", "pbses")
 def test_a_refusal_is_raised_in_the_batch_systems_words(system):
     cluster = system.cluster(queue="nowhere")
-    words = 'unknown queue "nowhere"|Invalid partition name'
+    words = 'unknown queue "nowhere"|Invalid partition name|Unknown queue'
     with pytest.raises(SubmissionError, match=words) as raised:
         cluster.start_workers(2)
-    assert "all.q: 32 " in str(raised.value)
+    assert re.search("all.q: 32 |workq: ncpus=32", str(raised.value))
     assert not cluster.plan
 
     future = system.client(cluster).submit(abs, -1)
@@ -121,12 +122,12 @@ def test_the_deadline_to_connect_leaves_out_time_in_the_queue(system):
     wait_until(lambda: not system.queue())
 
 
-@pytest.mark.on("gridengine", "slurms")
+@pytest.mark.on("gridengine", "slurms", "pbses")
 def test_a_long_wait_is_no_error_and_shows_its_reason(system, warned):
     cluster = system.cluster()
     with system.cell.full():
         cluster.scale(1)
-        wait_until(lambda: re.search("not available|PartitionDown", repr(cluster.jobs)))
+        wait_until(lambda: re.search("not available|PartitionDown|not started", repr(cluster.jobs)))
         with pytest.raises(asyncio.TimeoutError, match="Only 0/"):
             cluster.wait_for_workers(1, timeout=0.2)
         assert states(cluster) == ["queued"]

@@ -16,7 +16,7 @@ from helpers import arrays, gated, is_alive, keeper_of, keepers, names, states, 
 from dask_drmaa import SubmissionError, UnreachableError
 from dask_drmaa.scheduling.presence import Presence
 
-pytestmark = pytest.mark.on("gridengine", "slurms")
+pytestmark = pytest.mark.on("gridengine", "slurms", "pbses")
 
 
 @pytest.mark.core
@@ -73,7 +73,7 @@ def test_a_job_cancelled_in_the_queue_is_replaced(system):
 def test_a_job_on_a_dead_node_is_replaced_before_the_batch_system_notices(system):
     cluster, client = system.running(1)
     [lost] = cluster.workers.values()
-    guards = ("sge_shepherd", "slurmstepd", "condor_starter")
+    guards = ("sge_shepherd", "slurmstepd", "condor_starter", "pbs_mom")
     parents = psutil.Process(client.submit(os.getpid).result()).parents()
     guard = next(parent for parent in parents if parent.name() in guards)
     guard.suspend()
@@ -130,16 +130,16 @@ def test_a_frozen_controller_stops_no_task_and_doubles_no_job(system, warned):
     assert len(warned()) == 1
 
 
-@pytest.mark.on("slurm", "htcondor")
+@pytest.mark.on("slurm", "htcondor", "pbs-commands")
 def test_a_submission_whose_answer_is_lost_is_found_and_not_repeated(system, commands):
-    for name in ("sbatch", "condor_submit"):
+    for name in ("sbatch", "condor_submit", "qsub"):
         commands(name, '$real "$@" > /dev/null; kill -SEGV $PPID')
     cluster, _ = system.running(2)
     wait_until(lambda: states(cluster) == ["running"] * 2)
     assert set(system.queue()) == set(cluster.jobs) == names(cluster)
 
 
-@pytest.mark.on("gridengine", "slurm-drmaa")
+@pytest.mark.on("gridengine", "slurm-drmaa", "pbs-drmaa")
 def test_a_libdrmaa_submission_whose_answer_is_lost_is_found(system, monkeypatch):
     from dask_drmaa.batch.keeper.client import KeeperClient
 
@@ -159,6 +159,7 @@ def test_a_libdrmaa_submission_whose_answer_is_lost_is_found(system, monkeypatch
     assert names(cluster) == set(cluster.jobs)
 
 
+@pytest.mark.on("gridengine", "slurms")
 def test_a_controller_that_is_down_gives_one_warning_and_is_retried(system, warned, monkeypatch):
     with type(system.cell)() as cell:  # a restart may upset a cell for minutes
         for name, value in cell.env.items():
@@ -220,7 +221,7 @@ def test_a_limit_that_counts_tasks_lets_through_those_that_fit(system, commands,
     # Real limits need slurmdbd and a database, so this stands in for the controller's check.
     commands(
         "sbatch",
-        "if (( ${2#--array=1-} + $(squeue -hr | wc -l) > 5 )); then\n"
+        "if (( $(grep -oP -- '--array=1-\\K\\d+' <<< $*) + $(squeue -hr | wc -l) > 5 )); then\n"
         '  echo "sbatch: error: QOSMaxSubmitJobPerUserLimit" >&2; exit 1\n'
         'fi; exec $real "$@"',
     )
@@ -229,6 +230,7 @@ def test_a_limit_that_counts_tasks_lets_through_those_that_fit(system, commands,
     assert len(warned()) == 1
 
 
+@pytest.mark.on("gridengine", "slurms")
 def test_an_array_beyond_the_sites_limit_is_split(system, warned):
     small = system.name == "gridengine"
     with system.cell.configured(max_aj_tasks=1000) if small else contextlib.nullcontext():
@@ -241,7 +243,7 @@ def test_an_array_beyond_the_sites_limit_is_split(system, warned):
 
 @pytest.mark.on("gridengine", "slurm-drmaa")
 def test_libdrmaa_alone_is_enough(system, tmp_path, monkeypatch):
-    """As on LSF and PBS, where no command helps the library."""
+    """As on Torque, where no command helps the library."""
     (tmp_path / "bare").mkdir()
     for program in ("date", "mkdir", "mktemp", "rm"):  # Slurm's jobs inherit this PATH
         (tmp_path / "bare" / program).symlink_to(shutil.which(program))

@@ -9,6 +9,9 @@ from cells import wait_until
 from helpers import stays
 
 ATTACHED = """
+    from distributed import Client
+    subscribe = Client.subscribe_topic  # a slow one must not bring the warning in another form
+    Client.subscribe_topic = lambda *it: (time.sleep("drmaa" in it[1]), subscribe(*it))[1]
     client = connect("key.json")
     future = client.submit(abs, -1, pure=False)
     print(future.result())

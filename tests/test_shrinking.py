@@ -12,8 +12,9 @@ from cells import wait_until
 from helpers import address_of, gated, names, states, stays
 
 from dask_drmaa import BatchSystemError
+from dask_drmaa.scheduling.retirement import Retirement
 
-pytestmark = pytest.mark.on("gridengine", "slurm")
+pytestmark = pytest.mark.on("gridengine", "slurm", "pbs")
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +106,40 @@ def test_scaling_up_again_takes_back_a_worker_that_is_still_draining(system):
     finish()
     assert client.submit(abs, future).result(60) == 1
     assert (len(cluster.jobs), states(cluster), starts()) == (1, ["running"], [-1])
+
+
+@pytest.mark.on("gridengine")
+def test_scaling_to_zero_and_up_again_keeps_an_idle_workers_data(system, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.scheduling.drain._REGRET_SECONDS", 20)  # for a slow machine
+    cluster, client = system.running(1)
+    data = client.scatter(7)
+    cluster.scale(0)
+    wait_until(lambda: states(cluster) == ["draining"])
+    stays(lambda: data.status == "finished", 1)
+    cluster.scale(1)
+    assert client.submit(abs, data).result(60) == 7
+    assert len(cluster.jobs) == 1
+
+
+@pytest.mark.core
+@pytest.mark.on("gridengine")
+def test_data_on_two_workers_that_leave_together_is_kept(system):
+    with dask.config.set({"distributed.scheduler.active-memory-manager.start": False}):
+        cluster, client = system.running(3)
+    *leaving, staying = cluster.workers
+    data = client.scatter(list(range(20)), workers=leaving, broadcast=True)
+    cluster.stop_workers(leaving)
+    wait_until(lambda: names(cluster) == {staying})
+    assert client.gather(data) == list(range(20))
+
+
+@pytest.mark.on("gridengine")
+def test_a_worker_that_reports_itself_running_again_still_hands_over(system):
+    cluster, client = system.running(2)
+    leaving, staying = cluster.workers
+    data = client.scatter(7, workers=[leaving])
+    cluster.sync(Retirement(cluster.scheduler).retire, [address_of(cluster, leaving)])
+    assert (names(cluster), data.result()) == ({staying}, 7)
 
 
 @pytest.mark.core

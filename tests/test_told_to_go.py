@@ -13,7 +13,7 @@ import pytest
 from cells import wait_until
 from helpers import address_of, gated, job_processes, names, stays, stopped
 
-pytestmark = pytest.mark.on("gridengine", "slurm")
+pytestmark = pytest.mark.on("gridengine", "slurm", "pbs")
 
 ITEMS = list(range(8))
 
@@ -30,9 +30,9 @@ def noticed_soon(monkeypatch):
     monkeypatch.setattr("dask_drmaa.scheduling.frozen.NANNY_SECONDS", 3)
 
 
-@pytest.mark.on("gridengine", "slurms")
+@pytest.mark.on("gridengine", "slurms", "pbses")
 def test_a_sites_default_time_limit_is_handed_over_before(system, warned):
-    with system.cell.time_limit(0.7 if system.name == "gridengine" else 1):
+    with system.cell.time_limit(1 if "slurm" in system.name else 0.7):
         cluster, client = system.running(1)
         [first] = cluster.workers.values()
         data = client.scatter(ITEMS)
@@ -88,7 +88,7 @@ def test_a_time_limit_that_an_administrator_changes_is_followed(system):
 
 
 @pytest.mark.core
-@pytest.mark.on("gridengine", "slurms", "htcondor")
+@pytest.mark.on("gridengine", "slurms", "htcondor", "pbses")
 def test_a_cancelled_job_hands_over_its_data_and_its_task(system):
     # Without -notify, Grid Engine gives no warning.
     notify = "-notify" if system.name == "gridengine" else ""
@@ -195,8 +195,10 @@ def test_a_preempted_job_hands_over_to_a_successor_within_its_grace_time(system)
 def test_an_evicted_job_is_replaced_and_does_not_run_again(system):
     cluster, _ = system.running(1)
     [job] = cluster.workers.values()
-    system.cell.run("condor_vacate_job", "-fast", job.job_id)
-    wait_until(lambda: job.state == "ended" and names(cluster))
+    with system.cell.full():  # or it may be running again before a listing shows the eviction
+        system.cell.run("condor_vacate_job", "-fast", job.job_id)
+        wait_until(lambda: job.state == "ended")
+    wait_until(lambda: names(cluster))
     assert job.job_id not in {*system.queue(), *names(cluster)}
 
 

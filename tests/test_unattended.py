@@ -12,7 +12,7 @@ from dask_drmaa import SubmissionError, WorkerStartError
 from dask_drmaa.batch.keeper.client import KeeperClient
 from dask_drmaa.submit.files import ClusterFiles
 
-pytestmark = pytest.mark.on("gridengine", "slurms")
+pytestmark = pytest.mark.on("gridengine", "slurms", "pbs")
 
 
 def lose_the_worker(system, cluster):
@@ -127,16 +127,15 @@ def test_a_keeper_that_cannot_be_started_is_tried_again(system, monkeypatch):
 @pytest.mark.parametrize(
     ("request_", "limit"),
     [
-        ({"cores": 128}, r"all\.q: 32 (cores|slots)"),
-        ({"cores": 128, "memory": "1GiB"}, r"all\.q: 32 (cores|slots)"),
-        ({"memory": "100TiB"}, r"all\.q: .* \d+ MiB"),
-        ({"walltime": "11m", "memory": "1GiB"}, r"all\.q: .*time limit (0:)?10:00"),
+        ({"cores": 128}, r"all\.q: 32 (cores|slots)|workq: ncpus=32"),
+        ({"cores": 128, "memory": "1GiB"}, r"all\.q: 32 (cores|slots)|workq: ncpus=32"),
+        ({"memory": "100TiB"}, r"all\.q: .* \d+ MiB|workq: .*mem=64000mb"),
+        ({"walltime": "11m", "memory": "1GiB"}, r"(all\.q: .*time limit |walltime=)(0*:)?10:00"),
     ],
     ids=str,
 )
 def test_a_request_that_can_never_be_served_raises_with_the_limit(system, request_, limit):
-    cell = system.cell
-    with cell.time_limit(10) if system.name == "gridengine" else cell.partition(MaxTime=10):
+    with system.cell.longest_time(10):
         cluster = system.cluster(**request_, n_workers=2)
         future = system.client(cluster).submit(abs, -1)
         for wait in (lambda: cluster.wait_for_workers(1, timeout=60), lambda: future.result(60)):

@@ -37,7 +37,8 @@ def calls_of(name):
 @pytest.mark.parametrize("lies", ["n % 3 == 0", "n % 3 != 0"])
 def test_absence_from_a_listing_ends_nothing(system, commands, warned, lies):
     for name, empty in EMPTY.items():
-        commands(name, f'{COUNT}if (( {lies} )); then echo "{empty}"; else exec $real "$@"; fi')
+        lie = f"[[ $1 != @(--version|-Bf) ]] && (( {lies} ))"  # PBS asks these two at the start
+        commands(name, f'{COUNT}if {lie}; then echo "{empty}"; else exec $real "$@"; fi')
     cluster = system.cluster(template=HOLD, n_workers=2)
     wait_until(lambda: sum(map(calls_of, EMPTY)) >= 7)
     assert set(system.queue()) == set(cluster.jobs)
@@ -121,16 +122,17 @@ def test_a_listing_in_another_format_is_no_empty_queue(system, commands, warned)
     assert len(cluster.jobs) == 2
 
 
-@pytest.mark.on("slurm", "htcondor")
+@pytest.mark.on("slurm", "htcondor", "pbs-commands")
 def test_a_submission_that_a_wrapper_repeats_leaves_no_second_array(system, commands):
-    commands("sbatch", '$real "$@" >/dev/null; exec $real "$@"')
+    for name in ("sbatch", "qsub"):
+        commands(name, '$real "$@" >/dev/null; exec $real "$@"')
     commands("condor_submit", 'job=$(cat); $real "$@" <<< $job >/dev/null; $real "$@" <<< $job')
     cluster = system.cluster(template=HOLD)
     job_ids = cluster.start_workers(2)
     wait_until(lambda: len(cluster.jobs) == 4 and set(system.queue()) == set(job_ids))
 
 
-@pytest.mark.on("gridengine", "slurm")
+@pytest.mark.on("gridengine", "slurm", "pbses")
 @pytest.mark.parametrize("ends_by", ["close", "death"])
 def test_the_last_sweep_takes_all_with_the_clusters_tag_and_nothing_else(system, ends_by):
     neighbour = system.cluster(template=HOLD, job_name="same").start_workers()
@@ -145,6 +147,8 @@ def test_the_last_sweep_takes_all_with_the_clusters_tag_and_nothing_else(system,
     tag, keeper = f"dask-{driver.stdout.readline().strip()}-1", keeper_of(driver)
     if system.name == "slurm":
         system.cell.run("sbatch", "-H", "-a1-2", f"--comment={tag}", "--wrap=true")
+    elif system.name.startswith("pbs"):
+        system.cell.run("qsub", *f"-f -h -J 1-2 -N same -- /bin/true {tag}".split())
     else:
         system.cell.run("qsub", *f"-h -t 1-2 -N same -ac dask_drmaa={tag} -b y true".split())
     assert len(system.queue()) == 3
@@ -153,7 +157,7 @@ def test_the_last_sweep_takes_all_with_the_clusters_tag_and_nothing_else(system,
     assert list(system.queue()) == neighbour
 
 
-@pytest.mark.on("gridengine", "slurm")
+@pytest.mark.on("gridengine", "slurm", "pbs")
 def test_a_blocked_submission_holds_up_no_cancellation(system, commands, tmp_path):
     cancel_beside_a_blocked_submission(system, commands, tmp_path)
 
@@ -167,7 +171,7 @@ def test_it_holds_up_none_with_libdrmaa_alone_either(system, commands, tmp_path)
 def cancel_beside_a_blocked_submission(system, commands, tmp_path):
     block = f"[ -e {tmp_path}/block ] && touch {tmp_path}/blocked\n"
     block += f"while [ -e {tmp_path}/block ]; do sleep 0.1; done\n"
-    commands("sbatch", f'{block}exec $real "$@"')
+    commands("qsub" if system.name == "pbs" else "sbatch", f'{block}exec $real "$@"')
     if system.name == "gridengine":  # whose site checks submissions with a script
         replies = "case $word in\nSTART) echo STARTED;;\nQUIT) exit;;\nBEGIN)"
         commands(

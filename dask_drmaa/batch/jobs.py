@@ -53,6 +53,10 @@ class Report:
     suspended: bool = False
     #: It asks for more than any node or queue has. The detail names the limit.
     hopeless: bool = False
+    #: Its array waits for a queue that has room for all of it, where plain jobs might get in.
+    unrouted: bool = False
+    #: The batch system has kept no record of how it ended. Its log may tell.
+    forgotten: bool = False
 
     @property
     def alive(self) -> bool:
@@ -65,6 +69,7 @@ def hopeless(detail: str) -> Report:
 
 #: A job that left the queue without a trace was cancelled.
 VANISHED = Report(State.ENDED, reason=Reason.KILLED)
+FORGOTTEN = Report(State.ENDED, reason=Reason.KILLED, forgotten=True)
 
 
 class Listing(NamedTuple):
@@ -76,16 +81,22 @@ class Listing(NamedTuple):
 
 
 _TASK = re.compile(r"(\d+)[._\[](\d+)\]?")
+_PBS_TASK = re.compile(r"(\d+)\[(\d+)\](\..+)")
 
 
 def split_id(job_id: str) -> tuple[str, int | None]:
-    """The array and index in ``34.1``, ``34_1`` or ``34[1]``. Other ids stand alone."""
+    """The array and index in ``34.1``, ``34_1``, ``34[1]`` or ``34[1].server``.
+
+    The id of a plain job stands alone.
+    """
+    if match := _PBS_TASK.fullmatch(job_id):
+        return f"{match[1]}[]{match[3]}", int(match[2])
     match = _TASK.fullmatch(job_id)
     return (match[1], int(match[2])) if match else (job_id, None)
 
 
 def spans(job_ids: Iterable[str]) -> dict[str, list[tuple[int, int]]]:
-    """For each array, its runs of consecutive indices as (first, last). A lone job has none."""
+    """For each array, its runs of consecutive indices as (first, last). A plain job has none."""
     runs: dict[str, list[tuple[int, int]]] = {}
     for array, index in sorted(map(split_id, job_ids)):
         found = runs.setdefault(array, [])

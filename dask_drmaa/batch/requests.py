@@ -28,6 +28,8 @@ class Site:
     searchable: bool = False
     #: The most seconds that we expect between SIGTERM and SIGKILL.
     grace: float = 30
+    #: The bytes that LSF takes a bare number for, where its configuration says.
+    memory_unit: int | None = None
 
 
 @dataclass
@@ -61,6 +63,7 @@ class JobRequest:
     project: Annotated[str | None, checks.word] = None
     job_extra_directives: Annotated[tuple[str, ...], checks.directives] = ()
     job_directives_skip: Annotated[tuple[str, ...], checks.lines] = ()
+    job_arrays: Annotated[bool, checks.flag] = True
     parallel_environment: Annotated[str | None, checks.word] = None
     memory_resource: Annotated[str | None, checks.name] = None
     gpu_resource: Annotated[str | None, checks.name] = None
@@ -75,7 +78,7 @@ class JobRequest:
 
 @dataclass(frozen=True)
 class Submission:
-    """One job array."""
+    """One job array, or one plain job."""
 
     #: DRMAA template attributes. The command is always a shell, and its argument our script.
     template: Mapping[str, Any]
@@ -84,6 +87,7 @@ class Submission:
     tag: str
     #: What the script reads, for batch systems that carry files to the node.
     inputs: tuple[str, ...] = ()
+    is_array: bool = True
 
     @property
     def script(self) -> str:

@@ -34,7 +34,7 @@ _SINGLE = {
     "death-timeout": "how long a worker tries to reach the scheduler",
     "start-timeout": "how long a started job may take to connect",
     "retry-timeout": "how long to keep trying when jobs that have worked fail (default: 30m)",
-    "backend": "auto, drmaa, slurm, htcondor or local",
+    "backend": "auto, drmaa, slurm, htcondor, pbs, lsf or local",
     "dialect": "whose options an unrecognised libdrmaa takes",
     "log-directory": "a folder that the nodes can write to",
     "name": "name of the cluster",
@@ -50,6 +50,13 @@ _REPEATED = {
 _PAIRS = {
     "env": "an environment variable of the jobs",
     "resources": "a Dask resource of each worker",
+}
+#: Each with the keyword that it sets, and the value.
+_SWITCHES = {
+    "login-shell": ("login_shell", True, "run jobs in a login shell, for module and conda"),
+    "no-job-arrays": ("job_arrays", False, "submit each job by itself"),
+    "no-nanny": ("nanny", False, "restart no worker"),
+    "no-tls": ("security", False, "let anyone connect and run code"),
 }
 _OF_SCHEDULER = {
     "host": "address to listen on (default: all)",
@@ -70,10 +77,13 @@ _OWN = ("workers", "minimum", "maximum", "idle_timeout", "timeout")
 def parse(argv: list[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The command, its own arguments, and the cluster's keywords."""
     name, rest = (argv[0], argv[1:]) if argv[:1] in (["demo"], ["doctor"]) else ("serve", argv)
-    keywords = {key: it for key, it in _read(name, rest).items() if it not in (None, ())}
-    for switch, keyword in {"no_nanny": "nanny", "no_tls": "security"}.items():
-        if keywords.pop(switch):
-            keywords[keyword] = False
+    try:
+        keywords = {key: it for key, it in _read(name, rest).items() if it not in (None, ())}
+    except click.NoSuchOption as error:
+        raise _as_for_sbatch(error.option_name) or error from None
+    for flag, (keyword, value, _) in _SWITCHES.items():
+        if keywords.pop(flag.replace("-", "_")):
+            keywords[keyword] = value
     for key, values in keywords.items():
         if isinstance(values, tuple):
             keywords[key] = dict(map(_pair, values)) if key in _PAIRS else list(values)
@@ -103,8 +113,8 @@ def _read(name: str, words: list[str]) -> dict[str, Any]:
         text += "; repeatable" if many else ""
         metavar = "NAME=VALUE" if flag in _PAIRS else "VALUE"
         click.option(f"--{flag}", metavar=metavar, multiple=many, help=text)(command)
-    click.option("--no-nanny", is_flag=True, help="restart no worker")(command)
-    click.option("--no-tls", is_flag=True, help="let anyone connect and run code")(command)
+    for flag, (*_, text) in _SWITCHES.items():
+        click.option(f"--{flag}", is_flag=True, help=text)(command)
     click.version_option(__version__, message="dask-drmaa %(version)s")(command)
     if name != "serve":
         return command.make_context(f"dask-drmaa {name}", list(words)).params
@@ -112,6 +122,17 @@ def _read(name: str, words: list[str]) -> dict[str, Any]:
     click.argument("workers", required=False, type=_workers, metavar=usage)(command)
     command.epilog = f"demo: {_DESCRIPTIONS['demo']}\n\ndoctor: {_DESCRIPTIONS['doctor']}"
     return command.make_context("dask-drmaa", list(words)).params
+
+
+def _as_for_sbatch(flag: str) -> UsageError | None:
+    from ..spec import compat  # only now, since it imports Dask
+
+    name = flag.removeprefix("--").replace("-", "_")
+    if keyword := compat.OF_SBATCH.get(name):
+        return UsageError(f"there is no {flag} here: use --{keyword.replace('_', '-')}")
+    if option := compat.NATIVE.get(name):
+        return UsageError(f"there is no {flag} here: use --job-extra-directives={option}")
+    return None
 
 
 def _pair(text: str) -> tuple[str, str]:

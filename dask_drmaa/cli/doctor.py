@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import platform
+import shlex
 import textwrap
 import time
 from collections.abc import Callable, Iterator
@@ -87,10 +88,11 @@ def _start(job: JobRecord, seconds: float) -> str:
             "Try another --queue or a smaller job, or wait longer with --timeout."
         )
     if job.status.started_at is None and job.exit_status is None:
-        raise Fault(
-            f"{failures.summary(job)}\nThe usual cause is that the node cannot write "
-            f"{job.stderr}. Give a shared folder with --log-directory."
+        usual = (
+            f"\nThe usual cause is that the node cannot write {job.stderr}. Give a shared folder "
+            "with --log-directory."
         )
+        raise Fault(failures.summary(job) + ("" if job.status.fault else usual))
     return f"on {job.host}" if job.host else "started"
 
 
@@ -155,7 +157,7 @@ def _cancellation(cluster: DRMAACluster, job: JobRecord) -> str:
     # An end that we merely gave up waiting for would come later than this.
     if not _until(lambda: job.state is State.ENDED, 25) or job.reason is not Reason.STOPPED:
         command = DIALECTS[cluster.controller.snapshot().site.dialect].cancel_command
-        raise Fault(f"The job did not leave the queue. Try: {command} {job.job_id}")
+        raise Fault(f"The job did not leave the queue. Try: {command} {shlex.quote(job.job_id)}")
     return f"job {job.job_id} has left the queue"
 
 

@@ -15,7 +15,6 @@ from ..errors import ClosedError
 from ..scheduling import backlog, connection, credentials, network, threads
 from ..spec.job import resolve
 from ..spec.options import ClusterOptions, JobOptions
-from ..state import adaptation
 from ..state.cluster import ClusterState
 from ..state.events import Listener, ScalingEvent
 from ..state.jobs import Job
@@ -117,7 +116,7 @@ class Controller:
             self._files.read_script(spec.script)
 
     def job_script(self) -> str:
-        return str(self._started.builder.build(resolve(self._job, self.template)))
+        return self._started.builder.describe(resolve(self._job, self.template))
 
     def script_path(self) -> str:
         job = self._started.builder.build(resolve(self._job, self.template))
@@ -147,18 +146,10 @@ class Controller:
         self._change(self._state.pools[pool].set_adaptive, adaptive)
 
     async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:
-        state = self._state
-        policies = state.pools[pool].policies
-        demand = await backlog.demand(self.scheduler, state, self._started.scatters.waiting)
-        if state.closed or policies is not state.pools[pool].policies:  # someone has taken over
+        if self._state.closed:
             return []
-        state.follow_template()
-        if self._fits_large_tasks and pool == DEFAULT_POOL:
-            adaptation.add_sets_for_large_tasks(state, demand)
-        decisions = adaptation.adapt(state, state.pools[pool], settings, demand, time.monotonic())
-        events = [ScalingEvent(time.time(), decision) for decision in decisions]
-        for event in events:
-            state.events.emit(event)
+        fit = self._fits_large_tasks and pool == DEFAULT_POOL
+        if events := await self._started.scaler.adapt(self._state.pools[pool], settings, fit):
             self._started.wake()
         return events
 

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import os
+import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from .. import causes, units
-from ..batch.jobs import Reason, Report
+from ..batch.jobs import Reason, Report, State
 from ..errors import (
     NOT_REACHED,
     BatchSystemError,
@@ -15,6 +16,7 @@ from ..errors import (
     WorkerStartError,
     connection_advice,
 )
+from ..spec.job import JobSpec
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
@@ -27,6 +29,8 @@ _LOG_SECONDS = 3
 #: This status tells little, since batch systems also cancel jobs that way.
 _AFTER_SIGKILL = 137
 _AFTER_CRASH = [128 + number for number in causes.CRASHES]
+#: What a shell says that has not read the profile in which these commands are defined.
+_NO_PROFILE = r"\b(module|ml|conda|mamba|micromamba|spack): command not found|conda init"
 
 
 def tail(path: str, lines: int, size: int = 2**16) -> str | None:
@@ -44,6 +48,32 @@ async def log_of(job: JobRecord) -> str:
     return await asyncio.to_thread(lambda: job.stderr)
 
 
+async def recall_endings(jobs: Sequence[Job], reports: list[Report | None]) -> None:
+    """Where the batch system has forgotten how a job ended, put in what its log says."""
+    forgotten = {
+        place: JobRecord(job.job_id, job)
+        for place, (job, report) in enumerate(zip(jobs, reports, strict=True))
+        if report and report.forgotten and not (job.terminated and job.started_at is None)
+    }
+
+    def read() -> dict[int, int | None]:
+        return {place: _status_in_log(job) for place, job in forgotten.items()}
+
+    if forgotten:
+        # Once the interpreter begins to exit, asking for a thread raises RuntimeError.
+        with contextlib.suppress(asyncio.TimeoutError, RuntimeError):
+            statuses = await asyncio.wait_for(asyncio.to_thread(read), _LOG_SECONDS)
+            for place, status in statuses.items():
+                if status is not None:
+                    reports[place] = Report(State.ENDED, exit_status=status)
+
+
+def _status_in_log(job: JobRecord) -> int | None:
+    ending = re.escape(f"Job {job.job_id} {causes.LOG_ENDING}")
+    match = re.search(rf"{ending}(\d+)", tail(job.stderr, 50) or "")
+    return int(match[1]) if match else None
+
+
 async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | None]]) -> None:
     """For jobs that have just failed, and had no nanny that could send us the cause."""
 
@@ -51,8 +81,8 @@ async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | 
         for job, report in listed:
             if report and report.exit_status and not job.reason and (at := state.find(job.job_id)):
                 cause = job.fault or await _cause(at[0], job, report.exit_status)
-                if cause and (at := state.find(job.job_id)):
-                    at[0].note_fault(job, cause)
+                if cause:
+                    state.note_fault(job, cause)
 
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(note(), _LOG_SECONDS)
@@ -62,15 +92,20 @@ async def _cause(job_set: JobSet, job: Job, status: int) -> str:
     if job.connected_at is not None:
         has_died = not job_set.spec.nanny and status != _AFTER_SIGKILL
         return f"A worker has died. {causes.exited(status, 0)}" if has_died else ""
-    cause = await asyncio.to_thread(_cause_in_log, JobRecord(job.job_id, job))
+    cause = await asyncio.to_thread(_cause_in_log, JobRecord(job.job_id, job), job_set.spec)
     if NOT_REACHED in cause and job.array.submitted_at < job_set.stalled_at:
         return "It gave up on the scheduler, whose process was stopped or stalled."
     return cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")
 
 
-def _cause_in_log(job: JobRecord) -> str:
-    _, mark, rest = f"\n{tail(job.stderr, 50) or ''}".rpartition(f"\n{causes.LOG_PREFIX}")
-    return rest.partition("\n")[0][:1000] if mark else ""
+def _cause_in_log(job: JobRecord, spec: JobSpec) -> str:
+    log = tail(job.stderr, 50) or ""
+    _, mark, rest = f"\n{log}".rpartition(f"\n{causes.LOG_PREFIX}")
+    cause = rest.partition("\n")[0][:1000] if mark else ""
+    if re.search(_NO_PROFILE, log) and not spec.login_shell:
+        advice = "Commands such as module and conda come from a profile: pass login_shell=True."
+        return f"{cause.rstrip('.')}. {advice}" if cause else advice
+    return cause
 
 
 def summary(job: JobRecord) -> str:

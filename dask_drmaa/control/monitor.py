@@ -10,11 +10,12 @@ from .. import units
 from ..batch.jobs import Reason
 from ..errors import SubmissionError
 from ..scheduling import backlog
+from ..scheduling.census import Census, fail_stranded
 from ..spec.job import Needs
 from ..state import walltime
 from ..state.adaptation import grows_for
 from ..state.cluster import ClusterState
-from ..state.events import Change, Event, JobEvent
+from ..state.events import Change, Event, JobEvent, never
 from ..state.job_set import JobSet
 from ..submit.builder import JobBuilder
 from . import failures
@@ -28,8 +29,11 @@ _LONG_WAIT_SECONDS = 60
 
 
 class Monitor:
-    def __init__(self, scheduler: Scheduler, state: ClusterState, builder: JobBuilder) -> None:
+    def __init__(
+        self, scheduler: Scheduler, state: ClusterState, builder: JobBuilder, census: Census
+    ) -> None:
         self._scheduler, self._state, self._builder = scheduler, state, builder
+        self._census = census
         self._warn = state.events.warn
         self._stranded_since: dict[Needs, float] = {}
         self._awaited: set[frozenset[str]] = set()
@@ -66,7 +70,7 @@ class Monitor:
     async def run(self) -> None:
         await self._report_failed_jobs()
         await self._report_stuck_sets()
-        stranded, awaited = await backlog.stranded(self._scheduler)
+        stranded, awaited = await self._census.stranded()
         await self._look_after_tasks(stranded)
         self._report_missing_workers(awaited)
         self._report_paused_workers()
@@ -83,7 +87,7 @@ class Monitor:
             # Warn once for each array whose jobs had connected, and once for all failed starts,
             # or for each spell of them if such jobs have worked.
             spell, sequel = event.status.connected_at and array.number, ""
-            holds: Callable[[], bool] = bool
+            holds: Callable[[], bool] = never
             for each in self._state.pools[job.pool].sets:
                 starts = each.retries.failed_starts
                 if spell or each.spec.kind != array.kind:
@@ -115,12 +119,12 @@ class Monitor:
     async def _look_after_tasks(self, stranded: set[Needs]) -> None:
         now = monotonic()
         self._stranded_since = {needs: self._stranded_since.get(needs, now) for needs in stranded}
-        for needs, since in self._stranded_since.items():
-            able = [each for each in self._state.sets if each.spec.slots(needs)]
+        for needs, able in self._state.able(stranded).items():
+            since = self._stranded_since[needs]
             stuck = [each for each in able if each.stuck()]
             if stuck and not any(self._may_deliver(each, needs) for each in able):
                 error, _ = await failures.why_paused(stuck[0].retries, self._builder)
-                await backlog.fail(self._scheduler, error, needs)
+                await fail_stranded(self._scheduler, error, needs)
             elif now > since + _HINT_SECONDS:
                 self._hint(needs, able, now - since)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -10,13 +11,14 @@ from time import monotonic
 
 from distributed import Security
 
-from .. import openssl
+from .. import tls
 from ..batch.dialects import DIALECTS
 from ..batch.jobs import Reason, split_id
 from ..batch.keeper.client import KeeperClient
 from ..batch.keeper.ledger import Ledger
 from ..errors import ClosedError
 from ..scheduling import backlog, connection, credentials, network, open_files, removal
+from ..scheduling.census import Census
 from ..scheduling.deaths import Deaths
 from ..scheduling.drain import Drain
 from ..scheduling.edits import Edits
@@ -25,6 +27,7 @@ from ..scheduling.log_filter import LevelFilter
 from ..scheduling.news import News
 from ..scheduling.overruns import Overruns
 from ..scheduling.presence import Presence
+from ..scheduling.retirement import Retirement
 from ..scheduling.scatter import Scatters
 from ..scheduling.stalls import Stalls
 from ..scheduling.unreadable import UnreadableTasks
@@ -39,6 +42,7 @@ from . import failures
 from .calls import Calls
 from .history import JobRecord
 from .monitor import Monitor
+from .scaler import Scaler
 from .submitter import Submitter
 from .ticker import Ticker
 from .watcher import Watcher
@@ -62,7 +66,7 @@ class Runtime:
 
     async def start(self, options: ClusterOptions, files: ClusterFiles, security: Security) -> None:
         state, cleanup = self._state, self._cleanup
-        openssl.isolate_errors()
+        tls.install()
         open_files.raise_limit()
         ledger = Ledger(options.backend, options.dialect, files.tag)
         self._keeper = KeeperClient(ledger, options.batch_timeout)
@@ -70,8 +74,8 @@ class Runtime:
         cleanup.callback(self._release_keeper)
         files.create()
         self.site = await self._keeper.open()
-        if self.site.warning:
-            state.events.warn(self.site.warning)
+        for warning in filter(None, [*options.warnings, self.site.warning]):
+            state.events.warn(warning)
 
         dialect = DIALECTS[self.site.dialect](self.site)
         self.builder = JobBuilder(dialect, files, credentials.for_workers(security))
@@ -82,17 +86,22 @@ class Runtime:
         self._log_filter = LevelFilter(options.silence_logs)
         cleanup.callback(self._log_filter.remove)
         self.scheduler, self.local_address, self.builder.address = await network.start_scheduler(
-            options.scheduler_options, security, spec.interface
+            options.scheduler_class, options.scheduler_options, security, spec.interface
         )
         cleanup.callback(network.stop_listening, self.scheduler)
+        addresses = self.local_address, self.builder.address, self.scheduler.address
+        cleanup.enter_context(credentials.lent_to_clients(security, *addresses))
         if options.connection_file:
             await self._publish(Path(options.connection_file), security)
 
         calls = Calls(state, self._keeper)
         self.submitter = Submitter(state, calls, self.builder)
         self._watcher = Watcher(state, calls, self.submitter, self.site.searchable)
-        self.monitor = Monitor(self.scheduler, state, self.builder)
+        census = Census(self.scheduler)
+        self.monitor = Monitor(self.scheduler, state, self.builder, census)
         self._extend_scheduler()
+        scatters = Scatters(self.scheduler, self.monitor.expects_worker)
+        self.scaler = Scaler(self.scheduler, state, census, scatters)
         self._reconciling = Ticker(self._reconcile, 0.25)
         self._submitting, self._watching = Ticker(self._submit, 1), Ticker(self._watch, 1)
         #: These look on, and stop as soon as the cluster begins to close.
@@ -101,6 +110,7 @@ class Runtime:
             Ticker(News(self.scheduler, state.events).deliver, 0.5),
             Ticker(FrozenJobs(self.scheduler, state, self._stalls).run, 3),
             Ticker(self._edits.run, 2),
+            Ticker(removal.Announcements(self.scheduler).deliver, 0.25),
         ]
         cleanup.callback(self._cancel_tasks)
         self.wake()
@@ -111,13 +121,14 @@ class Runtime:
         self._edits = Edits(scheduler, state.events)
         self._overruns = Overruns(scheduler, state.events)
         explainers = Deaths(scheduler, state, _log_of), UnreadableTasks(scheduler, state, _log_of)
-        for plugin in (self._presence, self._edits, self._overruns, *explainers):
+        event_logs = removal.EventLogs(scheduler)
+        for plugin in (self._presence, self._edits, self._overruns, event_logs, *explainers):
             scheduler.add_plugin(plugin, name=f"drmaa-{type(plugin).__name__.lower()}")
-        removal.close_before_removing(scheduler)
+        removal.close_before_removing(scheduler)  # after Deaths, so that this wraps its removal
         removal.overlook_removed_workers(scheduler)
         scheduler.handlers["drmaa_signal"] = self._signalled
         self._stalls = Stalls(scheduler, state)
-        self.scatters = Scatters(scheduler, self.monitor.expects_worker)
+        self._retirement = Retirement(scheduler)
         self.open_files = open_files.OpenFiles(scheduler, state.events.warn)
         self._cleanup.callback(self.open_files.remove)
 
@@ -146,7 +157,7 @@ class Runtime:
             job_set.review(now, partial(backlog.load, self.scheduler), longest_task)
             for job in [] if state.closed else job_set.to_drain():
                 if job not in self._drains:
-                    drain = Drain(job, self.scheduler, state, self._overruns)
+                    drain = Drain(job, self.scheduler, state, self._overruns, self._retirement)
                     self._drains[job] = asyncio.ensure_future(drain.run())
         self._submitting.wake()
         self._watching.wake()
@@ -230,8 +241,10 @@ async def _log_of(job: Job) -> str:
 
 def _left_behind(left: Ledger, cancel_command: str) -> str:
     lines = ["The batch system has not confirmed that all jobs are gone."]
-    if arrays := " ".join(sorted({split_id(job_id)[0] for job_id in left.live})):
-        lines += [f"To cancel these {len(left.live)} job(s), run: {cancel_command} {arrays}"]
+    if arrays := sorted({shlex.quote(split_id(job_id)[0]) for job_id in left.live}):
+        # PBS must be given one array at a time.
+        ids = (f"; {cancel_command} " if "[]" in "".join(arrays) else " ").join(arrays)
+        lines += [f"To cancel these {len(left.live)} job(s), run: {cancel_command} {ids}"]
     else:
         lines += [f"Look for jobs named {', '.join(sorted(left.tag.job_names))}."]
     return "\n".join([*lines, "A background process keeps trying to cancel them for an hour."])

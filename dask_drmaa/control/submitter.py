@@ -6,13 +6,13 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 
 from ..batch.keeper.ledger import LATE_ARRIVAL_SECONDS
 from ..batch.requests import Submission
-from ..errors import BatchSystemError, ClosedError, SubmissionError
+from ..errors import QUEUES_HEADING, BatchSystemError, ClosedError, SubmissionError
 from ..spec.job import resolve
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
@@ -27,6 +27,8 @@ _LOOKS, _REFUSED_SECONDS, _UNANSWERED_SECONDS = 3, 0.05, 1
 _ATTEMPTS_KEPT = 200
 #: Between checks that the files of queued jobs still exist.
 _FILES_SECONDS = 10
+_SMALLER_ARRAYS = "The jobs are split into smaller arrays."
+_PLAIN_JOBS = "The jobs are submitted one by one. To do so from the start, pass job_arrays=False."
 
 
 @dataclass
@@ -107,6 +109,8 @@ class Submitter:
     async def _prepare(self, job_set: JobSet) -> _Attempt:
         files = self._builder.files
         spec = job_set.spec = resolve(job_set.options, dict(self._state.template))
+        if not job_set.retries.array_limit:
+            spec = replace(spec, job_arrays=False)
         job = await asyncio.to_thread(self._builder.build, spec)
         await asyncio.to_thread(files.store, job.files)
         for warning in job.warnings:
@@ -114,13 +118,18 @@ class Submitter:
         script, number = job.template["args"][0], next(self._serial)
         inputs = tuple(path for name in job.files if (path := str(files.private / name)) != script)
         count, tag = job_set.to_submit(monotonic()), f"{files.tag.prefix}{number}"
+        count = count if job.is_array else min(count, 1)
         array = job.array._replace(number=number, pool=job_set.pool)
-        return _Attempt(job_set, Submission(job.template, count, tag, inputs), array)
+        return _Attempt(job_set, Submission(job.template, count, tag, inputs, job.is_array), array)
 
     def _accept(self, attempt: _Attempt, job_ids: list[str]) -> None:
         if attempt is self._open:
             self._open, self.look_at = None, math.inf
         attempt.accepted = True
+        if refusal := attempt.job_set.retries.array_refusal:
+            what = _SMALLER_ARRAYS if attempt.submission.is_array else _PLAIN_JOBS
+            words = str(refusal).partition(QUEUES_HEADING)[0].partition("\nusage:")[0]
+            self._warn(f"{words.rstrip()}\n{what}", what)
         self._state.restore(attempt.job_set)
         attempt.job_set.submitted(job_ids, attempt.array._replace(submitted_at=monotonic()))
 
@@ -186,9 +195,9 @@ class Submitter:
             retries.refused(refusal, count, monotonic())
         else:
             retries.unanswered(SubmissionError(f"Submissions keep failing. {error}"), monotonic())
-        if refusal and refusal.too_large and count > 1:
-            self._warn(f"{error} The jobs are split into smaller arrays.", "array size")
-        elif job_set in self._waiters:
+        if error is retries.array_refusal:
+            return  # the warning comes when another way has worked
+        if job_set in self._waiters:
             self._answer(job_set, error)
         elif refusal and refusal.at_limit:
             text = f"{error} The rest are submitted as room frees up."

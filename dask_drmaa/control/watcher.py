@@ -118,6 +118,7 @@ class Watcher:
         # How a job has ended may be known from elsewhere, which says nothing of the listing's age.
         pairs = zip(jobs, reports, strict=True)
         listed = (job.array.number for job, report in pairs if report and report.alive)
+        await failures.recall_endings(jobs, reports)
         await failures.note_causes(self._state, zip(jobs, reports, strict=True))
         await self._weigh(job_ids, reports, newest=max(listed, default=0))
         self._submitter.surveyed(strays, asked_at=now)

@@ -15,6 +15,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+import distributed.utils
 import psutil
 
 
@@ -31,6 +32,8 @@ def start() -> bool:
         return False
     finally:
         util.spawnv_passfds = spawn
+    # Or the nanny would import pandas, to see whether a server that is yet to start could.
+    distributed.utils._forkserver_preload_set = True  # noqa: SLF001
     return True
 
 

@@ -13,7 +13,7 @@ import os
 import sys
 from typing import Any
 
-from .. import openssl
+from .. import tls
 from . import modules, processes
 
 
@@ -31,9 +31,7 @@ def _configure(settings: dict[str, Any]) -> None:
 
     dask.config.update(dask.config.config, settings)
 
-    import distributed  # noqa: F401  (imported here, the fork server has it too)
-
-    from . import forkserver
+    from . import forkserver, preload, servers  # noqa: F401  (for the fork server to have too)
 
     gc.freeze()  # which also keeps forked workers from copying these pages
     gc.enable()
@@ -54,7 +52,7 @@ def main() -> int:
     os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
     processes.start_reaper()
     faulthandler.enable()
-    openssl.isolate_errors()
+    tls.install()
     _configure(json.load(sys.stdin))
 
     from distributed.compatibility import asyncio_run

@@ -11,13 +11,13 @@ import dask.config
 import psutil
 from distributed import Nanny, Worker
 
-from .. import __version__, openssl
+from .. import __version__, tls
 from . import modules, processes, reports, signals, stream
 
 
 async def dask_setup(worker: Worker) -> None:
     """A preload, with which each worker tells the scheduler which job it is in."""
-    openssl.isolate_errors()
+    tls.install()
     faulthandler.enable()
     our_script = "DRMAA_SIGNAL_FILE" in os.environ
     our_nanny = our_script and worker.nanny

@@ -1,13 +1,8 @@
-"""The scheduler's tasks that could run now: what they need, and how to fail them."""
+"""What the scheduler shows of its workers and their load."""
 
-import asyncio
 import math
-from collections import Counter
-from collections.abc import AsyncIterator, Iterable
-from itertools import islice
 
 from distributed import Scheduler, Status
-from distributed.scheduler import TaskPrefix, TaskState
 
 from ..spec.job import Needs
 from ..state.adaptation import Demand
@@ -16,26 +11,11 @@ from ..state.jobs import Job
 from ..state.policy import Connected, Work
 from . import tasks
 
-#: Tasks looked at in one turn of the event loop.
-_TURN = 2000
 #: joblib runs this task to see whether a worker comes.
 _JOBLIB_PROBE = "joblib_probe_task"
 
 
-def needs_of(task: TaskState) -> Needs:
-    return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
-
-
-async def _in_turns(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
-    remaining = iter(list(many))
-    while turn := list(islice(remaining, _TURN)):
-        yield turn
-        await asyncio.sleep(0)
-
-
-async def demand(scheduler: Scheduler, state: ClusterState, scatters: int) -> Demand:
-    """``scatters`` are the calls that wait for a first worker."""
-    work = await _runnable(scheduler) + [((), Work(1, 0, seen=False))] * bool(scatters)
+def demand(scheduler: Scheduler, state: ClusterState, work: list[tuple[Needs, Work]]) -> Demand:
     blocked = sum(group.states["waiting"] for group in scheduler.task_groups.values())
     pinned = _needed_by_extensions(scheduler)
     jobs = {job.job_id: _connected(scheduler, job, pinned) for job in state.jobs() if job.addresses}
@@ -55,37 +35,8 @@ def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
     )
 
 
-async def _runnable(scheduler: Scheduler) -> list[tuple[Needs, Work]]:
-    """Running tasks, and those that wait only for a worker."""
-    # Dask queues only tasks without needs, and there may be millions, so a sample will do.
-    sample = list(islice(scheduler.queued, _TURN))
-    sampled = Counter((task.prefix, ()) for task in sample)
-    counts: Counter[tuple[TaskPrefix, Needs]] = Counter(
-        {key: count * len(scheduler.queued) // len(sample) for key, count in sampled.items()}
-    )
-    # A task that has seceded holds no thread.
-    assigned = [each.processing - each.long_running for each in scheduler.workers.values()]
-    async for turn in _in_turns(set(scheduler.unrunnable).union(*assigned)):
-        # No new worker can help a task that is tied to others.
-        counts.update((task.prefix, needs_of(task)) for task in turn if not _is_tied(task))
-    return [
-        (needs, Work(count, _seconds(prefix), prefix.duration_average >= 0))
-        for (prefix, needs), count in counts.items()
-    ]
-
-
-def _is_tied(task: TaskState) -> bool:
-    """Dask takes a name that no connected worker has for that of a host."""
-    return bool(task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions
-
-
-def _seconds(prefix: TaskPrefix) -> float:
-    seen = prefix.duration_average >= 0
-    return float(prefix.duration_average if seen else max(0, prefix.max_exec_time))
-
-
 def longest_task(scheduler: Scheduler) -> float:
-    return max((_seconds(group.prefix) for group in scheduler.task_groups.values()), default=0)
+    return max((tasks.seconds(group.prefix) for group in scheduler.task_groups.values()), default=0)
 
 
 def load(scheduler: Scheduler, job: Job) -> tuple[int, ...]:
@@ -138,26 +89,3 @@ def joblib_runs_at_home(scheduler: Scheduler) -> bool:
 def joblib_waits(scheduler: Scheduler) -> bool:
     probe = scheduler.task_prefixes.get(_JOBLIB_PROBE)
     return bool(probe and probe.states["no-worker"] + probe.states["queued"])
-
-
-async def stranded(scheduler: Scheduler) -> tuple[set[Needs], set[frozenset[str]]]:
-    """Of tasks that no connected worker can run: their needs, and absent workers they await."""
-    needs: set[Needs] = {()} if scheduler.queued and not scheduler.workers else set()
-    awaited: set[frozenset[str]] = set()
-    async for turn in _in_turns(scheduler.unrunnable):
-        turn = [task for task in turn if tasks.NOWHERE not in (task.worker_restrictions or ())]
-        needs.update(map(needs_of, turn))
-        for task in filter(_is_tied, turn):
-            places = *(task.worker_restrictions or ()), *(task.host_restrictions or ())
-            awaited.add(frozenset(map(str, places)))
-    present = {*scheduler.workers, *scheduler.aliases, *scheduler.host_info} if awaited else ()
-    return needs, {each for each in awaited if each.isdisjoint(present)}
-
-
-async def fail(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
-    """Raise ``error`` in whoever waits for a stranded task with these needs."""
-    queued = () if scheduler.workers else scheduler.queued
-    async for turn in _in_turns([*scheduler.unrunnable, *queued]):
-        for task in turn:
-            if task.state in ("no-worker", "queued") and needs_of(task) == needs:
-                tasks.fail(scheduler, task, error)

@@ -7,15 +7,15 @@ from typing import Any
 
 from distributed import Client, Security
 
-from .. import notices, openssl
+from .. import notices, tls
 from . import credentials, news
 
 _FORMAT = 1
 
 
 def content(address: str, security: Security) -> bytes:
-    tls = credentials.of_role(security, "client") if credentials.uses_tls(security) else None
-    return json.dumps({"format": _FORMAT, "address": address, "tls": tls}).encode()
+    keys = credentials.of_role(security, "client") if credentials.uses_tls(security) else None
+    return json.dumps({"format": _FORMAT, "address": address, "tls": keys}).encode()
 
 
 def check_free(path: Path) -> None:
@@ -54,7 +54,7 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
     try:
         saved = json.loads(Path(path).expanduser().read_text())
         if (version := saved["format"]) == _FORMAT:
-            address, tls = saved["address"], saved["tls"] or {}
+            address, keys = saved["address"], saved["tls"] or {}
     except FileNotFoundError:
         raise FileNotFoundError(
             f"There is no connection file {path}. A cluster deletes its file when it closes."
@@ -63,8 +63,9 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
         raise ValueError(f"{path} is not a dask_drmaa connection file.") from None
     if version != _FORMAT:
         raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
-    openssl.isolate_errors()
-    security = credentials.for_every_role(tls.get("ca_file"), tls.get("cert"), tls.get("key"))
+    tls.install()
+    security = credentials.for_every_role(keys.get("ca_file"), keys.get("cert"), keys.get("key"))
+    keywords["name"] = "-".join(filter(None, [keywords.get("name"), news.NAME]))
     client = Client(address, security=security, **keywords)
     client.subscribe_topic(news.TOPIC, lambda event: notices.show(event[1]))
     return client

@@ -1,9 +1,13 @@
 """TLS credentials: making throw-away ones, and passing them on."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
+import distributed.client
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -74,6 +78,29 @@ def for_workers(security: Security) -> dict[str, Any]:
     return {
         "distributed": {"comm": {"tls": tls, "require-encryption": security.require_encryption}}
     }
+
+
+@contextlib.contextmanager
+def lent_to_clients(security: Security, *addresses: str) -> Iterator[None]:
+    """Meanwhile, ``Client(address)`` in this process needs no credentials of its own."""
+    addresses += tuple(it.replace("//127.0.0.1:", "//localhost:") for it in addresses)
+    lent = _lent()
+    lent.update(dict.fromkeys(addresses, security))
+    try:
+        yield
+    finally:
+        for address in addresses:
+            if lent.get(address) is security:  # a newer cluster may have the port by now
+                del lent[address]
+
+
+@functools.cache
+def _lent() -> dict[str, Security]:
+    """Dask's setting ``security-loader`` would displace the user's own, and reach the workers."""
+    lent: dict[str, Security] = {}
+    usual: Any = distributed.client._maybe_call_security_loader
+    distributed.client._maybe_call_security_loader = lambda it: lent.get(it) or usual(it)
+    return lent
 
 
 def _contents(value: str | None) -> str | None:

@@ -96,8 +96,7 @@ class Deaths(SchedulerPlugin):
             self._tell(life.job, "has died", cause)
 
     def _tell(self, job: Job, what: str, cause: str) -> None:
-        if found := self._state.find(job.job_id):
-            found[0].note_fault(job, f"A worker {what}. {cause}")
+        self._state.note_fault(job, f"A worker {what}. {cause}")
 
         async def warn() -> None:
             text = f"A worker of job {job.job_id} on {job.host} {what}. {cause}"

@@ -1,6 +1,6 @@
 """Take a job's workers out without losing their work.
 
-Dask's retirement moves data but interrupts running tasks. So the workers are first fenced off,
+Retirement moves data but interrupts running tasks. So the workers are first fenced off,
 and retired when they have nothing left to run.
 """
 
@@ -19,26 +19,29 @@ from ..node import preload
 from ..state import walltime
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
+from . import backlog
 from .network import NO_ANSWER
 from .overruns import Overruns, shuffles
+from .retirement import Retirement, set_status, sole_results
 
 #: How long an explicit stop waits for tasks and data that have nowhere to go.
 PATIENCE_SECONDS = 30
+#: How long an idle job that a smaller size has made surplus keeps such data, in case of regret.
+_REGRET_SECONDS = 3
 _STIMULUS = "drmaa-drain"
-
-
-def set_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
-    if worker.status != status:
-        scheduler.handle_worker_status_change(status, worker, _STIMULUS)
-        message = {"op": "worker-status-change", "status": status.name}
-        scheduler.worker_send(worker.address, {**message, "stimulus_id": _STIMULUS})
 
 
 class Drain:
     def __init__(
-        self, job: Job, scheduler: Scheduler, state: ClusterState, overruns: Overruns
+        self,
+        job: Job,
+        scheduler: Scheduler,
+        state: ClusterState,
+        overruns: Overruns,
+        retirement: Retirement,
     ) -> None:
         self._job, self._scheduler, self._state, self._overruns = job, scheduler, state, overruns
+        self._retirement = retirement
         self._began = monotonic()
         self._retry_at = self._began
         self._excused = False
@@ -75,7 +78,7 @@ class Drain:
 
     def _keeps_actors(self) -> bool:
         """An actor cannot move. Unless this very job was stopped, it stays while it has one."""
-        job, actors = self._job, sum(len(each.actors) for each in self._workers)
+        job, actors = self._job, len(backlog.actors(self._scheduler, self._job))
         if not (actors and job.departure) or self._is_optional():
             return bool(actors)
         text = f"Job {job.job_id} has {actors} actor(s), which cannot move to another job"
@@ -96,7 +99,8 @@ class Drain:
                 return
             self._interrupt()
             await self._retire()
-            self._retry_at = monotonic() + (1 if out_of_time else 5)  # each failure logs a warning
+            has_room = bool(self._scheduler.running)
+            self._retry_at = monotonic() + (1 if out_of_time else 5)
         elif out_of_time and not self._excused:
             self._excuse_tasks()
         if not job.addresses:
@@ -116,8 +120,9 @@ class Drain:
                 self._warn(f"must go ({job.detail}), and no other worker is up. Unless one starts,")
         elif (has_room and busy) or (self._others_stay() and not has_room):
             if self._overdue():
-                self._warn("is still draining. close() would end it now, and then")
-        elif self._overdue() or not (busy or has_room):
+                why = "" if has_room else ", since other workers are paused or not yet up"
+                self._warn(f"is still draining{why}. close() would end it now, and then")
+        elif self._overdue() or not (busy or has_room or self._may_be_taken_back()):
             self._warn("is stopped with nowhere to hand over to, so")
             for address in job.addresses:
                 await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
@@ -134,14 +139,11 @@ class Drain:
             task.suspicious -= 1
 
     async def _retire(self) -> None:
-        """Dask tries for ever to move a result that cannot be pickled, and says nothing."""
-        addresses = list(self._job.addresses)
+        """A worker tries for ever to fetch a result that cannot be pickled, and says nothing."""
         if found := self._state.find(self._job.job_id):
             found[0].retiring(self._job)
         self._end_actors()
-        retiring = asyncio.ensure_future(
-            self._scheduler.retire_workers(addresses, close_workers=True)
-        )
+        retiring = asyncio.ensure_future(self._retirement.retire(self._job.addresses))
         try:
             left = self._sole_keys()
             while not (await asyncio.wait([retiring], timeout=PATIENCE_SECONDS))[0]:
@@ -157,11 +159,9 @@ class Drain:
             retiring.result()
         finally:
             retiring.cancel()
-            policies = self._scheduler.extensions["amm"].policies
-            policies -= {each for each in policies if getattr(each, "address", "") in addresses}
 
     def _end_actors(self) -> None:
-        """Dask retires no worker that has one, and the worker's data would go with it."""
+        """No worker is retired while it has one, and its data would go with the job."""
         for each in self._workers:
             actors, each.actors = each.actors, set()
             self._scheduler.transitions({task.key: "erred" for task in actors}, _STIMULUS)
@@ -173,6 +173,10 @@ class Drain:
 
     def _is_optional(self) -> bool:
         return bool(self._job.departure and self._job.departure.optional)
+
+    def _may_be_taken_back(self) -> bool:
+        surplus = bool(self._job.departure and self._job.departure.surplus)
+        return surplus and monotonic() < self._began + _REGRET_SECONDS
 
     def _out_of_time(self) -> bool:
         return monotonic() >= min(walltime.last_call(self._job), self._job.hurry_at)
@@ -194,9 +198,7 @@ class Drain:
                     self._scheduler._reschedule(key, each.address, stimulus_id=_STIMULUS)
 
     def _sole_keys(self) -> int:
-        """Results of which no staying worker has a copy."""
-        keys = {task for each in self._workers for task in each.has_what}
-        return sum(self._scheduler.running.isdisjoint(task.who_has or ()) for task in keys)
+        return len({task for each in self._workers for task in sole_results(self._scheduler, each)})
 
     def _warn(self, situation: str) -> None:
         tasks = sum(len(each.processing) for each in self._workers)

@@ -19,8 +19,8 @@ from ..node import preload
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
-from .drain import set_status
 from .network import NO_ANSWER
+from .retirement import set_status
 from .stalls import Stalls
 
 #: Without a heartbeat. A shorter suspension is waited out.

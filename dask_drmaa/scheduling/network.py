@@ -28,8 +28,11 @@ def check(options: Mapping[str, Any], security: Security) -> None:
         raise TypeError(f"Unknown scheduler_options key {name!r}. {suggestion(name, known)}")
     if str(options.get("protocol")).startswith("tcp") and security.require_encryption:
         raise ValueError("Bad scheduler_options protocol: to do without TLS, give security=False.")
-    for name in ("contact_address", "dashboard_address"):
-        if (address := options.get(name)) and not re.fullmatch(_ADDRESS, str(address)):
+    patterns = {"contact_address": _ADDRESS, "dashboard_address": f"{_ADDRESS}(,{_ADDRESS})*"}
+    for name, pattern in patterns.items():
+        address = options.get(name)
+        text = ",".join(map(str, address)) if isinstance(address, list) else str(address)
+        if address and not re.fullmatch(pattern, text):
             raise ValueError(f'Bad scheduler_options {name} {address!r}: give "host:port".')
     interfaces = psutil.net_if_addrs()
     if (interface := options.get("interface")) and interface not in interfaces:
@@ -40,7 +43,10 @@ def check(options: Mapping[str, Any], security: Security) -> None:
 
 
 async def start_scheduler(
-    options: Mapping[str, Any], security: Security, workers_interface: str | None
+    kind: type[Scheduler],
+    options: Mapping[str, Any],
+    security: Security,
+    workers_interface: str | None,
 ) -> tuple[Scheduler, str, str]:
     """Also returns its address for this host, and its address for workers and other hosts."""
     keywords = dict(options)
@@ -53,7 +59,7 @@ async def start_scheduler(
         keywords["port"] = _first_free(keywords["port"])
 
     try:
-        scheduler = Scheduler(security=security, **keywords)
+        scheduler = kind(security=security, **keywords)
         await scheduler
     except asyncio.CancelledError:  # Dask cleans up only after an error
         await scheduler.close()

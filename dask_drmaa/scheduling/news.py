@@ -10,6 +10,8 @@ from ..state.events import EventStream, WarningEvent
 
 #: Clients from ``connect()`` listen here. Any other shows Dask's own topic as a Python warning.
 TOPIC = "drmaa-warning"
+#: It ends the name of such a client, which subscribes only a moment after it has connected.
+NAME = "drmaa.connect"
 
 
 class News:
@@ -28,6 +30,8 @@ class News:
         self._told = {client: self._told.get(client, set()) for client in others}
         for client, told in self._told.items():
             topic = TOPIC if client in scheduler._broker._topics[TOPIC].subscribers else "warn"
+            if topic != TOPIC and f"-{NAME}-" in client:
+                continue
             for number in sorted(warnings.keys() - told):
                 event = time.time(), _from_afar(warnings[number])
                 scheduler.client_send(client, {"op": "event", "topic": topic, "event": event})

@@ -12,6 +12,7 @@ from distributed.scheduler import WorkerState
 from ..state.cluster import ClusterState
 from ..state.job_set import SILENCE_SECONDS
 from ..state.jobs import Job
+from . import retirement
 from .network import NO_ANSWER
 
 _NANNY_SECONDS = 5
@@ -61,7 +62,7 @@ class Presence(SchedulerPlugin):
         if not (found := self._state.find(job_id)):
             return
         job_set, job = found
-        retired = stimulus_id.startswith("retire-workers")  # on purpose, so it is not replaced
+        retired = stimulus_id.startswith(retirement.STIMULUS)  # on purpose, so it is not replaced
         if retired and job.addresses == (worker,):
             job_set.stop([job], monotonic())
         job_set.disconnected(job, worker, monotonic())

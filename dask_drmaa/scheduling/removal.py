@@ -2,12 +2,69 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from typing import Any
 
-from distributed import Scheduler
+from distributed import Scheduler, SchedulerPlugin
 
 #: For a worker that is told to close to do so.
 _CLOSE_SECONDS = 5
+#: So many workers are told of removals in one turn, which takes so long.
+_WORKERS_A_TURN, _TURN_SECONDS = 20, 0.04
+_EVENT_LOGS_KEPT = 500
+
+
+class Announcements:
+    """Dask tells every worker of each removal at once, which takes long when hundreds leave."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._send = scheduler, scheduler.worker_send
+        #: By the address of the worker that has gone.
+        self._held: dict[str, dict[str, Any]] = {}
+        scheduler.worker_send = self._send_or_hold  # type: ignore[method-assign]
+
+    def _send_or_hold(self, worker: str, msg: dict[str, Any]) -> None:
+        if msg["op"] == "remove-worker" and msg["worker"] not in self._scheduler.workers:
+            self._held[msg["worker"]] = msg
+        else:
+            self._send(worker, msg)
+
+    async def deliver(self) -> None:
+        """Tell each worker, in one write, of all that have gone since the last call."""
+        held, self._held, workers = self._held, {}, self._scheduler.workers
+        waiting = list(workers) if held else []
+        while waiting:
+            turn, waiting = waiting[:_WORKERS_A_TURN], waiting[_WORKERS_A_TURN:]
+            # A new worker may have taken the port of an old one.
+            messages = [held[address] for address in held if address not in workers]
+            self._scheduler.send_all({}, dict.fromkeys(turn, messages))
+            await asyncio.sleep(_TURN_SECONDS)
+
+
+class EventLogs(SchedulerPlugin):
+    """Keep the events of only the latest workers that have gone.
+
+    For each, Dask would keep a task that empties its log after an hour, and the log for ever.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._gone: deque[str] = deque()
+        background = scheduler._ongoing_background_tasks
+        self._call_later = background.call_later
+        background.call_later = self._call_later_if_needed  # type: ignore[method-assign,assignment]
+
+    def _call_later_if_needed(
+        self, delay: float, function: Any, *others: Any, **keywords: Any
+    ) -> None:
+        if getattr(function, "__name__", None) != "remove_worker_from_events":
+            self._call_later(delay, function, *others, **keywords)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        self._gone.append(worker)
+        if len(self._gone) > _EVENT_LOGS_KEPT:
+            oldest = self._gone.popleft()
+            if oldest not in scheduler.workers:  # a new worker may have taken its port
+                scheduler._broker._topics.pop(oldest, None)
 
 
 def close_before_removing(scheduler: Scheduler) -> None:

@@ -1,4 +1,4 @@
-"""Fail a task, or send it to other workers, whatever state it is in."""
+"""One task, whatever state it is in: how long it takes, failing it, and sending it elsewhere."""
 
 import pickle
 from collections.abc import Callable, Collection
@@ -6,7 +6,7 @@ from typing import Any
 
 import distributed
 from distributed import Scheduler
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import TaskPrefix, TaskState, WorkerState
 
 _STIMULUS = "drmaa-task"
 #: No worker has this address, so a task that is restricted to it waits.
@@ -20,6 +20,12 @@ class KilledWorker(distributed.KilledWorker):
 
     def __str__(self) -> str:
         return self.explanation
+
+
+def seconds(prefix: TaskPrefix) -> float:
+    """The average of such tasks, or while none has finished, the longest that one has run."""
+    seen = prefix.duration_average >= 0
+    return float(prefix.duration_average if seen else max(0, prefix.max_exec_time))
 
 
 def killed_worker(task: TaskState, worker: WorkerState, tries: int, text: str) -> KilledWorker:

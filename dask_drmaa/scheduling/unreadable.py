@@ -43,8 +43,8 @@ class UnreadableTasks(SchedulerPlugin):
         task = self._scheduler.tasks.get(key)
         if not (refuser and task and task.processing_on is refuser):
             return
-        if job and (found := self._state.find(job.job_id)):
-            found[0].note_fault(job, f"A task cannot be unpickled here: {error}")
+        if job:
+            self._state.note_fault(job, f"A task cannot be unpickled here: {error}")
         refusals = self._refusals.setdefault(task, set())
         refusals.add(self._place(refuser))
         if len(refusals) <= self._scheduler.allowed_failures and (others := self._untried(task)):

@@ -1,14 +1,16 @@
-"""The spellings of dask-drmaa 0.2 and dask-jobqueue, turned into ours. No other file knows them."""
+"""The spellings of dask-drmaa 0.2, dask-jobqueue and sbatch, as ``DRMAACluster`` takes them."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any
 
+import dask.config
 from distributed.deploy import Cluster
 
 from .. import checks, units
 
-_RENAMED = {
+RENAMED = {
     "preexec_commands": "job_script_prologue",
     "env_extra": "job_script_prologue",
     "job_extra": "job_extra_directives",
@@ -22,12 +24,42 @@ _OF_SCHEDULER = {
     "dashboard_address": "dashboard_address",
     "protocol": "protocol",
 }
-_LACKING = {
-    "shebang": "the job script is bash; use job_script_prologue= for what a login shell would do",
-    "config_name": "defaults come from the drmaa: section of Dask's configuration",
+#: sbatch's options that have a keyword.
+OF_SBATCH = {
+    "partition": "queue",
+    "time": "walltime",
+    "cpus_per_task": "cores",
+    "ntasks": "processes",
+    "ntasks_per_node": "processes",
+    "mem": "memory",
+    "mem_per_cpu": "memory",
+    "gres": "gpus",
+    "gpus_per_node": "gpus",
+    "output": "log_directory",
+    "error": "log_directory",
+    "export": "env",
+}
+_WITH_VALUE = ("qos", "constraint", "reservation", "nodelist", "exclude", "licenses", "comment",
+               "dependency", "nice", "hint", "mail_type", "mail_user", "tmp")  # fmt: skip
+#: Those that have none, as sbatch spells them.
+NATIVE = {name: f"--{name.replace('_', '-')}=VALUE" for name in _WITH_VALUE}
+NATIVE["exclusive"] = "--exclusive"
+_SYSTEMS = ("slurm", "pbs", "sge", "gridengine", "lsf", "htcondor", "moab", "oar", "local",
+            "jobqueue")  # fmt: skip
+_ITS_CLUSTERS = "or the clusters of dask_drmaa.jobqueue"
+LACKING = {
+    **{name: f"use {ours}=" for name, ours in OF_SBATCH.items()},
+    **{name: f'use job_extra_directives=["{option}"]' for name, option in NATIVE.items()},
+    **dict.fromkeys(_SYSTEMS, "remove that level, and give its keys directly"),
+    **dict.fromkeys(["nodes", "array"], "a job has one node; use scale(jobs=) for more"),
+    "select": 'use cores= and memory=, or resource_spec="select=..."',
+    "job_time": "use walltime=",
+    "host": "use host in scheduler_options=",
+    "shebang": "the job script is bash; use login_shell=True for bash -l",
+    "config_name": f"use the drmaa: section of Dask's configuration, {_ITS_CLUSTERS}",
     "shared_temp_directory": "use log_directory=, where the credentials are kept too",
     "worker_command": "use script=, or --worker-class in worker_extra_args=",
-    "scheduler_cls": "use scheduler_options=",
+    "scheduler_cls": f"use scheduler_options=, {_ITS_CLUSTERS}",
     "job_cls": "use backend=",
     "submit_command": "put a wrapper of that name on the PATH",
     "cancel_command": "put a wrapper of that name on the PATH",
@@ -35,24 +67,26 @@ _LACKING = {
     "cancel_command_extra": "put a wrapper for the cancel command on the PATH",
     "disk": "use job_extra_directives={'request_disk': ...}",
     "ncpus": "use cores=",
-    "mem": "use memory=",
-    "lsf_units": "memory is requested with its unit, so leave it out",
-    "use_stdin": "jobs go through libdrmaa, so leave it out",
+    "lsf_units": "the site's unit is found, so leave it out",
+    "use_stdin": "no script is given to bsub, so leave it out",
 }
+#: Keys under ``jobqueue:`` that say what a job is, and what dask-jobqueue's own file has there.
+_OF_A_JOB = {"cores", "memory", "processes", "queue", "account", "project", "walltime", "python",
+             "interface", "resource_spec", "job_cpu", "job_mem", "job_extra_directives",
+             "job_script_prologue", "worker_extra_args", "local_directory"}  # fmt: skip
+_UNCHANGED = ("00:30:00", "00:30")
 
 
 def advice(name: str) -> str | None:
     """What to use in the place of another library's keyword."""
     if name in _OF_SCHEDULER:
         return f"use {_OF_SCHEDULER[name]} in scheduler_options="
-    return f"use {_RENAMED[name]}=" if name in _RENAMED else _LACKING.get(name)
+    return f"use {RENAMED[name]}=" if name in RENAMED else LACKING.get(name)
 
 
 def job_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     keywords = dict(given)
-    for name in keywords.keys() & _LACKING.keys():
-        raise TypeError(f"There is no keyword {name!r} here: {_LACKING[name]}.")
-    for old, new in _RENAMED.items():
+    for old, new in RENAMED.items():
         if value := keywords.pop(old, None):
             if keywords.get(new):
                 raise TypeError(f"{old!r} is another name for {new!r}. Give only one of them.")
@@ -80,6 +114,28 @@ def cluster_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
     if str(of_scheduler.get("protocol")).startswith("tcp") and keywords.get("security") is None:
         keywords["security"] = False
     return keywords
+
+
+def doubts(keywords: Mapping[str, Any]) -> Iterator[str]:
+    """Warnings of what dask-jobqueue's users would expect of these keywords, and do not get."""
+    if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", str(keywords.get("log_directory"))):
+        yield (
+            f"log_directory= is taken as it is, so a folder is named {variable[0]}. To have the "
+            "variable's value, pass the path through os.path.expandvars()."
+        )
+    sections = dask.config.get("jobqueue", None)
+    unread = [
+        f"jobqueue.{system}.{key}"
+        for system, section in (sections.items() if isinstance(sections, Mapping) else ())
+        for key, value in (section.items() if isinstance(section, Mapping) else ())
+        if RENAMED.get(name := str(key).replace("-", "_"), name) in _OF_A_JOB - keywords.keys()
+        if value and value not in _UNCHANGED
+    ]
+    if unread:
+        yield (
+            f"DRMAACluster ignores dask-jobqueue's configuration ({', '.join(unread[:5])}). Use a "
+            "cluster of dask_drmaa.jobqueue, such as SLURMCluster, or copy the keys under drmaa:."
+        )
 
 
 def sge_overrides(

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import dask.config
@@ -22,7 +22,8 @@ _EXPANDED = {"log_directory", "connection_file", "python", "script"}
 
 def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """``keywords`` over the configured defaults. Dicts are merged, and other values replaced."""
-    combined = _defaults()
+    configured = read_section("drmaa", _default)
+    combined = {name: value for name, value in configured.items() if value is not None}
     for name, value in keywords.items():
         if isinstance(value, Mapping) and isinstance(combined.get(name), Mapping):
             value = {**combined[name], **value}
@@ -30,23 +31,35 @@ def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return combined
 
 
-def _defaults() -> dict[str, Any]:
-    """Keywords from the ``drmaa:`` section. An error names the key."""
-    section = dask.config.get("drmaa", None) or {}
-    if not isinstance(section, Mapping):
-        raise ValueError(f"In Dask's configuration, drmaa must hold keys, not {section!r}.")
-    keywords = {}
-    for key, value in section.items():
+def section(path: str) -> Mapping[str, Any]:
+    found = dask.config.get(path, None) or {}
+    if not isinstance(found, Mapping):
+        raise ValueError(f"In Dask's configuration, {path} must hold keys, not {found!r}.")
+    return found
+
+
+def read_section(path: str, read: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """Keywords, each from ``read(name, value)``. One error names the keys of all mistakes."""
+    keywords, mistakes = {}, []
+    for key, value in section(path).items():
         name = str(key).replace("-", "_")
         try:
-            value = _as_meant(name, value)
-            checks.apply(options.CHECKS, {name: value})
-            if name == "template":
-                template.checked(value or {})
+            keywords[name] = read(name, None if value == "" else value)
         except (TypeError, ValueError) as error:
-            raise ValueError(f"In Dask's configuration, drmaa.{key}: {error}") from None
-        keywords[name] = value
+            mistakes.append(f"In Dask's configuration, {path}.{key}: {error}")
+    if mistakes:
+        raise ValueError("\n".join(mistakes))
     return keywords
+
+
+def _default(name: str, value: Any) -> Any:
+    if value is None:
+        return None
+    value = _as_meant(name, value)
+    checks.apply(options.CHECKS, {name: value})
+    if name == "template":
+        template.checked(value)
+    return value
 
 
 def _as_meant(name: str, value: Any) -> Any:
@@ -59,7 +72,7 @@ def _as_meant(name: str, value: Any) -> Any:
     if name == "env" and isinstance(value, Mapping):
         return {key: _spelt(f"env__{key}", each, float) for key, each in value.items()}
     if name in _EXPANDED:
-        return dask.config.expand_environment_variables(_with_known_variables(value))
+        return dask.config.expand_environment_variables(with_known_variables(value))
     return _spelt(name, value, int, float) if name in _NO_NUMBERS else value
 
 
@@ -69,13 +82,17 @@ def _spelt(name: str, value: Any, *doubtful: type) -> Any:
     text = os.environ.get(f"DASK_DRMAA__{name.upper()}")
     if text is not None and dask.config.interpret_value(text) == value:
         return text
-    raise ValueError(
+    raise ValueError(bare_number(value))
+
+
+def bare_number(value: float) -> str:
+    return (
         f"{value} is a bare number, which may not be what you wrote: YAML reads 10:00:00 as "
         "36000, 0123 as 83 and 3.10 as 3.1. Put it in quotes."
     )
 
 
-def _with_known_variables(value: Any) -> Any:
+def with_known_variables(value: Any) -> Any:
     for variable in re.findall(r"\$\{?(\w+)", str(value)):
         if variable not in os.environ:
             raise ValueError(f"the variable ${variable} is not set.")

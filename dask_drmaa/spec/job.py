@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -38,6 +38,26 @@ class JobSpec(JobOptions):
     def kind(self) -> int:
         """The same for two specs of which one works if the other does."""
         return hash(repr(self))
+
+    def doubts(self, walltime: float | None) -> Iterator[str]:
+        """Warnings of what is allowed, but is hardly meant."""
+        threads = self.threads * self.processes
+        if threads > self.request.cores:
+            fewer = "Raise cores=, or leave out --nthreads."
+            yield (
+                f"Each job runs {threads} threads on the {self.request.cores} core(s) that it "
+                f"reserves. {fewer if threads > self.cores else 'Reserve more, or run fewer.'}"
+            )
+        elif self.cores % self.processes and self.threads == self.cores // self.processes:
+            yield (
+                f"Each job uses only {threads} of its {self.cores} cores, since processes="
+                f"{self.processes} does not divide them. Choose numbers that do."
+            )
+        if walltime and worker_args.take(self.worker_extra_args, "--lifetime")[0]:
+            yield (
+                "--lifetime interrupts running tasks. Leave it out: jobs are replaced before "
+                "their walltime, and hand over their work."
+            )
 
     def slots(self, needs: Needs) -> int:
         """How many tasks with these needs one job runs at a time."""

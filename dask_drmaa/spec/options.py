@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, get_type_hints
 
-from distributed import Security
+from distributed import Scheduler, Security
 
 from .. import checks, units
 from ..batch.dialects import DIALECTS
 from ..batch.requests import JobRequest
 from ..batch.sessions import BACKENDS
-from . import template, worker_args
+from . import compat, template, worker_args
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class JobOptions(JobRequest):
     job_cpu: Annotated[int | None, checks.positive] = None
     job_mem: Annotated[int | None, units.size] = None
     env: Annotated[Mapping[str, str], checks.environment] = field(default_factory=dict)
+    login_shell: Annotated[bool, checks.flag] = False
     job_script_prologue: Annotated[tuple[str, ...], checks.lines] = ()
     job_script_epilogue: Annotated[tuple[str, ...], checks.lines] = ()
     python: Annotated[tuple[str, ...], checks.command] = (sys.executable,)
@@ -31,7 +32,7 @@ class JobOptions(JobRequest):
     worker_extra_args: Annotated[tuple[str, ...], worker_args.check] = ()
     resources: Annotated[Mapping[str, float], checks.resources] = field(default_factory=dict)
     interface: Annotated[str | None, checks.word] = None
-    local_directory: Annotated[str, checks.argument] = "$TMPDIR"
+    local_directory: Annotated[str, lambda value: checks.argument(value) or None] = "$TMPDIR"
     nanny: Annotated[bool, checks.flag] = True
     death_timeout: Annotated[float, units.timeout] = 60
     start_timeout: Annotated[float, units.timeout] = 300
@@ -52,7 +53,7 @@ class JobOptions(JobRequest):
         """A copy with unchecked keywords and template attributes. None restores a default."""
         given = dict(overrides)
         given.update(checks.mapping(given.pop("template", {})))
-        values = checks.apply(JOB_CHECKS | template.CHECKS, given)
+        values = checks.apply(JOB_CHECKS | template.CHECKS, given, advice=compat.LACKING)
         keywords = {name: values.pop(name) for name in JOB_CHECKS if name in values}
         attributes = _without_none({"jobName": keywords.get("job_name"), **values})
         for used, requested in {"cores": "job_cpu", "memory": "job_mem"}.items():
@@ -97,6 +98,9 @@ class ClusterOptions:
     max_jobs: Annotated[int, checks.positive] = 10_000
     batch_timeout: Annotated[float, units.timeout] = 60
     silence_logs: Annotated[int, _log_level] = logging.WARNING
+    #: These two are not keywords. The warnings are of how the keywords were given.
+    scheduler_class: type[Scheduler] = Scheduler
+    warnings: tuple[str, ...] = ()
 
 
 def _checks_of(options: type) -> dict[str, checks.Check]:
@@ -110,7 +114,7 @@ CHECKS = JOB_CHECKS | _checks_of(ClusterOptions)
 
 def parse(keywords: Mapping[str, Any]) -> tuple[ClusterOptions, JobOptions]:
     """Check a cluster's keywords, and sort them into its own and those of its jobs."""
-    values = _without_none(checks.apply(CHECKS, keywords))
+    values = _without_none(checks.apply(CHECKS, keywords, advice=compat.LACKING))
     of_jobs = {name: values.pop(name) for name in JOB_CHECKS if name in values}
     return ClusterOptions(**values), JobOptions(**of_jobs)
 

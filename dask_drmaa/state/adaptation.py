@@ -1,7 +1,7 @@
 """One round of adaptive scaling: share the waiting tasks out to job sets, and resize those."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from .cluster import ClusterState
 from .job_set import JobSet
 from .policy import Connected, Decision, Policy, Situation, Work
 from .pool import DEFAULT_POOL, PoolState
+
+_ROUND_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,37 +39,60 @@ class Demand:
     connected: Mapping[str, Connected]
 
 
-def adapt(
-    state: ClusterState, pool: PoolState, settings: AdaptiveSettings, demand: Demand, now: float
-) -> list[dict[str, Any]]:
-    """The changes that were made, as ``cluster.decisions`` shows them."""
-    if pool.policies is None:
-        return []
-    routes = {needs: _route(state, needs) for needs in {needs for needs, _ in demand.work}}
-    changes = []
-    for gone in pool.policies.keys() - set(pool.sets):
-        del pool.policies[gone]
-    for each in pool.sets:
-        work = [(w, each.spec.slots(needs)) for needs, w in demand.work if routes[needs] is each]
-        minimum, maximum = _bounds(pool, each, settings, has_work=bool(work))
-        minimum = max(minimum, min(_awaiting_a_taker(each, demand), each.wanted))
-        staying = [job for job in each.jobs.values() if job.reason is None]
-        situation = Situation(
+class Round:
+    """The pools take turns in one, so that tasks are routed once, however many pools there are."""
+
+    def __init__(self, state: ClusterState, demand: Demand, now: float) -> None:
+        self._state, self._demand, self._began = state, demand, now
+        routes = _routes(state, {needs for needs, _ in demand.work})
+        self._work: dict[JobSet, list[tuple[Work, int]]] = {}
+        for needs, work in demand.work:
+            if taker := routes[needs]:
+                self._work.setdefault(taker, []).append((work, taker.spec.slots(needs)))
+        self._room = _room_in_plain_jobs(state, demand)
+        self._yet_to_come = {pool for pool in state.pools.values() if pool.adapts}
+
+    def serves(self, pool: PoolState, now: float) -> bool:
+        """Whether the pool may have its turn in this round, or needs a new one."""
+        jobs = (job for each in pool.sets for job in each.jobs.values() if job.addresses)
+        is_fresh = now < self._began + _ROUND_SECONDS and pool in self._yet_to_come
+        return is_fresh and all(job.job_id in self._demand.connected for job in jobs)
+
+    def adapt(
+        self, pool: PoolState, settings: AdaptiveSettings, now: float
+    ) -> list[dict[str, Any]]:
+        """The changes that were made, as ``cluster.decisions`` shows them."""
+        self._yet_to_come.discard(pool)
+        if pool.policies is None:
+            return []
+        for gone in pool.policies.keys() - set(pool.sets):
+            del pool.policies[gone]
+        changes = []
+        for each in pool.sets:
+            new = Policy(settings.target_duration, settings.linger, settings.idle_timeout)
+            situation = self._situation(pool, each, settings, now)
+            decision = pool.policies.setdefault(each, new).decide(situation, now)
+            if decision and (change := _carry_out(self._state, each, decision, now)):
+                changes.append(change)
+        return changes
+
+    def _situation(
+        self, pool: PoolState, job_set: JobSet, settings: AdaptiveSettings, now: float
+    ) -> Situation:
+        demand, work = self._demand, self._work.get(job_set, [])
+        minimum, maximum = _bounds(pool, job_set, settings, has_work=bool(work))
+        staying = [job for job in job_set.jobs.values() if job.reason is None]
+        return Situation(
             work=work,
-            blocked=demand.blocked / each.spec.slots(()),
-            wanted=each.wanted,
+            blocked=demand.blocked / job_set.spec.slots(()),
+            wanted=job_set.wanted,
             connected=[demand.connected[job.job_id] for job in staying if job.addresses],
             starting=sum(job.state is State.STARTING for job in staying),
-            queue_wait=each.queue_wait(now),
-            minimum=minimum,
+            queue_wait=job_set.queue_wait(now),
+            minimum=max(minimum, min(_awaiting_a_taker(job_set, demand), job_set.wanted)),
             maximum=maximum,
-            room_elsewhere=_room_in_plain_jobs(state, demand) if each.spec.specialised else 0,
+            room_elsewhere=self._room if job_set.spec.specialised else 0,
         )
-        new = Policy(settings.target_duration, settings.linger, settings.idle_timeout)
-        decision = pool.policies.setdefault(each, new).decide(situation, now)
-        if decision and (change := _carry_out(state, each, decision, now)):
-            changes.append(change)
-    return changes
 
 
 def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
@@ -75,7 +100,7 @@ def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
     base = state.pools[DEFAULT_POOL].base
     every_need = {needs for needs, _ in demand.work}
     for needs in sorted(every_need, key=lambda needs: -dict(needs).get("memory", 0)):
-        if (memory := dict(needs).get("memory")) and not _route(state, needs):
+        if (memory := dict(needs).get("memory")) and not _routes(state, [needs])[needs]:
             # Half is for the tasks' working memory, and half for the results that Dask keeps.
             total = max(4 * memory, base.spec.memory or 0, 2**30)
             overrides = {"memory": total, "processes": 1, "resources": base.spec.resources}
@@ -85,15 +110,18 @@ def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
 
 
 def grows_for(pool: PoolState, job_set: JobSet, needs: Needs) -> bool:
-    """Whether adaptive scaling may add jobs to this set for tasks with these needs."""
+    """Whether adaptive scaling may add jobs to a set that can run tasks with these needs."""
     plain = job_set is pool.base and (pool.name == DEFAULT_POOL or not job_set.spec.specialised)
-    return pool.adapts and bool(needs or plain) and job_set.spec.slots(needs) > 0
+    return pool.adapts and bool(needs or plain)
 
 
-def _route(state: ClusterState, needs: Needs) -> JobSet | None:
-    """The one set that grows for these tasks: not paused, then fewest GPUs and resources."""
-    able = [each for each in state.sets if grows_for(state.pools[each.pool], each, needs)]
-    return min(able, key=_preference, default=None)
+def _routes(state: ClusterState, every_need: Iterable[Needs]) -> dict[Needs, JobSet | None]:
+    """For each, the one set that grows: not paused, then with the fewest GPUs and resources."""
+    routes = {}
+    for needs, able in state.able(every_need).items():
+        growing = [each for each in able if grows_for(state.pools[each.pool], each, needs)]
+        routes[needs] = min(growing, key=_preference, default=None)
+    return routes
 
 
 def _preference(job_set: JobSet) -> tuple[float, ...]:

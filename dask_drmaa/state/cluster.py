@@ -3,10 +3,11 @@
 import contextlib
 import math
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from typing import Any
 
-from ..spec.job import resolve
+from ..spec.job import Needs, resolve
 from ..spec.options import JobOptions
 from .events import EventStream
 from .job_set import JobSet, Load
@@ -40,6 +41,20 @@ class ClusterState:
                 if job_id in each.jobs:
                     return each, each.jobs[job_id]
         return None
+
+    def note_fault(self, job: Job, fault: str) -> None:
+        """The job may have ended meanwhile, and then its record stays as it is."""
+        if found := self.find(job.job_id):
+            found[0].note_fault(job, fault)
+
+    def able(self, every_need: Iterable[Needs]) -> dict[Needs, list[JobSet]]:
+        """For each, the sets whose jobs can run a task that has it."""
+        sets, having = self.sets, defaultdict(list)
+        for each in sets:
+            for name in each.spec.resources:
+                having[name].append(each)
+        likely = {needs: having[needs[0][0]] if needs else sets for needs in every_need}
+        return {needs: [s for s in likely[needs] if s.spec.slots(needs)] for needs in likely}
 
     def check_size(self, jobs: float, instead_of: Collection[JobSet] = ()) -> None:
         total = math.ceil(jobs) + sum(each.wanted for each in self.sets if each not in instead_of)

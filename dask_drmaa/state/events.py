@@ -49,6 +49,11 @@ Event = JobEvent | WarningEvent | ScalingEvent
 Listener = Callable[[Event], None]
 
 
+def never() -> bool:
+    """Whether the warning of a single moment still holds."""
+    return False
+
+
 class EventStream:
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
@@ -70,7 +75,7 @@ class EventStream:
         text: str,
         topic: Hashable = None,
         remedy: str = "",
-        holds: Callable[[], object] = lambda: False,
+        holds: Callable[[], object] = never,
         is_pause: bool = False,
     ) -> None:
         """Emit a warning, unless its topic has come up since it was last cleared."""

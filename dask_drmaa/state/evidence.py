@@ -22,6 +22,8 @@ _QUEUED_SECONDS = 120
 _PROMPT_CANCELLATIONS = 5
 #: Time for a job that is suspended before it has a worker to go on.
 _SUSPENDED_SECONDS = 30
+#: Time for a routing queue to pass an array on.
+_ROUTING_SECONDS = 10
 #: A time limit is counted from a start that we know only roughly.
 _CLOCK_SECONDS = 3
 
@@ -82,9 +84,15 @@ def _follow_state(job_set: JobSet, job: Job, report: Report, now: float) -> Chan
         job.state, job.started_at = report.state, None
         suspension_ends = min(job.connect_by, now + _SUSPENDED_SECONDS)
         job.connect_by = suspension_ends if report.suspended else math.inf
+        if report.hopeless:
+            job.fault = "Ask for less, or for another queue."
         if report.reason:
             refusal = SubmissionError(f"Job {job.job_id} will never start: {report.detail}")
             job_set.failed(job, _why(job, report, now), now, refusal if report.hopeless else None)
+            return Change.LEAVING
+        if report.unrouted and now > job.array.submitted_at + _ROUTING_SECONDS:
+            job_set.retries.do_without_arrays(f"An array has stayed {report.detail}.")
+            job.departure = Departure(Reason.STOPPED, deadline=now)
             return Change.LEAVING
     elif job.waits:
         job.state, job.started_at = State.STARTING, now

@@ -54,7 +54,10 @@ class Streak:
 class Retries:
     def __init__(self, spec: JobSpec) -> None:
         self.spec = spec
+        #: The most jobs in an array. With 0, plain jobs are submitted.
         self.array_limit = math.inf
+        #: The refusal that has lowered that limit, until a submission is accepted.
+        self.array_refusal: SubmissionError | None = None
         #: Kinds of which a job has connected, and of which one has gone on to work for a while.
         self._worked: set[int] = set()
         self._lasted: set[int] = set()
@@ -74,7 +77,7 @@ class Retries:
         """How many of ``count`` jobs may be submitted now."""
         if self.paused_by or self.disabled or now < self.not_before:
             return 0
-        return int(min(count, self.array_limit, self._probe))
+        return int(min(count, self.array_limit or 1, self._probe))
 
     @property
     def at_limit(self) -> bool:
@@ -86,6 +89,7 @@ class Retries:
     # Submissions
 
     def accepted(self, all_submitted: bool) -> None:
+        self.array_refusal = None
         if self.refusals.count:  # the last of them may have arrived after all
             self.refusals = Streak()
             self._resume(BatchSystemError)
@@ -95,17 +99,23 @@ class Retries:
             self._probe *= 2
 
     def refused(self, error: SubmissionError, count: int, now: float) -> None:
-        if error.too_large and count > 1:
-            limit = error.array_limit or 0
-            self.array_limit = limit if 0 < limit < count else count // 2
+        if self.array_limit and self.spec.job_arrays and (error.too_large or error.blames_arrays):
+            limit = 0 if error.blames_arrays else error.array_limit
+            self.array_limit = limit if limit is not None and limit < count else count // 2
+            self.array_refusal = error
         elif error.at_limit and error.fewer_may_fit and count > 1:
             self._probe = 1 if self._limited.count else count // 2
         elif error.at_limit:  # this is how a busy site works, so it may last for any time
             self._limited.add(now, now, math.inf)
             self._probe, self.not_before = math.inf, self._limited.next_try()
         else:
+            if self.array_refusal and not error.retryable:  # arrays were not the cause after all
+                self.array_limit, self.array_refusal = math.inf, None
             patience = self.spec.retry_timeout if error.retryable else self._patience(self._worked)
             self._count(self.refusals, error, TRIES if patience else 1, patience, now, now)
+
+    def do_without_arrays(self, why: str) -> None:
+        self.array_limit, self.array_refusal = 0, SubmissionError(why)
 
     def unanswered(self, error: BatchSystemError, now: float) -> None:
         """A submission failed without a refusal, and did not arrive."""

@@ -14,6 +14,8 @@ from typing import Any
 import dask.config
 
 from ..batch.dialects import Dialect
+from ..batch.dialects.base import NativeRequest
+from ..batch.requests import Submission
 from ..node import modules
 from ..scheduling.deaths import versions
 from ..spec import config, template, worker_args
@@ -24,9 +26,10 @@ from .files import ClusterFiles
 
 _SBATCH_BYTES = 4 * 2**20
 _LOGS = {1: ("outputPath", "out"), 2: ("errorPath", "err")}
+_INDEX = r"\$drmaa_incr_ph\$|\$TASK_ID|%a|%I|\^array_index\^"
 _PLACEHOLDERS = {
     r"\$JOB_ID|%A|%J|\$\(Cluster(Id)?\)": f"{ID}array",
-    r"\$drmaa_incr_ph\$|\$TASK_ID|%a|%I|\$\(Proc(Id|ess)\)": f"{ID}index",
+    rf"{_INDEX}|\$\(Proc(Id|ess)\)": f"{ID}index",
 }
 #: These work only if they are set when Python starts. Each Dask thread has a core, so libraries
 #: get no further threads; that is Dask's default for them, too.
@@ -43,12 +46,9 @@ class PreparedJob:
     #: For the private folder. A name follows from the content, so equal jobs share files.
     files: Mapping[str, bytes]
     array: JobArray
+    is_array: bool
+    request: NativeRequest
     warnings: tuple[str, ...]
-
-    def __str__(self) -> str:
-        first, rest = self.script.split("\n", 1)
-        attributes = "".join(f"# {name}: {value!r}\n" for name, value in self.template.items())
-        return f"{first}\n{attributes}{rest}"
 
 
 class JobBuilder:
@@ -60,16 +60,32 @@ class JobBuilder:
         self._first_config = config.snapshot()
         self._defaults = {"jobName": "dask", "workingDirectory": os.getcwd(), **self.usual_logs()}
 
-    def usual_logs(self) -> dict[str, str]:
-        job_id = self.dialect.log_id or "$DRMAA_JOB_ID"
+    def usual_logs(self, is_array: bool = True) -> dict[str, str]:
+        job_id = (self.dialect.log_id if is_array else self.dialect.plain_log_id) or "$DRMAA_JOB_ID"
         return {name: f":{self.files.logs}/worker.{job_id}.{end}" for name, end in _LOGS.values()}
+
+    def describe(self, spec: JobSpec) -> str:
+        """The job script, headed by the request as the batch system and as DRMAA spell it."""
+        job = self.build(spec)
+        first, rest = job.script.split("\n", 1)
+        submission = Submission(job.template, 1, "", is_array=job.is_array)
+        notes = [*self.dialect.remarks, *(f"{name}: {it!r}" for name, it in job.template.items())]
+        head = [
+            first,
+            *self.dialect.header(submission, job.request),
+            "",
+            *(f"# {it}" for it in notes),
+        ]
+        index = self.dialect.log_index
+        return "\n".join([*(line.replace("$drmaa_incr_ph$", index) for line in head), "", rest])
 
     def build(self, spec: JobSpec) -> PreparedJob:
         request = self.dialect.translate(spec.request)
         attributes = {**self._defaults, **spec.attributes, **template.checked(request.attributes)}
         self.dialect.check_name(attributes["jobName"])
         directory = attributes["workingDirectory"]
-        logs, redirects = self._place_logs(attributes)
+        is_array = self.dialect.uses_arrays(spec)
+        logs, redirects = self._place_logs(attributes, is_array)
 
         settings = dask.config.merge(self._first_config, config.snapshot(), self._credentials)
         program = spec.script or attributes.get("remoteCommand", "")
@@ -89,7 +105,8 @@ class JobBuilder:
         private = None if self.dialect.transfers_files else str(self.files.private)
         link = f"{self.files.logs}/worker.{ID}job.err" if private and 2 not in redirects else ""
         opening = script.open_logs(redirects, link)
-        text = script.job_script(spec, self.dialect.job_id, private, opening, run)
+        job_id = self.dialect.job_id if is_array else self.dialect.plain_job_id
+        text = script.job_script(spec, job_id, private, opening, run)
         encoded = os.fsencode(text)
         if self.dialect.site.backend == "slurm" and len(encoded) >= _SBATCH_BYTES:
             raise ValueError(
@@ -104,12 +121,6 @@ class JobBuilder:
             nativeSpecification=request.native,
             workingDirectory=directory if self._is_plain(directory) else "/",
         )
-        warnings = request.warnings
-        if (threads := spec.threads * spec.processes) > spec.request.cores:
-            warnings += (
-                f"Each job runs {threads} threads on the {spec.request.cores} core(s) that it "
-                "reserves. Raise cores=, or leave out --nthreads.",
-            )
         array = JobArray(
             processes=spec.processes,
             walltime=request.walltime,
@@ -117,7 +128,9 @@ class JobBuilder:
             stderr=logs[2],
             stderr_link=link,
         )
-        return PreparedJob(attributes, text, program or path, files, array, warnings)
+        warnings = (*request.warnings, *spec.doubts(request.walltime))
+        program = program or path
+        return PreparedJob(attributes, text, program, files, array, is_array, request, warnings)
 
     def _own_program(
         self, spec: JobSpec, path: str, settings: dict[str, Any], files: dict[str, bytes]
@@ -136,17 +149,25 @@ class JobBuilder:
             path, program = str(self.files.private / copy), f'"$drmaa_private/{copy}"'
         return path, script.own_program(program, self.address, name, spec.worker_extra_args)
 
-    def _place_logs(self, attributes: dict[str, Any]) -> tuple[dict[int, str], dict[int, str]]:
+    def _place_logs(
+        self, attributes: dict[str, Any], is_array: bool
+    ) -> tuple[dict[int, str], dict[int, str]]:
         """Each log's path, and those that the script must open because the batch system cannot.
 
         The batch system does it where it can: only then does a log also catch what goes wrong
         before the script starts, and why the job was killed.
         """
         paths, redirects = {}, {}
-        joined = attributes.get("joinFiles")
+        joined, usual = attributes.get("joinFiles"), self.usual_logs(is_array)
+        if not is_array:
+            plain = dict(zip(self.usual_logs().values(), usual.values(), strict=True))
+            for name in usual:
+                attributes[name] = plain.get(attributes[name]) or re.sub(
+                    _INDEX, "1", attributes[name]
+                )
         for fd, (name, end) in _LOGS.items():
             given = attributes["outputPath" if joined else name]
-            if given in self.usual_logs().values():
+            if given in usual.values():
                 paths[fd] = f"{self.files.logs}/worker.{ID}job.{'out' if joined else end}"
                 if not (self.dialect.log_id and self._is_plain(str(self.files.logs))):
                     redirects[fd] = paths[fd]

@@ -13,6 +13,7 @@ from ..state.jobs import ID
 
 #: With these, batch systems say that a job must go.
 _SIGNALS = "INT TERM USR1 USR2"
+_AS_LOGIN_SHELL = 'shopt -q login_shell || exec /bin/bash --login "$0" "$@"'
 #: With ``python -m``, any file in the working folder would come before Python's own modules.
 _MAIN = (
     "import sys; sys.path.sort(key=lambda folder: not folder); "
@@ -33,22 +34,24 @@ def job_script(
         f'export DRMAA_JOB_ID="{job_id}" DRMAA_JOB_START=$(date +%s)',
         f"drmaa_private={quote(private) if private else '$PWD'}",
         *logs,
+        *([_AS_LOGIN_SHELL] if spec.login_shell else []),
         'echo "Job $DRMAA_JOB_ID started on $HOSTNAME" >&2',
+        f'drmaa_ended() {{ echo "Job $DRMAA_JOB_ID {causes.LOG_ENDING}$1" >&2; }}',
         'export PATH TMPDIR="${TMPDIR:-/tmp}"',
         "# Under a limit on address space, each thread would otherwise reserve much of it.",
         '[ "$(ulimit -v)" = unlimited ] || { ulimit -Ss 8192; export MALLOC_ARENA_MAX=2; }',
         *(f"export {name}={quote(value)}" for name, value in spec.env.items()),
         *(['mapfile -t -O 1 drmaa_lines < "$0"'] if spec.job_script_prologue else []),
-        f"{enter} || exit" if private else f"{enter} 2>/dev/null",
+        f"{enter} || {{ drmaa_ended 1; exit 1; }}" if private else f"{enter} 2>/dev/null",
         *_prologue(spec.job_script_prologue),
         f"drmaa_scratch={_expanding(spec.local_directory)}",
         'drmaa_made=$(mkdir -p -- "$drmaa_scratch" 2>&1 &&',
         '    mktemp -d -- "$drmaa_scratch/dask-XXXXXX" 2>&1) || {',
         f"    {_say_cause(causes.full_scratch('$drmaa_scratch', '$drmaa_made'))}",
-        "    exit 1",
+        "    drmaa_ended 1; exit 1",
         "}",
         "drmaa_scratch=$drmaa_made",
-        """trap 'rm -rf -- "$drmaa_scratch"; eval "${drmaa_on_exit-}"' EXIT""",
+        """trap 'drmaa_ended $?; rm -rf -- "$drmaa_scratch"; eval "${drmaa_on_exit-}"' EXIT""",
         *run,
         *spec.job_script_epilogue,
         'exit "$drmaa_status"',
@@ -127,7 +130,9 @@ def _prologue(lines: Sequence[str]) -> list[str]:
     if not lines:
         return []
     return [
-        f"drmaa_failed() {{ {_say_cause('The prologue ended with status $1 at: $2')}; }}",
+        "drmaa_failed() {",
+        f"    {_say_cause('The prologue ended with status $1 at: $2')}; drmaa_ended $1",
+        "}",
         # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
         """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || { trap - EXIT; """
         """drmaa_failed $drmaa_status "${drmaa_lines[LINENO]}"; exit $drmaa_status; }' ERR""",

@@ -1,4 +1,4 @@
-"""Native options as text. For LSF and PBS, this is all the testing there is."""
+"""Native options as text. For lsf-drmaa and Torque, this is all the testing there is."""
 
 import subprocess
 

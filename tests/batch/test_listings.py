@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from dask_drmaa.batch.requests import ClusterTag
-from dask_drmaa.batch.sessions.pbs import PBSSession
 from dask_drmaa.batch.sessions.slurm import SlurmSession
 
 
@@ -68,13 +67,3 @@ def test_only_a_limit_on_one_job_is_hopeless(listed, reason, never):
     report = listed("PENDING", reason)
     assert report.hopeless == never == ("main: 64 cores, 1000 MiB, gpu:2" in report.detail)
     assert not listed("PENDING", reason, partition="main,long").hopeless
-
-
-def test_pbs_can_never_run(commands):
-    comment = "Can Never Run: Insufficient amount of resource: ncpus (R: 128 A: \\n\\t64 T: 64)"
-    commands("qstat", f'[ $1 = -Qf ] && echo "Queue: workq" || echo -e "    comment = {comment}"')
-    commands("pbsnodes", 'echo -e "n1\\n     resources_available.ncpus = 64\\n"')
-    report = PBSSession().explain("7.server")
-    assert report.hopeless
-    assert "(R: 128 A: 64 T: 64)" in report.detail
-    assert "workq: ncpus=64" in report.detail

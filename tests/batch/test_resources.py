@@ -54,11 +54,13 @@ def test_the_same_keywords_get_the_right_job_everywhere(system):
             *("RequestCpus = 4 ", "RequestMemory = 8192 ", "AllowedExecuteDuration = 7200 "),
             *('AcctGroup = "physics" ', "RequestGPUs = 1 "),
         ],
+        "pbs": ["select = 1:ncpus=4:mem=8192mb:ngpus=1 ", "= 02:00:00 ", "= physics ", "= other "],
     }[system.name.partition("-")[0]]
     keywords |= {
+        "pbs": {"queue": "other", "gpus": 1},
         "gridengine": {"queue": "all.q"},
         "htcondor": {"gpus": 1},
-    }.get(system.name, {"queue": "other.q", "gpus": 1})
+    }.get(system.name.partition("-")[0], {"queue": "other.q", "gpus": 1})
     description = described(system, **keywords)
     assert [text for text in expected if text not in description] == []
 
@@ -108,6 +110,7 @@ def test_a_users_native_option_wins_and_caps_the_workers_memory(system):
         "gridengine": (["-l mem_free=600M"], "mem_free=600M", "8192"),
         "slurm": (["--mem-per-cpu=300"], "MinMemoryCPU=300M", "MinMemoryNode"),
         "htcondor": ({"request_memory": "600MB"}, "RequestMemory = 600\n", "Memory = 8192"),
+        "pbs": (["-l select=1:ncpus=2:mem=600mb"], "mem = 600mb", "8192mb"),
     }[system.name.partition("-")[0]]
     cluster, _ = system.running(2, cores=2, processes=2, memory="8GiB", job_extra_directives=native)
     description = system.cell.describe(*cluster.workers)
@@ -118,8 +121,9 @@ def test_a_users_native_option_wins_and_caps_the_workers_memory(system):
 
 @pytest.mark.on("batch")
 def test_a_name_given_as_a_native_option_wins(system):
-    native = {"gridengine": "-N chosen", "htcondor": "batch_name = chosen"}
-    assert "chosen" in described(system, job_extra_directives=native.get(system.name, "-J chosen"))
+    native = {"slurm": "-J chosen", "htcondor": "batch_name = chosen"}
+    native = native.get(system.name.partition("-")[0], "-N chosen")
+    assert "chosen" in described(system, job_extra_directives=native)
 
 
 @pytest.mark.on("gridengine", "slurms")

@@ -4,6 +4,7 @@ from .base import wait_until
 from .gridengine import GridEngine
 from .htcondor import HTCondor
 from .local import Local
+from .pbs import PBS
 from .slurm import Slurm
 
-__all__ = ["GridEngine", "HTCondor", "Local", "Slurm", "wait_until"]
+__all__ = ["PBS", "GridEngine", "HTCondor", "Local", "Slurm", "wait_until"]

@@ -158,6 +158,8 @@ class GridEngine(Cell):
         """For jobs that ask for none."""
         return self.queue_with(h_rt=int(minutes * 60))
 
+    longest_time = time_limit
+
     @contextlib.contextmanager
     def queue_with(self, **settings):
         before = dict(re.findall(r"(?m)^(\w+) +(.*)", self.run("qconf", "-sq", "all.q")))
@@ -182,7 +184,7 @@ class GridEngine(Cell):
         for job in ElementTree.fromstring(self.run("qstat", "-xml", "-g", "d")).iter("job_list"):
             code = job.findtext("state")
             state = "held" if set(code) & set("hE") else "queued" if "q" in code else "running"
-            jobs[f"{job.findtext('JB_job_number')}.{job.findtext('tasks')}"] = state
+            jobs[".".join(filter(None, map(job.findtext, ["JB_job_number", "tasks"])))] = state
         return jobs
 
     def cancel(self, *ids):

@@ -13,7 +13,7 @@ class Slurm(Cell):
         """``job_submit`` is the text of a Lua plug-in."""
         super().__init__()
         self.job_submit = job_submit
-        self.settings = {"MaxJobCount": 50000, "KillWait": 5, **settings}
+        self.settings = {"MaxJobCount": 50000, "MaxArraySize": 1001, "KillWait": 5, **settings}
         if job_submit:
             self.settings["JobSubmitPlugins"] = "lua"
 
@@ -55,7 +55,6 @@ class Slurm(Cell):
             DefMemPerCPU=1000
             SlurmdParameters=config_overrides
             SchedulerParameters=batch_sched_delay=0,sched_interval=1
-            MaxArraySize=1001
             {settings}
             ReturnToService=2
             GresTypes=gpu
@@ -83,19 +82,21 @@ class Slurm(Cell):
         wait_until(lambda: "UP" in self.run("scontrol", "ping", check=False))
 
     @contextlib.contextmanager
-    def partition(self, **settings):
-        """Other settings of the default partition, for a while."""
+    def partition(self, name="all.q", **settings):
+        """Other settings of a partition, for a while."""
         usual = {"State": "UP", "GraceTime": 0}
-        update = ("scontrol", "update", "PartitionName=all.q")
+        update = ("scontrol", "update", f"PartitionName={name}")
         self.run(*update, *(f"{key}={value}" for key, value in settings.items()))
         try:
             yield
         finally:
             self.run(*update, *(f"{key}={usual.get(key, 'INFINITE')}" for key in settings))
 
+    @contextlib.contextmanager
     def full(self):
         """Jobs are accepted, and none starts."""
-        return self.partition(State="DOWN")
+        with self.partition(State="DOWN"), self.partition("other.q", State="DOWN"):
+            yield
 
     def closed(self):
         """Submissions are refused."""
@@ -104,6 +105,9 @@ class Slurm(Cell):
     def time_limit(self, minutes):
         """For jobs that ask for none."""
         return self.partition(DefaultTime=minutes)
+
+    def longest_time(self, minutes):
+        return self.partition(MaxTime=minutes)
 
     def preempt(self):
         """Take the node's GPUs for an urgent job, so that a job that has one must go."""

@@ -4,9 +4,11 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from urllib.request import urlopen
 
 import pytest
 from cells import wait_until
+from cells.base import free_ports
 from helpers import keeper_of
 
 from dask_drmaa import WorkerStartError
@@ -78,3 +80,12 @@ def test_workers_exit_by_themselves_when_the_login_node_dies(system, node):
     driver.kill()
     assert system.queue()
     wait_until(lambda: not system.queue(), 90)
+
+
+@pytest.mark.on("local")
+def test_the_dashboard_listens_on_each_address_of_a_list(system):
+    ports = free_ports(2)
+    addresses = ",".join(f"127.0.0.1:{port}" for port in ports)
+    system.cluster(scheduler_options={"dashboard_address": addresses})
+    for port in ports:
+        assert urlopen(f"http://127.0.0.1:{port}/health").read() == b"ok"

@@ -12,6 +12,7 @@ from distributed.core import rpc
 from helpers import keeper_of
 
 import dask_drmaa
+from dask_drmaa.scheduling import credentials
 
 pytestmark = pytest.mark.core
 
@@ -32,6 +33,20 @@ def test_knowing_an_address_is_not_enough(system):
         for guess, security in [(address, stranger), (address.replace("tls", "tcp"), Security())]:
             with pytest.raises(OSError):
                 asyncio.run(ask(guess, security))
+
+
+@pytest.mark.on("local")
+def test_only_the_process_that_made_the_cluster_connects_by_its_address_alone(system):
+    cluster = system.cluster()
+    address = cluster.scheduler_address
+    for spelling in (address, address.replace("127.0.0.1", "localhost")):
+        with Client(spelling) as client:
+            assert client.scheduler_info()["id"] == cluster.scheduler.id
+    other = system.driver(f"import distributed; distributed.Client({address!r}, timeout=1)")
+    assert other.wait(60) == 1
+    assert "TLS" in other.stderr.read()
+    cluster.close()
+    assert address not in credentials._lent()
 
 
 @pytest.mark.on("all")

@@ -78,12 +78,38 @@ def test_a_sites_paths_can_name_each_users_folders(read):
         ("memory: 8", r"drmaa\.memory: .*8GiB"),
         ("template: {jobNam: x}", r"drmaa\.template: .*Did you mean 'jobName'"),
         ("job-script-prologue: [{echo a: b}]", r"drmaa\.job-script-prologue: .*give text"),
+        ("slurm: {cores: 4}", r"drmaa\.slurm: .*remove that level"),
+        ("partition: main", r"drmaa\.partition: .*use queue="),
+        ("{qos: high, cores: 0, time: 1h}", r"--qos=.*\n.*drmaa\.cores: .*\n.*use walltime="),
+        ("template: {jobNam: x, joinFiles: 7}", "'jobName'.*\nBad joinFiles"),
         ("- cores", "drmaa must hold keys"),
     ],
 )
 def test_a_mistake_names_its_key(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(f"drmaa:\n  {text}\n")
+
+
+def test_blank_values_are_unset_even_under_keys_that_we_lack(read):
+    _, job = read("drmaa: {local-directory: '', queue: '', shebang: null, job-cls: }")
+    assert (job.local_directory, job.queue) == ("$TMPDIR", None)
+    assert read(local_directory="")[1].local_directory == "$TMPDIR"
+
+
+def test_directives_in_braces_are_directives(read):
+    _, job = read("drmaa: {job-extra-directives: {-p main, --comment: two words}}")
+    assert job.job_extra_directives == ("-p main", "--comment 'two words'")
+
+
+@pytest.mark.on("local")
+def test_dask_jobqueues_section_brings_one_warning_unless_keywords_cover_it(system, warned):
+    section = {"cores": 2, "queue": "main", "walltime": "00:30:00", "account": None, "name": "w"}
+    with dask.config.set({"jobqueue": {"slurm": section, "pbs": None}}):
+        system.cluster(cores=1, queue="other")
+        assert not warned()
+        system.cluster()
+    [warning] = warned()
+    assert "(jobqueue.slurm.cores, jobqueue.slurm.queue). Use a cluster of" in warning
 
 
 def test_workers_get_changed_settings_and_none_of_the_drivers_keys():

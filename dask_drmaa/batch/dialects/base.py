@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...errors import SubmissionError
-from ..requests import JobRequest, Site
+from ..requests import JobRequest, Site, Submission
+
+#: Refusals that speak of arrays, and those that a site's rule gives without naming a cause.
+_MAYBE_ARRAYS = r"(?i)array|Access/permission denied|Unspecified error|rejected by (all|filter)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class NativeRequest:
     """A request in one batch system's words."""
 
     native: str
+    #: The same options, one by one.
+    options: tuple[str, ...]
     #: The time limit that those words ask for, after any rounding.
     walltime: float | None
     #: The memory that the user's own options ask for, if they do.
@@ -43,14 +48,20 @@ class NativeRequest:
 class Dialect:
     #: Matches the start of ``drmsInfo``.
     drms_info: ClassVar[str] = ""
-    #: The job's id, as a shell in the job spells it.
+    #: The id of a job in an array and of a plain job, as a shell in the job spells them.
     job_id: ClassVar[str]
-    #: The job's id in a log path. Without one, the script opens its own logs.
+    plain_job_id: ClassVar[str]
+    #: The same in a log path. Without them, the script opens its own logs.
     log_id: ClassVar[str] = ""
+    plain_log_id: ClassVar[str] = ""
+    #: What the submit command takes for a job's index in a log path.
+    log_index: ClassVar[str] = ""
+    #: What stands before an option at the head of a job script.
+    directive: ClassVar[str] = "#"
+    #: What a reader of those options may wonder about.
+    remarks: ClassVar[tuple[str, ...]] = ()
     #: The paths that the batch system takes as they are.
     plain_path: ClassVar[str] = r"[A-Za-z0-9_/.+-]+"
-    #: Whether its libdrmaa submits real arrays.
-    has_arrays: ClassVar[bool] = True
     #: Whether the job's files travel with it.
     transfers_files: ClassVar[bool] = False
     cancel_command: ClassVar[str]
@@ -64,6 +75,8 @@ class Dialect:
     too_large: ClassVar[str] = r"(?!)"
     #: Keys that would change what a job's id is.
     reserved: ClassVar[tuple[str, ...]] = ()
+    #: What to do in the place of one of those.
+    instead: ClassVar[Mapping[str, str]] = {}
     #: Other spellings of a key.
     aliases: ClassVar[Mapping[str, str]] = {}
     #: Keys that say what a template attribute says. They become that, and so they win.
@@ -82,14 +95,17 @@ class Dialect:
         """Generate options for ``job``, and lay the user's own over them."""
         given = self._by_key(job.job_extra_directives)
         for key in given.keys() & self.reserved:
-            raise ValueError(f"The native option {given[key].flag} is the cluster's to set.")
+            advice = self.instead.get(key, "Leave it out.")
+            raise ValueError(
+                f"The native option {given[key].flag} is the cluster's to set. {advice}"
+            )
 
         attributes = {
             name: given.pop(key).value for key, name in self.attributes.items() if key in given
         }
         generated = [line for line in self.generate(job, given) if not job.skips(line)]
         options = {**self._by_key(generated), **given}
-        warnings = []
+        warnings = list(self.doubts(given, job))
         if self.spans_nodes(options):
             warnings.append(
                 "The native options ask for several nodes, but a job's workers use only the "
@@ -97,6 +113,7 @@ class Dialect:
             )
         return NativeRequest(
             self.render(options.values()),
+            tuple(self.render([option]) for option in options.values()),
             self.walltime(options, job),
             self.memory(given, job),
             tuple(warnings),
@@ -114,6 +131,7 @@ class Dialect:
             error.at_limit = bool(re.search(cls.at_limit, words, re.IGNORECASE))
             error.fewer_may_fit = cls.limit_counts_tasks
             error.retryable = error.at_limit or bool(re.search(cls.retryable, words, re.IGNORECASE))
+            error.blames_arrays = not error.retryable and bool(re.search(_MAYBE_ARRAYS, words))
         return error
 
     # What each batch system says in its own way
@@ -122,12 +140,23 @@ class Dialect:
         """Native options for ``job``. The ``given`` ones will replace those with their keys."""
         return iter(())
 
+    def uses_arrays(self, job: JobRequest) -> bool:
+        return job.job_arrays
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        """The array and the template's attributes, as options of the submit command."""
+        return iter(())
+
     def walltime(self, options: Options, job: JobRequest) -> float | None:
         return None
 
     def memory(self, given: Options, job: JobRequest) -> int | None:
         """Bytes for the whole job, if the ``given`` options ask for memory."""
         return None
+
+    def doubts(self, given: Options, job: JobRequest) -> Iterator[str]:
+        """Warnings of the ``given`` options."""
+        return iter(())
 
     def spans_nodes(self, options: Options) -> bool:
         return False
@@ -144,6 +173,14 @@ class Dialect:
         return self.site.searchable
 
     # Reading and writing options
+
+    def header(self, submission: Submission, request: NativeRequest) -> list[str]:
+        """The whole request, as it would stand at the head of a script written by hand."""
+        options = [*map(self.show, self.template_options(submission)), *request.options]
+        return [f"{self.directive} {option}".replace("\n", r"\n") for option in options]
+
+    def show(self, words: tuple[str, ...]) -> str:
+        return shlex.join(words)
 
     def parse(self, line: str) -> Iterator[Option]:
         groups: list[list[str]] = []
@@ -209,7 +246,7 @@ class Dialect:
 class Local(Dialect):
     """Processes on this machine. Requests meant for a batch system are left out."""
 
-    job_id = "$$"
+    job_id = plain_job_id = "$$"
     cancel_command = "kill"
     granted_memory = "0"
 

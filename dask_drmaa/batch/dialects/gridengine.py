@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ... import units
-from ..requests import JobRequest, spare_address_space
+from ..requests import JobRequest, Submission, spare_address_space
 from .base import Dialect, Option, Options, read_clock, setting
 
 _MEMORY = ("mem_free", "m_mem_free", "virtual_free", "h_vmem", "h_data", "h_rss", "mem", "memory",
@@ -19,6 +19,9 @@ class GridEngine(Dialect):
     drms_info = r"(OGS/GE|[SUA]?GE|OCS|GCS)\b"
     job_id = "$JOB_ID.$SGE_TASK_ID"
     log_id = "$JOB_ID.$drmaa_incr_ph$"
+    plain_job_id = plain_log_id = "$JOB_ID"
+    log_index = "$TASK_ID"
+    directive = "#$"
     cancel_command = "qdel"
     retryable = r"try again later"
     at_limit = r"jobs are allowed"
@@ -26,6 +29,7 @@ class GridEngine(Dialect):
     limit_counts_tasks = False
     too_large = r"more than (\d+) tasks"
     reserved = ("-t", "-b", "-shell")
+    instead = {"-t": "Use scale(jobs=)."}
     aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
     lists = {"-l": ",", "-ac": ",", "-v": ","}
 
@@ -57,6 +61,16 @@ class GridEngine(Dialect):
         if any(name.endswith("_free") and self.site.resources.get(name) == "NO" for name in memory):
             # DRMAA's default, -w e, ignores measured values and so finds no queue for these.
             yield "-w n"
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        if submission.is_array:
+            yield "-t", f"1-{submission.count}"
+        yield "-N", submission.template["jobName"]
+        yield "-wd", submission.template["workingDirectory"]
+        yield "-o", submission.log_path("outputPath", self.log_index)
+        yield "-e", submission.log_path("errorPath", self.log_index)
+        if submission.held:
+            yield ("-h",)
 
     def _environment(self, job: JobRequest) -> str:
         found = self.site.environments
@@ -100,6 +114,16 @@ class GridEngine(Dialect):
             size = units.read_size(re.sub("([kmgt])$", r"\1b", setting(given, f"-l {name}")))
             sizes.append((size or 0) * self._shares(name, _job_slots(job, given)))
         return min(filter(None, sizes), default=None)
+
+    def doubts(self, given: Options, job: JobRequest) -> Iterator[str]:
+        for name in self._among(given, None, _ADDRESS_SPACE) if job.memory else ():
+            needed = (job.memory or 0) + spare_address_space(job.processes)
+            if (self.memory(given, replace(job, memory_resource=name)) or needed) < needed:
+                each = units.mebibytes(needed / self._shares(name, _job_slots(job, given)))
+                yield (
+                    f"The workers get less than memory=, because {name} limits address space, of "
+                    f"which Python reserves more than it uses. Ask for {name}={each}M."
+                )
 
     def spans_nodes(self, options: Options) -> bool:
         if self.site.environments is None or (_slots(options) or 1) == 1:

@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterable, Iterator
 
 from ... import units
-from ..requests import JobRequest
+from ..requests import JobRequest, Submission
 from .base import Dialect, Option, Options, read_clock, value
 
 _MEMORY_OF_CORE = 2048 * units.MiB
 
 
 class HTCondor(Dialect):
-    job_id = "$1"
-    log_id = "$(ClusterId).$(ProcId)"
+    job_id = plain_job_id = "$1"
+    log_id = plain_log_id = "$(ClusterId).$(ProcId)"
+    log_index = "$(ProcId)"
     plain_path = r"""[^$"'\\\x00-\x1f]+"""
     transfers_files = True
     cancel_command = "condor_rm"
@@ -41,6 +42,17 @@ class HTCondor(Dialect):
         yield f"request_disk = {job.processes}GB"
         if job.gpus:
             yield f"request_gpus = {job.gpus}"
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        yield "batch_name", submission.template["jobName"]
+        yield "initialdir", submission.template["workingDirectory"]
+        yield "output", submission.log_path("outputPath", self.log_index)
+        yield "error", submission.log_path("errorPath", self.log_index)
+        if submission.held:
+            yield "hold", "true"
+
+    def show(self, words: tuple[str, ...]) -> str:
+        return " = ".join(words)
 
     def walltime(self, options: Options, job: JobRequest) -> float | None:
         return read_clock(value(options, "allowed_execute_duration")) or job.walltime

@@ -1,28 +1,35 @@
-"""IBM Spectrum LSF, through IBM's lsf-drmaa. Written from its source, and not run."""
+"""IBM Spectrum LSF, by bsub or lsf-drmaa. Written from IBM's manuals and source, and not run."""
 
 import math
 import re
+import shlex
 from collections.abc import Iterator
 
 from ... import units
-from ..requests import JobRequest
+from ..requests import JobRequest, Submission
 from .base import Dialect, Options, read_clock, value
 
 
 class LSF(Dialect):
     drms_info = r".*\bLSF\b"
     job_id = "${LSB_JOBID}[${LSB_JOBINDEX}]"
+    plain_job_id = "$LSB_JOBID"
     # No log_id: LSF would write the logs only when the job ends.
+    log_index = "%I"
+    directive = "#BSUB"
     cancel_command = "bkill"
     retryable = r"LSF is down|Connection refused|queue has been closed"
     at_limit = r"Pending job threshold|enough job slots"
     too_large = r"array index too large"
+    reserved = ("-I", "-Ip", "-Is", "-K")  # bsub would wait for the job
+    aliases = {"-r": "-rn", "-oo": "-o", "-eo": "-e"}
     attributes = {"-J": "jobName", "-o": "outputPath", "-e": "errorPath"}
     # The library keeps only the last -R, so all of them are joined into one.
     lists = {"-R": " "}
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
-        yield f"-rn -n {job.cores}"
+        yield "-rn"
+        yield f"-n {job.cores}"
         yield "-R span[hosts=1]"
         if job.queue:
             yield f"-q {job.queue}"
@@ -31,13 +38,37 @@ class LSF(Dialect):
         if job.walltime:
             yield "-W {}:{:02}".format(*divmod(math.ceil(job.walltime / 60), 60))
         if job.memory:
-            # With its unit stated, the site's LSF_UNIT_FOR_LIMITS does not matter.
-            yield f"-R rusage[mem={units.mebibytes(job.memory)}MB/host]"
+            yield f"-R rusage[mem={self._size(job.memory)}/host]"
+        if job.memory and self.site.backend != "drmaa":  # the library knows no units for this
+            yield f"-M {self._size(job.memory)}"
         if job.gpus:
             yield f"-R rusage[ngpus_physical={job.gpus}]"
 
+    def _size(self, size: int) -> str:
+        """Sites' submission filters expect their own unit. Where that is unknown, ours is named."""
+        unit = self.site.memory_unit
+        if unit and unit <= 1024 * units.MiB:
+            return str(math.ceil(size / unit))
+        return f"{units.mebibytes(size)}MB"
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        indices = f"[1-{submission.count}]" if submission.is_array else ""
+        yield "-J", submission.template["jobName"] + indices
+        yield "-cwd", submission.template["workingDirectory"]
+        yield "-o", submission.log_path("outputPath", self.log_index)
+        yield "-e", submission.log_path("errorPath", self.log_index)
+        if submission.held:
+            yield ("-H",)
+
     def walltime(self, options: Options, job: JobRequest) -> float | None:
         return read_clock(value(options, "-W"), last_unit=60)
+
+    def memory(self, given: Options, job: JobRequest) -> int | None:
+        """Sites differ in whether ``rusage`` counts for each slot, so only ``-M`` is read."""
+        text = value(given, "-M").rstrip("Bb!")  # LSF's GB is binary
+        if text.isdigit() and not self.site.memory_unit:
+            return None
+        return units.read_size(text, bare=self.site.memory_unit or 1)
 
     def spans_nodes(self, options: Options) -> bool:
         tile = re.search(r"ptile=(\d+)", value(options, "-R span"))
@@ -59,3 +90,6 @@ class LSF(Dialect):
         uses = [item[len("rusage[") : -1] for item in items if item.startswith("rusage[")]
         others = [item for item in items if not item.startswith("rusage[")]
         return " ".join(others + [f"rusage[{':'.join(uses)}]"] * bool(uses))
+
+    def quote(self, word: str) -> str:
+        return super().quote(word) if self.site.backend == "drmaa" else shlex.quote(word)

@@ -1,25 +1,47 @@
-"""PBS Pro and Torque, through pbs-drmaa. Written from its source, and not run."""
+"""PBS Pro and OpenPBS, by qsub or pbs-drmaa. And Torque, which was only read."""
 
 import re
+import shlex
 from collections.abc import Iterator
 
 from ... import units
-from ..requests import JobRequest
+from ..requests import JobRequest, Submission
 from .base import Dialect, NativeRequest, Options, read_clock, setting, unquoted
 
 
 class PBS(Dialect):
-    job_id = "$PBS_JOBID"
+    job_id = plain_job_id = "$PBS_JOBID"
+    # No log_id: PBS would write the logs only when the job ends.
+    log_index = "^array_index^"
+    directive = "#PBS"
+    remarks = (
+        "-J 1-2:2 is an array of one job, for PBS refuses 1-1.",
+        "The script opens its own logs, for PBS would deliver them only at the end.",
+    )
     cancel_command = "qdel"
-    # Its libraries fake an array with a loop, and lose the ids if that fails midway.
-    has_arrays = False
     retryable = r"Could not connect|Connection refused|Queue is not enabled"
     at_limit = r"would exceed|Maximum number of jobs"
-    reserved = ("-J", "-t")
+    too_large = r"Array job exceeds"
+    reserved = ("-J", "-t", "-I", "-z")
+    instead = dict.fromkeys(["-J", "-t"], "Use scale(jobs=).")
     lists = {"-l": ","}
 
+    def uses_arrays(self, job: JobRequest) -> bool:
+        """The libraries fake an array with a loop, and lose the ids if that fails midway."""
+        return job.job_arrays and self.site.backend != "drmaa"
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        if submission.is_array:  # PBS refuses the range 1-1
+            yield "-J", f"1-{submission.count}" if submission.count > 1 else "1-2:2"
+        yield "-N", submission.template["jobName"]
+        yield "-o", submission.log_path("outputPath", self.log_index)
+        yield "-e", submission.log_path("errorPath", self.log_index)
+        if submission.held:
+            yield ("-h",)
+
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
-        yield "-r n"
+        if not self.uses_arrays(job):  # an array must be rerunnable
+            yield "-r n"
         if job.queue:
             yield f"-q {job.queue}"
         if account := job.account_or_project:
@@ -39,8 +61,13 @@ class PBS(Dialect):
         chunks = setting(options, "-l select") or setting(options, "-l nodes")
         return "+" in chunks or bool(re.match(r"([2-9]|\d\d+)(:|$)", chunks))
 
+    def can_find(self, native: str) -> bool:
+        """Through libdrmaa our tag is a variable, which the user's own -v replaces."""
+        replaced = self.site.backend == "drmaa" and "-v" in native.split()
+        return self.site.searchable and not replaced
+
     def quote(self, word: str) -> str:
-        return unquoted(word)
+        return unquoted(word) if self.site.backend == "drmaa" else shlex.quote(word)
 
 
 class PBSPro(PBS):

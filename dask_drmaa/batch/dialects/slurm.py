@@ -6,14 +6,18 @@ import shlex
 from collections.abc import Iterator
 
 from ... import units
-from ..requests import JobRequest
+from ..requests import JobRequest, Submission
 from .base import Dialect, Options, read_clock, unquoted, value
 
 
 class Slurm(Dialect):
     drms_info = r"(?i)slurm"
     job_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+    plain_job_id = "$SLURM_JOB_ID"
     log_id = "%A_$drmaa_incr_ph$"
+    plain_log_id = "%j"
+    log_index = "%a"
+    directive = "#SBATCH"
     cancel_command = "scancel"
     granted_memory = (
         "${SLURM_MEM_PER_NODE:-$(( ${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-0}"
@@ -30,6 +34,10 @@ class Slurm(Dialect):
     )
     too_large = r"Invalid job array specification"
     reserved = ("--array", "--clusters", "--wrap", "--wait")
+    instead = {
+        "--array": "Use scale(jobs=).",
+        "--clusters": "Name the cluster in the variable SLURM_CLUSTERS.",
+    }
     aliases = {
         "-A": "--account",
         "-J": "--job-name",
@@ -68,14 +76,22 @@ class Slurm(Dialect):
         if job.gpus:
             yield f"--gres=gpu:{job.gpus}"
 
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        if submission.is_array:
+            yield (f"--array=1-{submission.count}",)
+        yield (f"--job-name={submission.template['jobName']}",)
+        yield (f"--chdir={submission.template['workingDirectory']}",)
+        yield (f"--output={submission.log_path('outputPath', self.log_index)}",)
+        yield (f"--error={submission.log_path('errorPath', self.log_index)}",)
+        if submission.held:
+            yield ("--hold",)
+
     def walltime(self, options: Options, job: JobRequest) -> float | None:
-        days, _, rest = value(options, "--time").rpartition("-")
-        colons = rest.count(":")
-        if days.isdigit():  # D-H, D-H:M or D-H:M:S
-            return int(days) * 86400 + (read_clock(rest + ":00" * (2 - colons)) or 0)
+        text = value(options, "--time")
         # With one colon, slurm-drmaa reads H:M where sbatch reads M:S.
-        ends_in_minutes = colons == 0 or (colons == 1 and self.site.backend == "drmaa")
-        return read_clock(rest, 60 if ends_in_minutes else 1)
+        if self.site.backend == "drmaa" and re.fullmatch(r"\d+:\d+", text):
+            return read_clock(text, last_unit=60)
+        return read_time(text)
 
     def memory(self, given: Options, job: JobRequest) -> int | None:
         if not (size := units.read_size(value(given, "--mem"), bare=units.MiB)):
@@ -123,3 +139,12 @@ class Slurm(Dialect):
 
     def quote(self, word: str) -> str:
         return unquoted(word) if self.site.backend == "drmaa" else shlex.quote(word)
+
+
+def read_time(text: str) -> float | None:
+    """Seconds in ``M``, ``[H:]M:S`` or ``D-H[:M[:S]]``. None for no limit."""
+    days, _, rest = text.rpartition("-")
+    colons = rest.count(":")
+    if days.isdigit():
+        return int(days) * 86400 + (read_clock(rest + ":00" * (2 - colons)) or 0) or None
+    return read_clock(rest, last_unit=1 if colons else 60)

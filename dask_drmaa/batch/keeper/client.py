@@ -12,12 +12,11 @@ from typing import Any
 
 from ...errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
 from ..requests import Site, Submission
+from ..sessions import BATCH_BACKENDS
 from .environment import child_environment
 from .ledger import Ledger
 from .process import Process
 
-# Never "local", which would put workers on a login node unannounced.
-_AUTO = ("drmaa", "slurm", "htcondor")
 #: For a new keeper's Python to start, which is no fault of the batch system's.
 _START_SECONDS = 10
 _EXIT_SECONDS = 10
@@ -57,7 +56,8 @@ class KeeperClient:
     async def open(self) -> Site:
         """Open the session. For ``backend="auto"``, try each backend in turn."""
         auto, errors = self._ledger.backend == "auto", {}
-        for backend in _AUTO if auto else [self._ledger.backend]:
+        # Never "local", which would put workers on a login node unannounced.
+        for backend in _installed() if auto else [self._ledger.backend]:
             self._ledger.backend = backend
             try:
                 site: Site = await self.call("site")
@@ -153,12 +153,21 @@ class KeeperClient:
         return process
 
 
+def _installed() -> list[str]:
+    """Trying a backend costs a process."""
+    commands = BATCH_BACKENDS.items()
+    return [backend for backend, command in commands if not command or shutil.which(command)]
+
+
 def _no_backend(errors: dict[str, BatchSystemError]) -> BatchSystemError:
     """An error of the class that the backend raised which came closest to working."""
     kind = type(errors["drmaa"])
-    if kind is LibraryNotFoundError and (shutil.which("squeue") or shutil.which("condor_q")):
+    if kind is LibraryNotFoundError and len(errors) > 1:
         kind = UnreachableError
     tried = "".join(f"\n  {backend}: {error}" for backend, error in errors.items())
+    for backend, command in BATCH_BACKENDS.items():
+        if backend not in errors:
+            tried += f"\n  {backend}: There is no {command} on the PATH."
     return kind(
         f"No batch system can be used from here.{tried}\n"
         'To run the workers on this machine instead, pass backend="local".'

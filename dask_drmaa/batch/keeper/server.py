@@ -28,6 +28,8 @@ from ..sessions.base import Session
 from ..sessions.htcondor import HTCondorSession
 from ..sessions.libdrmaa import DrmaaSession
 from ..sessions.local import LocalSession
+from ..sessions.lsf import LSFSession
+from ..sessions.pbs import PBSSession
 from ..sessions.slurm import SlurmSession
 from .environment import restore_environment
 from .ledger import LATE_ARRIVAL_SECONDS, Ledger
@@ -171,7 +173,8 @@ def _open(ledger: Ledger) -> Session:
         return DrmaaSession(ledger.dialect)
     if ledger.backend == "htcondor":
         return HTCondorSession(ledger.tag.private_folder)
-    return SlurmSession() if ledger.backend == "slurm" else LocalSession()
+    others = {"slurm": SlurmSession, "pbs": PBSSession, "lsf": LSFSession, "local": LocalSession}
+    return others[ledger.backend]()
 
 
 def main() -> NoReturn:

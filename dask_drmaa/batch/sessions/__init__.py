@@ -1,3 +1,11 @@
 """Sessions act on a batch system. They live in the keeper."""
 
-BACKENDS = ("drmaa", "slurm", "htcondor", "local")
+#: In the order in which ``backend="auto"`` tries them, each with a command that shows its system.
+BATCH_BACKENDS = {
+    "drmaa": "",
+    "slurm": "scontrol",
+    "htcondor": "condor_q",
+    "pbs": "pbsnodes",
+    "lsf": "bjobs",
+}
+BACKENDS = (*BATCH_BACKENDS, "local")

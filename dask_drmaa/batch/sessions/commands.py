@@ -4,13 +4,14 @@ import contextlib
 import os
 import pwd
 import re
+import shlex
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
-from ...errors import SubmissionError, UnreachableError
-from ..dialects import DIALECTS
-from ..jobs import Report, State
+from ...errors import QUEUES_HEADING, SubmissionError, UnreachableError
+from ..dialects import DIALECTS, Dialect
+from ..jobs import spans
 from ..requests import Submission
 from .base import Session
 
@@ -27,6 +28,8 @@ class CommandSession(Session):
     library_environment: ClassVar[Mapping[str, str]] = {}
     #: Whether ``survey`` also tells how jobs have ended.
     reports_endings: ClassVar[bool] = True
+    #: Whether libdrmaa can cancel the jobs of an earlier keeper's session.
+    library_cancels_any: ClassVar[bool] = True
     #: Errors of the submit command that mean that the batch system gave no answer.
     no_answer: ClassVar[str]
     #: Those with which the batch system itself refuses.
@@ -36,6 +39,10 @@ class CommandSession(Session):
     #: The most jobs in one array, where the site tells.
     array_limit: int | None = None
 
+    @property
+    def dialect(self) -> Dialect:
+        return DIALECTS[self.site.dialect](self.site)
+
     def submit(self, submission: Submission) -> list[str]:
         if others := submission.template.keys() - _ATTRIBUTES:
             raise SubmissionError(
@@ -43,7 +50,7 @@ class CommandSession(Session):
                 "Give the batch system's own option in job_extra_directives instead."
             )
         output = self.run_submit(submission)
-        if job_ids := self.submitted_ids(output.stdout, submission.count):
+        if job_ids := self.submitted_ids(output.stdout, submission):
             return job_ids
         if output.returncode <= 0 or re.search(self.no_answer, output.stderr):
             raise unanswered(output)
@@ -53,13 +60,18 @@ class CommandSession(Session):
         raise error
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
-        command = DIALECTS[self.site.dialect].cancel_command
+        command = self.dialect.cancel_command
         if self.cancel_failed(output := run(command, *self.cancel_targets(job_ids, whole))):
             raise unanswered(output)
 
+    def options(self, submission: Submission) -> list[str]:
+        """The whole request, as arguments of the submit command."""
+        ours = [word for option in self.dialect.template_options(submission) for word in option]
+        return [*ours, *shlex.split(submission.template["nativeSpecification"])]
+
     def refusal(self, words: str) -> SubmissionError:
         """A final one also says what the site has."""
-        error = DIALECTS[self.site.dialect].refusal(words, self.array_limit)
+        error = self.dialect.refusal(words, self.array_limit)
         if not (error.retryable or error.too_large):
             error.args = (self.with_queues(str(error)),)
         return error
@@ -70,7 +82,7 @@ class CommandSession(Session):
         except UnreachableError:
             return text
         lines = [f"\n    {name}: {limits}" for name, limits in queues.items()]
-        return f"{text}\nThe queues, each with its largest node:{''.join(lines)}" if lines else text
+        return f"{text}\n{QUEUES_HEADING}{''.join(lines)}" if lines else text
 
     # What each system gives, beside ``site`` and ``survey``
 
@@ -85,17 +97,14 @@ class CommandSession(Session):
         """The words of a trial submission, where those say more than libdrmaa's."""
         return ""
 
-    def explain(self, job_id: str) -> Report:
-        """Why a job is queued, where that takes a request of its own."""
-        return Report(State.QUEUED)
-
     def tag_option(self, submission: Submission) -> str:
-        raise NotImplementedError
+        """The native option with which libdrmaa marks a submission."""
+        return ""
 
     def run_submit(self, submission: Submission) -> Output:
         raise NotImplementedError
 
-    def submitted_ids(self, stdout: str, count: int) -> list[str]:
+    def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
         raise NotImplementedError
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
@@ -158,3 +167,20 @@ def ask(*command: str, **env: str) -> str:
 def unanswered(output: Output) -> UnreachableError:
     words = " ".join((output.stderr or output.stdout).split())[:500]
     return UnreachableError(f"{output.args[0]} failed: {words or f'status {output.returncode}'}")
+
+
+def task_ids(array: str, pattern: str, submission: Submission) -> list[str]:
+    """``pattern`` makes a job's id of its array and its index."""
+    if not submission.is_array:
+        return [array]
+    return [pattern.format(array, index) for index in range(1, submission.count + 1)]
+
+
+def listed_ranges(job_ids: Sequence[str], whole: Collection[str], pattern: str) -> list[str]:
+    """One word for each array. ``pattern`` makes it of the array and a list such as 1-3,7-7."""
+    return [
+        pattern.format(array, ",".join(f"{first}-{last}" for first, last in runs))
+        if runs and array not in whole
+        else array
+        for array, runs in spans(job_ids).items()
+    ]

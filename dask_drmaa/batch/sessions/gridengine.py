@@ -40,7 +40,7 @@ class GridEngineSession(CommandSession):
     already_ended = "does not exist|already in del"
 
     def __init__(self) -> None:
-        self._explanations = Explanations(self.explain)
+        self._explanations = Explanations(self._explain)
         #: By array: the tag of one whose id we were not given, or nothing if it is not ours.
         self._tags: dict[str, str] = {}
         #: By array: native options that Grid Engine was told not to check.
@@ -72,7 +72,8 @@ class GridEngineSession(CommandSession):
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
         runs = spans(job_ids)
-        return [f"{array}.{first}-{last}" for array in runs for first, last in runs[array]]
+        tasks = [f"{array}.{first}-{last}" for array in runs for first, last in runs[array]]
+        return tasks + [plain for plain in runs if not runs[plain]]
 
     # Jobs
 
@@ -94,7 +95,7 @@ class GridEngineSession(CommandSession):
         failed = {array for array, it in entries if "E" in it.findtext("state", "")}
         errors = {array: _error_state(array) for array in failed}
         for array, entry in entries:
-            ids = (f"{array}.{index}" for index in indices(entry.findtext("tasks", "")))
+            ids = [f"{array}.{index}" for index in indices(entry.findtext("tasks", ""))] or [array]
             reports.update(dict.fromkeys(ids, self._report(array, entry, explained, errors)))
         return Listing(reports, marks)
 
@@ -136,7 +137,7 @@ class GridEngineSession(CommandSession):
 
     # Why they wait
 
-    def explain(self, job_id: str) -> Report:
+    def _explain(self, job_id: str) -> Report:
         """This costs the batch system a trial scheduling run."""
         if objection := self._check(self._unchecked.pop(job_id, "")):
             return hopeless(self.with_queues(objection))

@@ -37,25 +37,17 @@ class HTCondorSession(CommandSession):
         system = f"HTCondor {ask('condor_version').split()[1]}"
         self.site = Site("htcondor", "htcondor", system, searchable=True, grace=_GRACE_SECONDS)
 
-    def tag_option(self, submission: Submission) -> str:
-        return f'MY.DaskTag = "{submission.tag}"'
-
     def run_submit(self, submission: Submission) -> Output:
         self._events.touch(0o600)
-        template = submission.template
-        native = template["nativeSpecification"].splitlines()
+        native = submission.template["nativeSpecification"].splitlines()
         theirs = [line for line in native if line.lower().startswith("transfer_input_files ")]
         inputs = [*submission.inputs, *(line.partition("=")[2] for line in theirs)]
         description = [
             f"executable = {submission.script}",
             "arguments = $(ClusterId).$(ProcId)",
-            f"batch_name = {template['jobName']}",
-            self.tag_option(submission),
-            f"initialdir = {template['workingDirectory']}",
-            f"output = {submission.log_path('outputPath', '$(ProcId)')}",
-            f"error = {submission.log_path('errorPath', '$(ProcId)')}",
+            f'MY.DaskTag = "{submission.tag}"',
+            *map(self.dialect.show, self.dialect.template_options(submission)),
             f"log = {self._events}",
-            f"hold = {submission.held}",
             "stream_output = true",
             "stream_error = true",
             "should_transfer_files = yes",
@@ -66,9 +58,9 @@ class HTCondorSession(CommandSession):
         ]
         return run("condor_submit", "-terse", "-", stdin="\n".join(description))
 
-    def submitted_ids(self, stdout: str, count: int) -> list[str]:
+    def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
         answer = re.search(r"(?m)^(\d+)\.0 - ", stdout)
-        return [f"{answer[1]}.{index}" for index in range(count)] if answer else []
+        return [f"{answer[1]}.{index}" for index in range(submission.count)] if answer else []
 
     def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
         queued = _ads("condor_q", "-constraint", f'regexp("^{tag.prefix}", DaskTag)')

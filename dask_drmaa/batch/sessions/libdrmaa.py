@@ -23,13 +23,14 @@ from ..requests import ClusterTag, Site, Submission
 from . import library
 from .base import Session
 from .commands import CommandSession, ask
-from .explanations import Explanations
 from .gridengine import GridEngineSession
+from .lsf import LSFSession
 from .pbs import PBSSession
 from .slurm import SlurmSession, chosen_cluster
 
 _COMMANDS: dict[str, type[CommandSession]] = {
     "gridengine": GridEngineSession,
+    "lsf": LSFSession,
     "pbspro": PBSSession,
     "slurm": SlurmSession,
 }
@@ -70,9 +71,7 @@ class DrmaaSession(Session):
         self._commands: CommandSession | None = None
         if (commands := _COMMANDS.get(dialect)) and shutil.which(commands.list_command):
             os.environ.update(commands.library_environment)
-            self._commands = commands()
-            self._explanations = Explanations(self._commands.explain)
-            self.site = replace(self._commands.site, backend="drmaa", system=system, library=path)
+            self._borrow(commands)
         #: The commands, if they can also list and cancel jobs.
         self._lister = self._commands if self.site.searchable else None
         #: A submission that blocks would hold up any other call to the library.
@@ -83,8 +82,16 @@ class DrmaaSession(Session):
         self._missed: set[str] = set()
         self._asked: dict[str, int] = {}
         self._asked_at = time.monotonic()
-        self._queued: set[str] = set()
         self._turns = itertools.count(1)
+
+    def _borrow(self, commands: type[CommandSession]) -> None:
+        system, path = self.site.system, self.site.library
+        try:
+            self._commands = commands()
+        except UnreachableError as error:  # they may be too old, or another system's
+            self.site = replace(self.site, warning=f"libdrmaa works without the commands. {error}")
+        else:
+            self.site = replace(self._commands.site, backend="drmaa", system=system, library=path)
 
     @contextlib.contextmanager
     def _library_if_free(self) -> Iterator[bool]:
@@ -107,7 +114,7 @@ class DrmaaSession(Session):
             with self._library, self._session.createJobTemplate() as template:
                 for name, value in attributes.items():
                     setattr(template, name, value)
-                if not self._dialect.has_arrays:
+                if not submission.is_array:
                     return [self._session.runJob(template)]
                 job_ids = list(self._session.runBulkJobs(template, 1, submission.count, 1))
         except self._errors.DrmaaException as error:
@@ -136,7 +143,7 @@ class DrmaaSession(Session):
         if self._lister is None:
             with self._library_if_free() as free:
                 reports = self._states_one_by_one(job_ids) if free else {}
-            return Listing(self._explained(reports), {})
+            return Listing(reports, {})
         listing = self._lister.survey(job_ids, tag)
         if not self._lister.reports_endings:
             self._add_endings(listing.reports, job_ids)
@@ -183,16 +190,6 @@ class DrmaaSession(Session):
                 raise UnreachableError(f"libdrmaa could not read a status: {error}") from None
         return reports
 
-    def _explained(self, reports: dict[str, Report]) -> dict[str, Report]:
-        """One job that waits stands for all, since each explanation is a request."""
-        if self._commands is None:
-            return reports
-        queued = {id for id, report in reports.items() if report.state is State.QUEUED}
-        self._queued = (self._queued - reports.keys() | queued) & self._asked.keys()
-        example = [id for id in self._asked if id in self._queued][:1]
-        explained = self._explanations.update(example)
-        return {**reports, **{id: explained[split_id(id)[0]] for id in example}}
-
     def _reap(self, job_id: str) -> Report | None:
         """Comes before ``_status``, which on LSF never returns for a purged job."""
         try:
@@ -223,6 +220,9 @@ class DrmaaSession(Session):
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         self._missed.update(job_ids)
+        if self._lister and (len(whole) > _ONE_BY_ONE or not self._lister.library_cancels_any):
+            self._lister.terminate(job_ids, whole)
+            return
         with self._library_if_free() as free:
             if free:
                 self._control(job_ids, whole)

@@ -5,17 +5,16 @@ import functools
 import math
 import os
 import re
-import shlex
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...errors import UnreachableError
-from ..dialects.base import read_clock
-from ..jobs import Listing, Reason, Report, State, hopeless, indices, spans, split_id
+from ..dialects.slurm import read_time
+from ..jobs import Listing, Reason, Report, State, hopeless, indices, split_id
 from ..requests import ClusterTag, Site, Submission
-from .commands import CommandSession, Output, ask, run, user
+from .commands import CommandSession, Output, ask, listed_ranges, run, task_ids, user
 
 #: The signal that Slurm reports for a job whose log it could not open.
 _NOT_LAUNCHED = 53
@@ -81,7 +80,7 @@ class SlurmSession(CommandSession):
         except UnreachableError as error:
             raise UnreachableError(f"{error} Check that squeue works on this host.") from None
         if config.get("MaxArraySize", "").isdigit():
-            self.array_limit = int(config["MaxArraySize"]) - 1  # our indices start at 1
+            self.array_limit = max(0, int(config["MaxArraySize"]) - 1)  # our indices start at 1
         system, kill_wait = f"Slurm {config.get('SLURM_VERSION', '')}", config.get("KillWait", "")
         grace = max(Site.grace, _number(kill_wait))
         self.site = Site("slurm", "slurm", system, searchable=True, grace=grace)
@@ -92,28 +91,21 @@ class SlurmSession(CommandSession):
         return f"--comment={submission.tag}"
 
     def run_submit(self, submission: Submission, *options: str) -> Output:
-        template = submission.template
         return run(
             "sbatch",
             "--parsable",
-            f"--array=1-{submission.count}",
-            f"--job-name={template['jobName']}",
-            f"--chdir={template['workingDirectory']}",
-            f"--output={submission.log_path('outputPath', '%a')}",
-            f"--error={submission.log_path('errorPath', '%a')}",
             self.tag_option(submission),
-            *["--hold"] * submission.held,
-            *shlex.split(template["nativeSpecification"]),
+            *self.options(submission),
             *options,
             submission.script,
             until="(sleeping and|disabled,) retrying",  # it would, for two minutes
         )
 
-    def submitted_ids(self, stdout: str, count: int) -> list[str]:
+    def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
         # With other numbers among a wrapper's words, only the queue can tell which is ours.
         answer = re.search(r"Submitted batch job (\d+)", stdout)
         answer = answer or re.fullmatch(r"(?:\D*\n)?(\d+)(?:;\S+)?(?:\n\D*)?", stdout)
-        return [f"{answer[1]}_{index}" for index in range(1, count + 1)] if answer else []
+        return task_ids(answer[1], "{}_{}", submission) if answer else []
 
     def why_refused(self, submission: Submission) -> str:
         """slurm-drmaa has one text for all limits of policy, and from Slurm 24.11 for all else."""
@@ -124,10 +116,7 @@ class SlurmSession(CommandSession):
         return trial.stderr if refused else ""
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
-        return [
-            array if array in whole else f"{array}_[{','.join(f'{a}-{b}' for a, b in runs)}]"
-            for array, runs in spans(job_ids).items()
-        ]
+        return listed_ranges(job_ids, whole, "{}_[{}]")
 
     def cancel_failed(self, output: Output) -> bool:
         # scancel can exit with 0 after a timeout, and with an error for a job that has ended.
@@ -149,7 +138,8 @@ class SlurmSession(CommandSession):
                 continue
             if (report := _report(row)).hopeless:
                 report = hopeless(with_queues(report.detail))
-            listing.reports.update(dict.fromkeys((f"{array}_{n}" for n in indices(tasks)), report))
+            ids = [f"{array}_{index}" for index in indices(tasks)] or [array]
+            listing.reports.update(dict.fromkeys(ids, report))
         return listing
 
     def queues(self) -> dict[str, str]:
@@ -177,7 +167,7 @@ def chosen_cluster() -> str:
 
 
 def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
-    """The user's array jobs, recently ended ones too: each line's array, its tasks, and itself."""
+    """The user's jobs, recently ended ones too: each line's array, any tasks, and itself."""
     columns = ",".join(f"{field}:|" for field in _Row._fields)
     # Without SLURM_BITSTR_LEN, a long list of waiting tasks is cut short.
     settings = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "%s"}
@@ -185,10 +175,10 @@ def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
     rows = []
     for line in listing.splitlines():
         values = [value.strip() for value in line.split("|", len(_Row._fields) - 1)]
-        match = re.fullmatch(r"(\d+)_\[?([\d,:-]+)(%\d+)?\]?", values[0])
+        match = re.fullmatch(r"(\d+)(?:_\[?([\d,:-]+)(%\d+)?\]?)?", values[0])
         if match and len(values) == len(_Row._fields):
-            rows.append((match[1], match[2], _Row(*values)))
-    if not rows and any(array in known for array in re.findall(r"\b(\d+)_", listing)):
+            rows.append((match[1], match[2] or "", _Row(*values)))
+    if not rows and any(array in known for array in re.findall(r"(?m)^\s*(\d+)", listing)):
         raise UnreachableError("squeue's answer cannot be read. Does a wrapper drop its -O option?")
     return rows
 
@@ -213,9 +203,7 @@ def _report(row: _Row) -> Report:
             return hopeless(f"{detail} in partition {row.Partition}")
         return Report(State.QUEUED, detail=detail)
 
-    days, _, clock = row.TimeLimit.rpartition("-")
-    walltime = 86400 * _number(days) + (read_clock(clock) or 0) or math.inf
-    running = Report(State.RUNNING, host, walltime=walltime)
+    running = Report(State.RUNNING, host, walltime=read_time(row.TimeLimit) or math.inf)
     with contextlib.suppress(ValueError):  # a wrapper may have dropped SLURM_TIME_FORMAT
         running = replace(running, time_left=int(row.EndTime) - time.time())
     # No signal tells a batch script of its grace time, but EndTime moves to the end of that.

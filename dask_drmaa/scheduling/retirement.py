@@ -1,0 +1,108 @@
+"""Move workers' results elsewhere and remove the workers, hundreds at a time.
+
+Dask's ``retire_workers`` compares every worker for each result, plans all moves anew for each call,
+and does both in one turn of the event loop. It also takes a copy on a leaving worker to be safe.
+"""
+
+import asyncio
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from time import monotonic
+
+from distributed import Scheduler, Status
+from distributed.scheduler import TaskState, WorkerState
+
+#: Dask's own stimulus begins with this too.
+STIMULUS = "retire-workers"
+#: So many workers are looked at in one turn, which takes so long.
+_WORKERS_A_TURN, _TURN_SECONDS = 20, 0.04
+#: A result that has not arrived is asked for again, since its taker may have paused or gone.
+_AGAIN_SECONDS = 2
+
+#: Results on their way: to which worker, and of how many bytes.
+_Moves = dict[TaskState, tuple[WorkerState, int]]
+
+
+def set_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
+    if worker.status != status:
+        scheduler.handle_worker_status_change(status, worker, STIMULUS)
+        message = {"op": "worker-status-change", "status": status.name}
+        scheduler.worker_send(worker.address, {**message, "stimulus_id": STIMULUS})
+
+
+def sole_results(scheduler: Scheduler, worker: WorkerState) -> Iterator[TaskState]:
+    """Those of which no staying worker has a copy."""
+    return (task for task in worker.has_what if scheduler.running.isdisjoint(task.who_has or ()))
+
+
+class Retirement:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._turns = asyncio.Semaphore(_WORKERS_A_TURN)
+        #: Bytes on their way to each worker.
+        self._incoming: Counter[WorkerState] = Counter()
+
+    async def retire(self, addresses: Sequence[str]) -> None:
+        """A worker whose results have nowhere to go stays."""
+        async with self._scheduler._replica_lock(STIMULUS):  # keeps out rebalance()
+            await asyncio.gather(*map(self._retire, addresses))
+
+    async def _retire(self, address: str) -> None:
+        scheduler, ask_at = self._scheduler, -math.inf
+        moves: _Moves = {}
+        try:
+            while worker := await self._turn_of(address):
+                # Its own copies must not count, and a late message may have set it running again.
+                set_status(scheduler, worker, Status.closing_gracefully)
+                if not any(sole_results(scheduler, worker)):
+                    await scheduler.remove_worker(address, expected=True, stimulus_id=STIMULUS)
+                    return
+                if worker.actors or not scheduler.running:
+                    return
+                if monotonic() >= ask_at:
+                    self._forget(moves)
+                    moves = self._plan(worker, moves)
+                    self._ask(moves)
+                    ask_at = monotonic() + _AGAIN_SECONDS
+        finally:
+            self._forget(moves)
+
+    async def _turn_of(self, address: str) -> WorkerState | None:
+        async with self._turns:
+            await asyncio.sleep(_TURN_SECONDS)
+        return self._scheduler.workers.get(address)
+
+    def _plan(self, worker: WorkerState, earlier: _Moves) -> _Moves:
+        """A result keeps its taker while that runs, and otherwise goes to the emptiest worker."""
+        running, incoming = self._scheduler.running, self._incoming
+        heap = [(_memory(each) + incoming[each], each.address, each) for each in running]
+        heapq.heapify(heap)
+        moves: _Moves = {}
+        for task in sole_results(self._scheduler, worker):
+            taker, size = earlier.get(task, (worker, task.get_nbytes()))
+            if taker not in running:
+                memory, address, taker = heap[0]
+                heapq.heapreplace(heap, (memory + size, address, taker))
+            moves[task] = taker, size
+            incoming[taker] += size
+        return moves
+
+    def _ask(self, moves: _Moves) -> None:
+        keys = defaultdict(list)
+        for task, (taker, _) in moves.items():
+            keys[taker.address].append(task.key)
+        for address in keys:
+            self._scheduler.request_acquire_replicas(address, keys[address], stimulus_id=STIMULUS)
+
+    def _forget(self, moves: _Moves) -> None:
+        for taker, size in moves.values():
+            self._incoming[taker] -= size
+            if not self._incoming[taker]:
+                del self._incoming[taker]
+
+
+def _memory(worker: WorkerState) -> int:
+    """As Dask's ``memory.optimistic``, which is slow to work out."""
+    return worker.nbytes + worker._memory_unmanaged_old
