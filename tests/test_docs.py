@@ -10,6 +10,7 @@ import yaml
 
 import dask_drmaa
 from dask_drmaa.cli.arguments import parse
+from dask_drmaa.jobqueue import SLURMCluster
 from dask_drmaa.spec import config, options, template
 
 ROOT = Path(__file__).parents[1]
@@ -47,6 +48,27 @@ def test_configuration_examples_make_a_working_cluster(system, block):
     with dask.config.set(dask.config.merge({"drmaa": config.combine({})}, yaml.safe_load(block))):
         cluster, _ = system.running(1)
     assert "h_rt=36000" in system.cell.describe(*cluster.workers)
+
+
+def side(diff, sign):
+    """The text before, with "-", or after, with "+"."""
+    return "".join(line[1:] or "\n" for line in diff.splitlines(True) if line[0] in f"{sign} \n")
+
+
+@pytest.mark.on("slurm")
+def test_the_switched_script_runs_and_both_files_ask_for_the_same(system):
+    script, settings = (block.values[0] for block in blocks("diff"))
+    assert system.driver(side(script, "+")).communicate(timeout=120) == ("6\n", "")
+    requests = []
+    for sign, kind in [("-", SLURMCluster), ("+", dask_drmaa.DRMAACluster)]:
+        with dask.config.set(
+            dask.config.merge(dask.config.config, yaml.safe_load(side(settings, sign)))
+        ):
+            text = system.cluster(kind).job_script()
+        options = re.findall(r"--(?:cpus|mem|time|part|nice|nworkers|login)[^\s']*", text)
+        requests.append(set(options))
+    assert requests[0] == requests[1]
+    assert len(requests[0]) == 8
 
 
 def test_the_example_script_runs(system):

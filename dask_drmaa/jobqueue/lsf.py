@@ -1,0 +1,65 @@
+"""dask-jobqueue's ``LSFCluster``."""
+
+import math
+from typing import Any
+
+from .. import checks
+from ..batch.dialects.base import read_clock
+from ..batch.sessions.lsf import memory_unit
+from .core import JobQueueCluster, without_comments
+from .core import missing_name as __getattr__  # noqa: F401
+from .settings import Settings, seconds, size, time_check
+
+
+def _read_time(text: str) -> float | None:
+    """``[H:]M``"""
+    return read_clock(text, last_unit=60) if text.count(":") < 2 else None
+
+
+def _unit(value: Any) -> int:
+    if not (letter := checks.text(value)[:1].lower()) or letter not in "kmgt":
+        raise ValueError('give "kb", "mb", "gb" or "tb"')
+    return int(1024 ** ("kmgt".index(letter) + 1))
+
+
+class LSFCluster(JobQueueCluster):
+    """Workers in LSF jobs, booked as by dask-jobqueue. See docs/switching.md."""
+
+    config_name = "lsf"
+    _fixed = {"backend": "lsf"}
+    _directive = "#BSUB"
+    _defaults = {"walltime": "00:30"}
+    _checks = {
+        "queue": checks.word,
+        "project": checks.word,
+        "walltime": time_check(_read_time),
+        "ncpus": checks.positive,
+        "mem": size,
+        "lsf_units": _unit,
+        "use_stdin": checks.flag,  # no script is given to bsub either way
+    }
+
+    def _request(self, settings: Settings, directives: list[str]) -> dict[str, Any]:
+        cores = settings["ncpus"] or settings["cores"]
+        # dask-jobqueue counts in thousands what LSF then reads in units of 1024.
+        unit = settings["lsf_units"] or memory_unit() or 1024
+        limit = math.ceil(
+            (settings["mem"] or settings["memory"]) / 1000 ** round(math.log(unit, 1024))
+        )
+        walltime = settings.unless_skipped(settings["walltime"], "#BSUB -W {}")
+        lines = {
+            "-n ": f"#BSUB -n {cores}",
+            "span[": '#BSUB -R "span[hosts=1]"',
+            "-M ": f"#BSUB -M {limit}",
+        }
+        skipped = [ours for ours, theirs in lines.items() if settings.skips(theirs)]
+        return {
+            "job_name": settings.unless_skipped(settings["job_name"], "#BSUB -J {}"),
+            "queue": settings.unless_skipped(settings["queue"], "#BSUB -q {}"),
+            "project": settings.unless_skipped(settings["project"], '#BSUB -P "{}"'),
+            "walltime": walltime and seconds(walltime, _read_time),
+            "job_cpu": cores,
+            "job_mem": limit * unit,
+            "job_directives_skip": ["rusage[mem=", *skipped],
+            "job_extra_directives": without_comments(directives),
+        }

@@ -1,0 +1,65 @@
+"""dask-jobqueue's ``PBSCluster``."""
+
+import math
+import os
+import re
+from typing import Any
+
+from .. import checks, units
+from ..batch.dialects.base import read_clock
+from .core import JobQueueCluster, without_comments
+from .core import missing_name as __getattr__  # noqa: F401
+from .settings import Settings, seconds, time_check
+
+
+class PBSCluster(JobQueueCluster):
+    """Workers in PBS jobs, booked as by dask-jobqueue. See docs/switching.md."""
+
+    config_name = "pbs"
+    _fixed = {"backend": "pbs"}
+    _directive = "#PBS"
+    _checks = {
+        "queue": checks.word,
+        "account": checks.word,
+        "project": checks.word,
+        "walltime": time_check(read_clock),
+        "resource_spec": checks.argument,
+    }
+
+    def _request(self, settings: Settings, directives: list[str]) -> dict[str, Any]:
+        count, unit = units.mebibytes(settings["memory"]), "MB"
+        if count >= 10 * 1024:
+            count, unit = math.ceil(count / 1024), "GB"
+        select = f"select=1:ncpus={settings['cores']}:mem={count}{unit}"
+        resources = settings.unless_skipped(settings["resource_spec"] or select, "#PBS -l {}")
+        account = settings["account"] or os.environ.get("PBS_ACCOUNT") or settings["project"]
+        walltime = settings.unless_skipped(settings["walltime"], "#PBS -l walltime={}")
+        limit = walltime and seconds(walltime, read_clock)
+        earlier = resources.split(",") if resources else []
+        earlier += [f"walltime={units.clock(limit.total_seconds())}"] if limit else []
+        ours = ["-l select=", "-l nodes=", "-l mem="]
+        return {
+            "job_name": settings.unless_skipped(settings["job_name"], "#PBS -N {}"),
+            "queue": settings.unless_skipped(settings["queue"], "#PBS -q {}"),
+            "account": settings.unless_skipped(account, "#PBS -A {}"),
+            "walltime": limit,
+            "job_mem": f"{count}{unit[0]}iB",
+            "resource_spec": settings["resource_spec"] and resources,
+            "job_directives_skip": ours if settings["resource_spec"] or not resources else [],
+            "job_extra_directives": _first_wins(settings, earlier, without_comments(directives)),
+            "login_shell": True,  # PBS starts a submitted script from one
+        }
+
+
+def _first_wins(settings: Settings, earlier: list[str], directives: list[str]) -> list[str]:
+    """Of two requests for a resource, PBS takes a script's first, and we take the last."""
+    first = {item.partition("=")[0]: item for item in reversed(earlier)}
+    lists = re.findall(r"(?<!\S)-l\s*(\S+)", "\n".join(directives))
+    later = {item.partition("=")[0]: item for item in ",".join(lists).split(",")}
+    overruled = [name for name in later if first.get(name, later[name]) != later[name]]
+    settings.warnings += [
+        f"As in dask-jobqueue, PBS takes {first[name]} and not the directive's {later[name]}. "
+        f'For that one, give job_directives_skip=["{name}="].'
+        for name in overruled
+    ]
+    return [*directives, *(f"-l {first[name]}" for name in overruled)]

@@ -1,0 +1,66 @@
+"""dask-jobqueue's ``SLURMCluster``."""
+
+import math
+from typing import Any
+
+from .. import checks, units
+from ..batch.dialects.slurm import read_time
+from .core import JobQueueCluster, without_comments
+from .core import missing_name as __getattr__  # noqa: F401
+from .settings import NO_LIMIT, Settings, seconds, time_check
+
+
+class SLURMCluster(JobQueueCluster):
+    """Workers in Slurm jobs, booked as by dask-jobqueue. See docs/switching.md."""
+
+    config_name = "slurm"
+    _fixed = {"backend": "slurm"}
+    _directive = "#SBATCH"
+    _quoted = ("account", "project", "queue", "walltime")  # it counts minutes, and YAML seconds
+    _checks = {
+        "queue": checks.word,
+        "account": checks.word,
+        "project": checks.word,
+        "walltime": time_check(read_time),
+        "job_cpu": checks.positive,
+        "job_mem": lambda value: _check_memory(checks.text(value)),
+    }
+
+    def _request(self, settings: Settings, directives: list[str]) -> dict[str, Any]:
+        cores, memory = settings["job_cpu"] or settings["cores"], settings["job_mem"]
+        if memory is None:
+            mebibytes = units.mebibytes(settings["memory"])
+            memory = f"{math.ceil(mebibytes / 1024)}G" if mebibytes >= 1024 else f"{mebibytes}M"
+        account = settings["account"] or settings["project"]
+        walltime = settings.unless_skipped(settings["walltime"], "#SBATCH -t {}")
+        lines = {
+            "--ntasks=": "#SBATCH -n 1",
+            "--cpus-per-task=": f"#SBATCH --cpus-per-task={cores}",
+            "--mem=": f"#SBATCH --mem={memory}",
+        }
+        skipped = [ours for ours, theirs in lines.items() if settings.skips(theirs)]
+        # Our keywords cannot say these: one task beside any other option, all memory, and no limit.
+        native = ["--ntasks=1"] * ("--ntasks=" not in skipped)
+        native += ["--mem=0"] * (_read_memory(memory) == 0 and "--mem=" not in skipped)
+        native += ["--time=0"] * (str(walltime).lower() in NO_LIMIT)
+        return {
+            "job_name": settings.unless_skipped(settings["job_name"], "#SBATCH -J {}"),
+            "queue": settings.unless_skipped(settings["queue"], "#SBATCH -p {}"),
+            "account": settings.unless_skipped(account, "#SBATCH -A {}"),
+            "walltime": walltime and seconds(walltime, read_time),
+            "job_cpu": cores,
+            "job_mem": _read_memory(memory) or settings["memory"],
+            "job_directives_skip": skipped,
+            "job_extra_directives": [*native, *without_comments(directives)],
+        }
+
+
+def _read_memory(text: str) -> int | None:
+    """To sbatch a bare number is MiB, and GB is binary."""
+    return units.read_size(text.strip().rstrip("Bb"), bare=units.MiB)
+
+
+def _check_memory(text: str) -> str:
+    if _read_memory(text) is None:
+        raise ValueError('write it as for sbatch --mem, such as "8G" or "8000"')
+    return text
