@@ -4,6 +4,7 @@ Each trial runs in a fresh Python, after its imports, and the two libraries take
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -11,9 +12,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 HERE = Path(__file__).absolute().parent
-sys.path.insert(0, str(HERE.parent / "tests"))
+TESTS = HERE.parent / "tests"
+sys.path.insert(0, str(TESTS))
 
 from cells import GridEngine, Slurm, wait_until  # noqa: E402
 from cells.gridengine import PROGRAMS  # noqa: E402
@@ -22,60 +25,83 @@ from cells.gridengine import PROGRAMS  # noqa: E402
 # against a library that runs one for each job.
 PATH = f"{PROGRAMS}:{os.environ['PATH']}"
 CELLS = {"gridengine": GridEngine, "slurm": Slurm}
-COMPARED = ["queue", "one_worker", "eight_processes", "adaptive"]
-OURS_ALONE = ["scale_1000", "scale_10000", "connected", "transfer"]
-KEPT_QUEUED = {"queue", "scale_1000", "scale_10000"}
+OURS = ("drmaa",)
+#: In one Python, for a trial that returns the figures of each.
+BOTH = ("both",)
+SLURM = ("slurm",)
+
+
+class Trial(NamedTuple):
+    #: A function in the package ``trials``, and its argument.
+    call: str
+    libraries: tuple = ("drmaa", "jobqueue")
+    systems: tuple = tuple(CELLS)
+    jobs_start: bool = True
+
+
+TRIALS = [
+    Trial("starting.first_result 1"),
+    Trial("starting.first_result 8"),
+    Trial("starting.adaptive"),
+    Trial("computing.transfer", BOTH, SLURM),
+    Trial("computing.workloads", BOTH, SLURM),
+    Trial("queueing.queue", jobs_start=False),
+    Trial("queueing.at_scale 1000", OURS, jobs_start=False),
+    Trial("queueing.at_scale 10000", OURS, jobs_start=False),
+    Trial("queueing.connected", OURS),
+    Trial("adapting.many_tasks 100000", systems=SLURM, jobs_start=False),
+    *(Trial(f"adapting.many_pools {n}", OURS, SLURM, jobs_start=False) for n in (1, 20, 40)),
+    Trial("crowds.shrink 500", systems=SLURM, jobs_start=False),
+    *(Trial(f"crowds.life {n}", OURS, SLURM, jobs_start=False) for n in (100, 1000)),
+    Trial("crowds.turnover 10000", OURS, SLURM, jobs_start=False),
+]
 
 
 def run_trial(cell, system, trial, library):
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, HERE / "trials.py", trial, library, system]
+    queue = contextlib.nullcontext() if trial.jobs_start else cell.full()
+    with tempfile.TemporaryDirectory() as folder, queue:
         done = subprocess.run(
-            command,
-            env={**cell.environ, "HOME": folder, "PATH": PATH},
+            [sys.executable, "-m", "trials", library, system, *trial.call.split()],
+            env={**cell.environ, "HOME": folder, "PATH": PATH, "PYTHONPATH": f"{HERE}:{TESTS}"},
             cwd=folder,
             capture_output=True,
             text=True,
         )
         if done.returncode:
-            sys.exit(f"{trial} failed for {library} on {system}:\n{done.stderr[-3000:]}")
+            sys.exit(f"{trial.call} failed for {library} on {system}:\n{done.stderr[-3000:]}")
         wait_until(lambda: not cell.queue(), 120)
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def medians(cell, system, trial, libraries, repeats):
+def medians(cell, system, trial, repeats):
     """For each library, each figure's median."""
-    runs = {library: [] for library in libraries}
-    for _ in range(repeats):
-        for library in libraries:
-            if trial in KEPT_QUEUED:
-                with cell.full():
-                    runs[library].append(run_trial(cell, system, trial, library))
-            else:
-                runs[library].append(run_trial(cell, system, trial, library))
+    runs = [
+        [each for library in trial.libraries for each in run_trial(cell, system, trial, library)]
+        for _ in range(repeats)
+    ]
     return [
         {name: statistics.median(run[name] for run in found) for name in found[0]}
-        for found in runs.values()
+        for found in zip(*runs, strict=True)
     ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--systems", nargs="+", choices=CELLS, default=list(CELLS))
-    parser.add_argument("--trials", nargs="+", choices=COMPARED + OURS_ALONE)
+    parser.add_argument("--trials", nargs="+", default=[""], help="such as crowds, or crowds.life")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
 
     for system in arguments.systems:
         print(f"\n{system}, {os.cpu_count()} cores, medians of {arguments.repeats}")
-        print(f"{'':58}{'dask_drmaa':>12}{'dask-jobqueue':>15}{'ratio':>8}")
-        for trial in arguments.trials or COMPARED + OURS_ALONE:
-            libraries = ["drmaa", "jobqueue"] if trial in COMPARED else ["drmaa"]
-            with CELLS[system]() as cell:
-                ours, *peers = medians(cell, system, trial, libraries, arguments.repeats)
-            for name, value in ours.items():
-                peer = "".join(f"{each[name]:15.4g}{each[name] / value:8.1f}" for each in peers)
-                print(f"{name:58}{value:12.4g}{peer}", flush=True)
+        print(f"{'':58}{'dask_drmaa':>12}{'dask-jobqueue':>15}")
+        for trial in TRIALS:
+            if system in trial.systems and trial.call.startswith(tuple(arguments.trials)):
+                with CELLS[system]() as cell:
+                    ours, *peers = medians(cell, system, trial, arguments.repeats)
+                for name, value in ours.items():
+                    peer = "".join(f"{each[name]:15.4g}" for each in peers)
+                    print(f"{name:58}{value:12.4g}{peer}", flush=True)
 
 
 if __name__ == "__main__":
