@@ -6,7 +6,10 @@ import nbclient
 import nbformat
 import pytest
 from cells import wait_until
-from helpers import stays
+from distributed import Client, LocalCluster
+from helpers import ON_LOOPBACK, stays
+
+from dask_drmaa import SubmissionError
 
 ATTACHED = """
     from distributed import Client
@@ -44,6 +47,23 @@ def test_a_plain_client_that_comes_late_hears_of_a_pause(system, warned, recwarn
     )
     assert "no more will be submitted" in script.stderr.readline()
     assert not [each for each in recwarn if "submitted" in str(each.message)]
+
+
+@pytest.mark.core
+def test_a_client_that_has_only_the_address_does_not_wait_for_refused_jobs(system):
+    cluster = system.cluster(queue="nowhere", connection_file="key.json")
+    with Client(cluster.scheduler_address) as client:
+        with pytest.raises(Exception, match="Only 0/1 workers arrived after 1"):
+            client.wait_for_workers(1, timeout=1)
+        cluster.scale(1)
+        with pytest.raises(SubmissionError, match="nowhere"):
+            client.wait_for_workers(1, timeout=60)
+    script = system.driver("connect('key.json').wait_for_workers(1, timeout=60)")
+    assert "SubmissionError: The batch system refused" in script.stderr.read()
+
+    other = LocalCluster(n_workers=0, dashboard_address="127.0.0.1:0", host=ON_LOOPBACK["host"])
+    with other, Client(other.scheduler_address) as client, pytest.raises(Exception, match="0/1"):
+        client.wait_for_workers(1, timeout=1)
 
 
 @pytest.mark.parametrize("client", ["cluster.get_client()", "connect('key.json')"])

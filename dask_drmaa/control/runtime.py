@@ -17,7 +17,7 @@ from ..batch.jobs import Reason, split_id
 from ..batch.keeper.client import KeeperClient
 from ..batch.keeper.ledger import Ledger
 from ..errors import ClosedError
-from ..scheduling import backlog, connection, credentials, network, open_files, removal
+from ..scheduling import backlog, connection, credentials, network, open_files, removal, waits
 from ..scheduling.census import Census
 from ..scheduling.deaths import Deaths
 from ..scheduling.drain import Drain
@@ -127,6 +127,7 @@ class Runtime:
         removal.close_before_removing(scheduler)  # after Deaths, so that this wraps its removal
         removal.overlook_removed_workers(scheduler)
         scheduler.handlers["drmaa_signal"] = self._signalled
+        waits.answer(scheduler, self.monitor.running_workers)
         self._stalls = Stalls(scheduler, state)
         self._retirement = Retirement(scheduler)
         self.open_files = open_files.OpenFiles(scheduler, state.events.warn)

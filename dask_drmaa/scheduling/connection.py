@@ -8,7 +8,7 @@ from typing import Any
 from distributed import Client, Security
 
 from .. import notices, tls
-from . import credentials, news
+from . import credentials, news, waits
 
 _FORMAT = 1
 
@@ -64,6 +64,7 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
     if version != _FORMAT:
         raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
     tls.install()
+    waits.extend_clients()
     security = credentials.for_every_role(keys.get("ca_file"), keys.get("cert"), keys.get("key"))
     keywords["name"] = "-".join(filter(None, [keywords.get("name"), news.NAME]))
     client = Client(address, security=security, **keywords)
