@@ -6,7 +6,7 @@ import operator
 import os
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from .errors import suggestion
@@ -46,6 +46,21 @@ def apply(
     if mistakes:
         raise (TypeError if values.keys() - checks.keys() else ValueError)("\n".join(mistakes))
     return checked
+
+
+@contextlib.contextmanager
+def along_with(
+    checks: Mapping[str, Check], values: Mapping[str, Any], advice: Mapping[str, str]
+) -> Iterator[None]:
+    """If the block finds a mistake, also tell those in ``values``, whose turn would come later."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        try:
+            apply(checks, values, advice=advice)
+        except (TypeError, ValueError) as further:
+            raise type(error)(f"{error}\n{further}") from None
+        raise
 
 
 def one(name: str, value: Any, check: Check) -> Any:

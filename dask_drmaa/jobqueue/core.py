@@ -66,18 +66,12 @@ class JobQueueCluster(DRMAACluster):
         section = config_name or self.config_name
         settings = Settings(keywords, section, self._checks, self._defaults, self._quoted)
         ours = self._translate(settings)
-        theirs = {name: value for name, value in settings.others.items() if value is not None}
-        template = {**ours.get("template", {}), **theirs.get("template", {})}
-        of_cluster, of_jobs = super()._options({**ours, **theirs, "template": template})
+        template = {**ours.get("template", {}), **settings.others.get("template", {})}
+        of_cluster, of_jobs = super()._options({**ours, **settings.others, "template": template})
         warnings = tuple(settings.warnings)
         return replace(of_cluster, scheduler_class=scheduler_class, warnings=warnings), of_jobs
 
     def _translate(self, settings: Settings) -> dict[str, Any]:
-        if not (settings["cores"] and settings["memory"]):
-            raise ValueError(
-                f"{type(self).__name__} needs the cores and the memory of a job, as in cores=8, "
-                f'memory="24GB". Give them as keywords, or under {settings.section}.'
-            )
         processes = settings["processes"] or nprocesses_nthreads(settings["cores"])[0]
         # The prologue follows the directives in dask-jobqueue's script, so it may add to them.
         lines = [line for line in settings["job_script_prologue"] if line]

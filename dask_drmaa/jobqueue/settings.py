@@ -13,7 +13,7 @@ from dask.utils import parse_bytes
 
 from .. import checks, units
 from ..errors import suggestion
-from ..spec import compat, config
+from ..spec import compat, config, options
 
 NO_LIMIT = ("0", "infinite", "infinity", "unlimited")
 #: Shells whose lines bash mostly reads alike.
@@ -112,22 +112,23 @@ class Settings:
         quoted: Collection[str],
     ) -> None:
         self._checks, self._quoted = {**_CHECKS, **own_checks}, quoted
-        #: Keywords that go to ``DRMAACluster`` as they are.
-        self.others = {name: it for name, it in keywords.items() if name not in self._checks}
         self.section = f"jobqueue.{config_name}"
-        given = {k: v for k, v in keywords.items() if k in self._checks and v is not None}
-        self._given = given.keys()
         self.warnings = list(_strays(config_name, keywords))
-        try:
-            configured = config.read_section(self.section, self._read)
-        except ValueError as error:
-            raise ValueError("\n".join([str(error), *self.warnings])) from None
-        if "name" in configured:
-            configured["job_name"] = configured.pop("name")
-        blanks = {name: None for name, value in given.items() if value == ""}
-        lacking = {name: it for name, it in self.others.items() if name in compat.LACKING}
-        checked = checks.apply(self._checks, given | blanks | lacking, advice=compat.LACKING)
-        self._values = {"job_name": "dask-worker", **defaults, **configured, **checked}
+        given = {name: it for name, it in keywords.items() if it is not None}
+        #: Keywords that go to ``DRMAACluster`` as they are.
+        self.others = {name: it for name, it in given.items() if name not in self._checks}
+        self._given = {k: None if v == "" else v for k, v in given.items() if k in self._checks}
+        others = compat.cluster_keywords(self.others)
+        with checks.along_with(options.CHECKS | self._checks, others, compat.LACKING):
+            with checks.along_with(self._checks, self._given, {}):
+                configured = self._configured()
+            checked = checks.apply(self._checks, self._given)
+            self._values = {"job_name": "dask-worker", **defaults, **configured, **checked}
+            if not (self["cores"] and self["memory"]):
+                raise self._error(
+                    "The cluster needs the cores and the memory of a job, as in cores=8, "
+                    f'memory="24GB". Give them as keywords, or under {self.section}.'
+                )
         for old, new in compat.RENAMED.items():
             self._values[new] = self._values.get(new) or self._values.get(old) or ()
 
@@ -142,21 +143,39 @@ class Settings:
         """``line`` is what dask-jobqueue writes for the value, with {} in the place of that."""
         return None if value is None or self.skips(line.format(value)) else value
 
+    def _error(self, mistake: object) -> ValueError:
+        """With the warnings, which often hold the cause and would now not be shown."""
+        return ValueError("\n".join([str(mistake), *self.warnings]))
+
+    def _configured(self) -> dict[str, Any]:
+        try:
+            values = config.read_section(self.section, self._read)
+        except ValueError as error:
+            raise self._error(error) from None
+        values.pop("job_name", None)
+        return {"job_name" if key == "name" else key: it for key, it in values.items()}
+
     def _read(self, key: str, value: Any) -> Any:
         name = "job_name" if key == "name" else key
         if name in self._given or value is None:
             return None
         if name not in self._checks or key == "job_name":
-            hint = compat.advice(key) or suggestion(key, ["name", *self._checks.keys() - {name}])
-            if value:
+            if value or value is False:
                 where = f"{self.section}.{key.replace('_', '-')}"
-                self.warnings.append(f"{where} is ignored, as by dask-jobqueue; {hint}")
+                self.warnings.append(f"{where} is ignored, as by dask-jobqueue; {self._hint(key)}")
             return None
         if name == "scheduler_options":
             value = {str(it).replace("-", "_"): v for it, v in checks.mapping(value).items()}
         if type(value) is int and name in self._quoted:
             self._doubt_number(name, value)
         return checks.one(name, value, self._checks[name])
+
+    def _hint(self, key: str) -> str:
+        if key == "job_name":
+            return "the key is name"
+        if key in options.CHECKS and key not in BOOKING:
+            return "put it under drmaa:"
+        return compat.advice(key) or suggestion(key, ["name", *self._checks.keys() - {"job_name"}])
 
     def _doubt_number(self, name: str, number: int) -> None:
         doubt = config.bare_number(number)

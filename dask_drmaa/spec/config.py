@@ -22,7 +22,8 @@ _EXPANDED = {"log_directory", "connection_file", "python", "script"}
 
 def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """``keywords`` over the configured defaults. Dicts are merged, and other values replaced."""
-    configured = read_section("drmaa", _default)
+    with checks.along_with(options.CHECKS, keywords, compat.LACKING):
+        configured = read_section("drmaa", _default)
     combined = {name: value for name, value in configured.items() if value is not None}
     for name, value in keywords.items():
         if isinstance(value, Mapping) and isinstance(combined.get(name), Mapping):
