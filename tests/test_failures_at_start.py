@@ -57,6 +57,13 @@ def test_a_bad_log_path_is_named(system):
     assert own_words.get(system.name, "JobLaunchFailure") in str(raised.value)
 
 
+@pytest.mark.on("slurm")
+def test_a_missing_folder_for_the_output_alone_is_named(system):
+    cluster = system.cluster(job_extra_directives="--output=/proc/no/%j.out", n_workers=1)
+    with pytest.raises(WorkerStartError, match="write there, and to /proc/no/"):
+        cluster.wait_for_workers(1, timeout=120)
+
+
 @pytest.mark.on("gridengine", "slurm-drmaa")
 def test_a_script_that_the_node_cannot_see_is_named(system, monkeypatch):
     monkeypatch.setattr("dask_drmaa.submit.files.ClusterFiles.store", lambda *_: None)

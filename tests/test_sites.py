@@ -43,6 +43,7 @@ def falls_back(system, cell, warned, words):
         cluster.start_workers(2)
         assert set(cell.queue()) == set(cluster.workers)
         assert (len(cluster.workers), are_plain(cluster.workers)) == (5, True)
+        assert not re.search(r"(?m)^#\S+ (--array|-t|-J)\b", cluster.job_script())
     [warning] = warned()
     assert re.search(f"(?s){words}.*job_arrays=False", warning)
     assert not cell.queue()

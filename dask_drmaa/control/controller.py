@@ -13,7 +13,7 @@ from distributed import Scheduler
 
 from ..errors import ClosedError
 from ..scheduling import backlog, connection, credentials, network, threads
-from ..spec.job import resolve
+from ..spec.job import JobSpec, resolve
 from ..spec.options import ClusterOptions, JobOptions
 from ..state.cluster import ClusterState
 from ..state.events import Listener, ScalingEvent
@@ -116,13 +116,17 @@ class Controller:
             self._files.read_script(spec.script)
 
     def job_script(self) -> str:
-        return self._started.builder.describe(resolve(self._job, self.template))
+        return self._started.builder.describe(self._next_spec())
 
     def script_path(self) -> str:
-        job = self._started.builder.build(resolve(self._job, self.template))
+        job = self._started.builder.build(self._next_spec())
         if not self._state.closed:
             self._files.store(job.files)
         return job.program
+
+    def _next_spec(self) -> JobSpec:
+        retries = self._state.pools[DEFAULT_POOL].base.retries
+        return retries.as_submitted(resolve(self._job, self.template))
 
     async def running_workers(self, awaited: int, waited: float) -> int:
         self._require_open()

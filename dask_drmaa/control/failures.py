@@ -149,7 +149,9 @@ async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystem
     if text := await asyncio.to_thread(tail, log, 15):
         lines += [f"End of {log}:", textwrap.indent(text, "    ")]
     else:
-        lines += [f"It wrote nothing to {log}. Can the nodes write there?"]
+        apart = os.path.dirname(record.stdout) != os.path.dirname(log)
+        also = f", and to {record.stdout}" if apart else ""
+        lines += [f"It wrote nothing to {log}. Can the nodes write there{also}?"]
     if job.exit_status == 127 and (not text or f"Job {job.job_id} started" not in text):
         folder = builder.files.private
         lines += [f"The nodes may not see {folder}. Set log_directory= to a shared folder."]

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from time import monotonic
 
@@ -108,9 +108,8 @@ class Submitter:
 
     async def _prepare(self, job_set: JobSet) -> _Attempt:
         files = self._builder.files
-        spec = job_set.spec = resolve(job_set.options, dict(self._state.template))
-        if not job_set.retries.array_limit:
-            spec = replace(spec, job_arrays=False)
+        job_set.spec = resolve(job_set.options, dict(self._state.template))
+        spec = job_set.retries.as_submitted(job_set.spec)
         job = await asyncio.to_thread(self._builder.build, spec)
         await asyncio.to_thread(files.store, job.files)
         for warning in job.warnings:

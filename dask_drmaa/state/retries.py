@@ -5,7 +5,7 @@ further ones until its ``retry_timeout`` is over.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import BatchSystemError, SubmissionError
 from ..spec.job import JobSpec
@@ -78,6 +78,10 @@ class Retries:
         if self.paused_by or self.disabled or now < self.not_before:
             return 0
         return int(min(count, self.array_limit or 1, self._probe))
+
+    def as_submitted(self, spec: JobSpec) -> JobSpec:
+        """Without arrays, once the site has refused them."""
+        return spec if self.array_limit else replace(spec, job_arrays=False)
 
     @property
     def at_limit(self) -> bool:

@@ -76,6 +76,14 @@ def test_another_worker_command_is_run(system):
     assert names(cluster) == {f"job-{job_id}"}
 
 
+@pytest.mark.on("gridengine", "slurm")
+def test_directives_from_a_manual_mean_what_they_did(system, tmp_path):
+    (tmp_path / "work").mkdir()
+    native = {"gridengine": ["-wd $HOME/work", "-w e"], "slurm": ["-D work"]}[system.name]
+    _, client = system.running(1, kind=KINDS[system.name], job_extra_directives=native, **SMALL)
+    assert client.submit(os.getcwd).result() == str(tmp_path / "work")
+
+
 @pytest.mark.on("slurm")
 def test_with_dash_e_in_the_shebang_a_failing_line_ends_the_job(system):
     keywords = {"shebang": "#!/bin/bash -e", "job_script_prologue": ["module load python"]}
@@ -138,6 +146,15 @@ def made(tmp_path):
         ({"memory": "much", "walltime": "soon"}, "Bad memory=.*\nBad walltime="),
         ({"job_mem": "8 gigs"}, "Bad job_mem=.*--mem"),
         ({"partition": "main", "select": 1, "cores": 0}, "cores=0.*\n.*queue=.*\n.*resource_spec="),
+        ({"queu": "a", "walltime": "soon", "gpus": "two"}, "walltime=.*\n.*'queue'.*\n.*gpus="),
+        ({"cores": None, "core": 4}, "needs the cores.*\n.*'core'. Did you mean 'cores'"),
+        ({"cores": None, "text": "jobqueue: {slurm: {core: 4}}"}, "\n.*slurm.core is ignored"),
+        ({"cores": None, "text": "jobqueue: {SLURM: {cores: 4}}"}, "\n.*SLURM is ignored"),
+        (
+            {"text": "jobqueue: {slurm: {job-cpu: 0}}", "processes": -1, "qos": "a"},
+            "job-cpu: Bad.*\nBad processes=.*\n.*--qos",
+        ),
+        ({"text": "drmaa: {gpus: two}", "qos": "a"}, "drmaa.gpus: Bad.*\n.*--qos"),
         ({"config_name": "slrum"}, "no jobqueue.slrum"),
         ({"shebang": "#!/bin/tcsh"}, "the job script is bash"),
         ({"worker_extra_args": ["--name", "mine"]}, "named after their jobs"),
@@ -172,6 +189,8 @@ def test_a_key_that_dask_jobqueue_ignores_is_named_and_blank_ones_pass(system, m
         ("jobqueue: {slurm: {account: 0123}}", "slurm.account: 83 is a bare number"),
         ("jobqueue: {slurm: {walltime: 30:00}}", "slurm.walltime: 1800 is a bare number"),
         ("jobqueue: {slurm: null, queue: main}", "jobqueue.queue is ignored"),
+        ("jobqueue: {slurm: {job-arrays: false}}", "put it under drmaa:"),
+        ("jobqueue: {slurm: {job-name: mine}}", "the key is name"),
         ("jobqueue: {SLURM: {queue: main}}", "jobqueue.SLURM is ignored"),
         ("drmaa: {queue: main, walltime: 2h}", "do not take queue, walltime from the drmaa:"),
     ],

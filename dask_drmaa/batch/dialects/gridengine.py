@@ -1,6 +1,7 @@
 """Grid Engine and its forks, where each site names its own resources."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -13,6 +14,8 @@ _MEMORY = ("mem_free", "m_mem_free", "virtual_free", "h_vmem", "h_data", "h_rss"
            "ram", "ram_free", "mem_req", "mem_token", "rmem", "tmem")  # fmt: skip
 _GPU = ("gpu", "gpus", "ngpu", "ngpus", "gpu_card", "cuda")
 _ADDRESS_SPACE = ("h_vmem", "h_data")
+#: These say nothing new, and -w e must not replace our -w n.
+_DEFAULTS = ("-hard", ""), ("-w", "e")
 
 
 class GridEngine(Dialect):
@@ -31,6 +34,7 @@ class GridEngine(Dialect):
     reserved = ("-t", "-b", "-shell")
     instead = {"-t": "Use scale(jobs=)."}
     aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
+    attributes = {**Dialect.attributes, "-wd": "workingDirectory"}
     lists = {"-l": ",", "-ac": ",", "-v": ","}
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
@@ -152,7 +156,11 @@ class GridEngine(Dialect):
         # What follows -soft is only a wish, so it replaces nothing and must stay behind its flag.
         soft = re.search(r"(?:^|\s)-soft\s(.*?)(?:\s-hard\b|$)", line)
         if not soft:
-            yield from (option for option in super().parse(line) if option.flag != "-hard")
+            for option in super().parse(line):
+                if option.flag == "-wd":  # Grid Engine knows $HOME and $USER there
+                    yield replace(option, values=(os.path.expandvars(option.value),))
+                elif (option.flag, option.value) not in _DEFAULTS:
+                    yield option
             return
         yield from self.parse(f"{line[: soft.start()]} {line[soft.end() :]}")
         for option in super().parse(soft[1]):

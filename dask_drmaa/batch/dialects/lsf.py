@@ -23,7 +23,12 @@ class LSF(Dialect):
     too_large = r"array index too large"
     reserved = ("-I", "-Ip", "-Is", "-K")  # bsub would wait for the job
     aliases = {"-r": "-rn", "-oo": "-o", "-eo": "-e"}
-    attributes = {"-J": "jobName", "-o": "outputPath", "-e": "errorPath"}
+    attributes = {
+        "-J": "jobName",
+        "-o": "outputPath",
+        "-e": "errorPath",
+        "-cwd": "workingDirectory",
+    }
     # The library keeps only the last -R, so all of them are joined into one.
     lists = {"-R": " "}
 

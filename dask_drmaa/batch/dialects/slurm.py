@@ -40,6 +40,7 @@ class Slurm(Dialect):
     }
     aliases = {
         "-A": "--account",
+        "-D": "--chdir",
         "-J": "--job-name",
         "-M": "--clusters",
         "-N": "--nodes",
@@ -57,7 +58,12 @@ class Slurm(Dialect):
         **dict.fromkeys(["--mem-per-cpu", "--mem-per-gpu"], "--mem"),
         **dict.fromkeys(["-G", "--gpus", "--gpus-per-node", "--gpus-per-task"], "--gres gpu"),
     }
-    attributes = {"--job-name": "jobName", "--output": "outputPath", "--error": "errorPath"}
+    attributes = {
+        "--job-name": "jobName",
+        "--output": "outputPath",
+        "--error": "errorPath",
+        "--chdir": "workingDirectory",
+    }
     lists = {"--gres": ","}
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
