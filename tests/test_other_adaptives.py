@@ -106,6 +106,23 @@ def test_on_an_asynchronous_cluster_a_policy_keeps_data_and_a_person_does_not(sy
     asyncio.run(main())
 
 
+@pytest.mark.parametrize("call", ["scale", "scale_down"])
+def test_a_policy_that_agrees_with_a_person_does_not_undo_the_choice(system, call):
+    class Echo(distributed.Adaptive):
+        async def adapt(self):
+            getattr(cluster, call)(0 if call == "scale" else list(cluster.observed))
+
+    async def one_after_the_other():
+        adaptive = Echo(cluster, interval="1h")
+        cluster.scale(0)
+        await adaptive.adapt()
+
+    cluster, client = system.running(1)
+    data = client.scatter(7)
+    cluster.sync(one_after_the_other)
+    wait_until(lambda: not cluster.workers and data.status != "finished", 30)
+
+
 def test_a_scale_from_a_callback_ends_adaptation(system):
     cluster = system.cluster()
     adaptive = cluster.adapt()

@@ -126,6 +126,8 @@ class ClusterState:
             if not by_policy or names.issuperset(job.array.worker_names(job.job_id)):
                 chosen.setdefault(each, []).append(job)
         for each, jobs in chosen.items():
+            if by_policy:
+                each.review(now, load)  # what a person has given up is not the policy's to keep
             each.stop(jobs, now, by_policy, deadline=now if at_once else math.inf)
             each.review(now, load)  # so that the next call finds any surplus already leaving
         return [job.job_id for jobs in chosen.values() for job in jobs]

@@ -95,6 +95,8 @@ class JobSet:
 
     def resize(self, jobs: int, by_policy: bool | None = None) -> None:
         """``by_policy`` says who chose the size. None leaves that as it was."""
+        if by_policy and jobs == self._wanted:
+            return  # a person may have chosen it, and the surplus may be yet to leave
         self._wanted = max(0, jobs)
         if by_policy is not None:
             self._by_policy = by_policy

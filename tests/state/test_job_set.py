@@ -65,6 +65,17 @@ def test_a_job_that_is_kept_still_awaits_the_successor_that_it_asked_for():
     assert (job.state, job.reason, job_set.to_submit(3)) == ("running", None, 1)
 
 
+@pytest.mark.parametrize(("person", "optional"), [(0, False), (1, True)])
+def test_a_size_is_the_choice_of_whoever_changed_it(person, optional):
+    job_set, _ = bare_job_set()
+    job_set.resize(1, by_policy=True)
+    job = submit(job_set, "1.1")
+    job_set.resize(person, by_policy=False)
+    job_set.resize(0, by_policy=True)
+    job_set.review(1, no_load)
+    assert (job.state, job.departure.optional) == ("draining", optional)
+
+
 @pytest.mark.parametrize(("detail", "reason"), [("SIGTERM", "killed from outside"), ("", "exited")])
 def test_a_job_that_exits_when_it_is_told_to_go_was_still_killed(detail, reason):
     job_set, _ = bare_job_set()
