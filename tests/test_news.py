@@ -9,7 +9,7 @@ from cells import wait_until
 from distributed import Client, LocalCluster
 from helpers import ON_LOOPBACK, stays
 
-from dask_drmaa import SubmissionError
+from dask_drmaa import SubmissionError, connect
 
 ATTACHED = """
     from distributed import Client
@@ -38,6 +38,15 @@ def test_each_attached_script_gets_a_warning_once_with_advice_for_it(system, war
         assert (each.stdout.read(), each.stderr.read()) == ("1\n", "")
 
 
+@pytest.mark.core
+@pytest.mark.on("local")
+def test_a_closed_client_leaves_no_timer_to_go_off_as_its_loop_stops(system):
+    system.cluster(connection_file="key.json")
+    with connect("key.json") as client:
+        sender = client.scheduler_comm
+    assert sender.stopped.is_set()
+
+
 def test_a_plain_client_that_comes_late_hears_of_a_pause(system, warned, recwarn):
     cluster = system.cluster(n_workers=1, security=False, job_script_prologue=["false"])
     system.client(cluster)
@@ -45,7 +54,8 @@ def test_a_plain_client_that_comes_late_hears_of_a_pause(system, warned, recwarn
     script = system.driver(
         f"import distributed; distributed.Client({cluster.scheduler_address!r}).wait_for_workers(1)"
     )
-    assert "no more will be submitted" in script.stderr.readline()
+    # A client that is quick also gets the warning about the last job.
+    assert any("no more will be submitted" in line for line in script.stderr)
     assert not [each for each in recwarn if "submitted" in str(each.message)]
 
 

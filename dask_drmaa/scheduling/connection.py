@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from distributed import Client, Security
+import distributed
+from distributed import Security
 
 from .. import notices, tls
 from . import credentials, news, waits
@@ -49,7 +50,19 @@ def _taken(path: Path) -> ValueError:
     )
 
 
-def connect(path: str | os.PathLike[str], **keywords: Any) -> Client:
+class Client(distributed.Client):
+    """Dask's leaves its sender's timer set, which prints an error if it goes off as the loop stops.
+
+    The name is the same because it begins the client's id.
+    """
+
+    async def _close(self, fast: bool = False) -> None:
+        await super()._close(fast)
+        if self.scheduler_comm is not None:
+            await self.scheduler_comm.close()
+
+
+def connect(path: str | os.PathLike[str], **keywords: Any) -> distributed.Client:
     """A client of the cluster that wrote this connection file. Keywords go to ``Client``."""
     try:
         saved = json.loads(Path(path).expanduser().read_text())
