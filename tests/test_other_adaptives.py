@@ -106,6 +106,7 @@ def test_on_an_asynchronous_cluster_a_policy_keeps_data_and_a_person_does_not(sy
     asyncio.run(main())
 
 
+@pytest.mark.on("local", "gridengine", "slurm")
 @pytest.mark.parametrize("call", ["scale", "scale_down"])
 def test_a_policy_that_agrees_with_a_person_does_not_undo_the_choice(system, call):
     class Echo(distributed.Adaptive):
