@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
-from helpers import arrays, is_alive, keeper_of, keepers
+from helpers import arrays, is_alive, keeper_of, keepers, write_module
 
 BUSY_CLUSTER = """
 cluster = DRMAACluster(n_workers=1, connection_file="key.json")
@@ -77,6 +77,28 @@ def test_jobs_of_a_driver_killed_in_an_outage_go_when_that_ends(system):
         wait_until(lambda: keeper.cmdline()[-1:] == ["0"])  # it has given up on the stuck session
     wait_until(lambda: not is_alive(keeper))
     wait_until(lambda: not system.queue(), 10)
+
+
+@pytest.mark.on("slurm")
+def test_a_late_answer_does_not_harm_a_keeper_that_starts_afresh(system, commands, monkeypatch):
+    slow_start = """
+        import os, time
+        def execve(*arguments, real=os.execve):
+            time.sleep(1)
+            os.remove("outage")
+            real(*arguments)
+        os.execve = execve
+    """
+    write_module("site/sitecustomize.py", slow_start)
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("site"))
+    stuck = "trap 'sleep 0.3; exit 1' TERM; touch stuck; while [ -e outage ]; do sleep 0.1; done"
+    for name in ("squeue", "scancel"):
+        commands(name, f'[ ! -e outage ] || {{ {stuck}; exit 1; }}; exec $real "$@"')
+    driver = started(system)
+    Path("outage").touch()
+    wait_until(Path("stuck").exists)
+    driver.kill()
+    wait_until(lambda: not system.queue(), 20)
 
 
 def test_a_kernel_restart_leaves_nothing(system):

@@ -137,20 +137,16 @@ class Keeper:
         self.ledger.live |= self._cancelled  # once more, as listings may only have left them out
         while self.ledger.tag.job_names and clean < _CLEAN_LISTINGS:
             if self.ledger.live:
-                with contextlib.suppress(BatchSystemError):  # the listing will tell
-                    self.terminate(list(self.ledger.live))
+                self._answer("terminate", (list(self.ledger.live),))  # the listing will tell
             sure = not self._expects_jobs
-            try:
-                clean = clean + 1 if self._queue_is_clean() and sure else 0
-            except BatchSystemError:
-                clean = 0
+            clean = clean + 1 if self._answer("queue_is_clean", ()) is True and sure else 0
             time.sleep(0.02 if clean else pause)
             pause = min(2 * pause, 11)
         self.swept = True
         if self._session:
             self._session.close()
 
-    def _queue_is_clean(self) -> bool:
+    def queue_is_clean(self) -> bool:
         if self.session.site.searchable:
             job_ids = list(self._cancelled | self.ledger.live)
             listed = zip(job_ids, self.survey(job_ids)[0], strict=True)
@@ -180,10 +176,11 @@ def _open(ledger: Ledger) -> Session:
 def main() -> NoReturn:
     """As ``Process`` starts it. With 0 for the driver's process id, it only cleans up."""
     side, driver_pid = map(int, sys.argv[1:])
-    driver: Connection[Any, Any] = Connection(0)
+    # A copy, or a late answer would be written into the file that _start_afresh puts there.
+    driver: Connection[Any, Any] = Connection(os.dup(0))
     # A signal to all of a job or a login must leave us time to clean up. Unlike SIG_IGN, a
     # handler is not passed on to local jobs.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     keeper = Keeper(driver.recv())
     tunables = restore_environment()
