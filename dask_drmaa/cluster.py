@@ -11,8 +11,9 @@ from distributed.utils import Log, Logs, NoOpAwaitable
 
 from . import checks, notices, units
 from .adaptive import Adaptive
+from .batch.logs import tail
 from .control.controller import Controller
-from .control.failures import log_of, tail
+from .control.failures import log_of
 from .control.history import History
 from .control.interface import DEFAULT_POOL, Control, Event, WarningEvent
 from .display.table import JobTable, cluster_html, counts
@@ -164,15 +165,17 @@ class DRMAACluster(BaseCluster):
         if self.asynchronous:
             return self._wait_for_workers(n, seconds)
         # In the caller's thread, so that Ctrl-C ends the wait and its progress line.
-        with Wait(n, seconds, self.controller, self._history) as wait:
+        wait = Wait(n, seconds, self.controller, self._history)
+        with wait.line:
             while not self.sync(self._wait_is_over, wait):
-                wait.show()
+                wait.line.show(wait.describe)
         return None
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | None = None) -> None:
-        with Wait(n_workers, timeout, self.controller, self._history) as wait:
+        wait = Wait(n_workers, timeout, self.controller, self._history)
+        with wait.line:
             while not await self._wait_is_over(wait):
-                wait.show()
+                wait.line.show(wait.describe)
 
     async def _wait_is_over(self, wait: Wait) -> bool:
         await self

@@ -13,6 +13,7 @@ import distributed
 from distributed.versions import get_versions
 
 from .. import __version__, checks, units
+from ..batch import logs
 from ..batch.dialects import DIALECTS
 from ..cluster import DRMAACluster
 from ..control import failures
@@ -98,7 +99,7 @@ def _start(job: JobRecord, seconds: float) -> str:
 
 def _shared_folder(job: JobRecord) -> str:
     def has_written() -> bool:
-        return f"Job {job.job_id} started" in (failures.tail(job.stderr, 10_000) or "")
+        return f"Job {job.job_id} started" in (logs.tail(job.stderr, 10_000) or "")
 
     if not _until(has_written, 3 if job.state is State.ENDED else _FILE_SYSTEM_SECONDS):
         raise Fault(
@@ -113,7 +114,7 @@ def _connection(cluster: DRMAACluster, job: JobRecord) -> str:
     # The cluster ends a job that does not connect, so this needs no deadline of its own.
     _until(lambda: bool(job.status.addresses or job.reason), float("inf"))
     if not (workers := job.status.addresses):
-        log = textwrap.indent(failures.tail(job.stderr, 15) or "", "    ")
+        log = textwrap.indent(logs.tail(job.stderr, 15) or "", "    ")
         ended = job.exit_status is not None
         fix = "Mend what the log shows." if ended else connection_advice(address)
         raise Fault(f"{failures.summary(job)} End of its log:\n{log}\n{fix}")

@@ -1,7 +1,6 @@
 """``dask-drmaa 10``: run a cluster until interrupted."""
 
 import contextlib
-import itertools
 import logging
 import os
 import queue
@@ -13,8 +12,8 @@ from distributed import Status
 
 from .. import checks
 from ..cluster import DRMAACluster
-from ..control.interface import Event, JobEvent, JobStatus, WarningEvent
-from ..display.table import note
+from ..control.interface import Event, WarningEvent
+from ..display.changes import Changes
 from ..errors import BatchSystemError
 from ..spec import config
 
@@ -50,12 +49,12 @@ def _hide_pause_warnings(record: logging.LogRecord) -> bool:
 
 
 def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:
-    shown: dict[str, str] = {}
-    cause = ""
+    changes, cause = Changes(), ""
     while cluster.status == Status.running:
         time.sleep(0.2)
         news = [events.get() for _ in range(events.qsize())]
-        _print_changes([each for each in news if isinstance(each, JobEvent)], shown)
+        for line in changes.lines(news):
+            print(f"{time.strftime('%X')}  {line}", flush=True)
         causes = [each.text for each in news if isinstance(each, WarningEvent) and each.is_pause]
         cause = causes[-1] if causes else cause
         # Nobody can resume submission from here, so the cluster is of no use without its jobs.
@@ -64,22 +63,3 @@ def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:
             raise BatchSystemError(cause)
         if causes:
             print(cause, file=sys.stderr)
-
-
-def _print_changes(events: list[JobEvent], shown: dict[str, str]) -> None:
-    """``shown`` has the last line of each live job. Neighbours that change alike share a line."""
-    latest = {job_id: event.status for event in events for job_id in event.job_ids}
-    lines = {job_id: _describe(status) for job_id, status in latest.items()}
-    changed = [job_id for job_id in lines if lines[job_id] != shown.get(job_id)]
-    for (line, _), group in itertools.groupby(changed, lambda it: (lines[it], latest[it].array)):
-        first, *others = group
-        label = f"{first} to {others[-1]} ({1 + len(others)} jobs)" if others else first
-        print(f"{time.strftime('%X')}  {label}  {line}", flush=True)
-    shown.update(lines)
-    for job_id in [job_id for job_id, status in latest.items() if status.ended_at]:
-        del shown[job_id]
-
-
-def _describe(job: JobStatus) -> str:
-    where = f" on {job.host}" if job.host else ""
-    return ": ".join(filter(None, [f"{job.state}{where}", note(job)]))

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import os
-import re
 import textwrap
 from collections.abc import Iterable, Sequence
 
 from .. import causes, units
+from ..batch import logs
 from ..batch.jobs import Reason, Report, State
 from ..errors import (
     NOT_REACHED,
@@ -16,7 +16,6 @@ from ..errors import (
     WorkerStartError,
     connection_advice,
 )
-from ..spec.job import JobSpec
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
@@ -29,18 +28,6 @@ _LOG_SECONDS = 3
 #: This status tells little, since batch systems also cancel jobs that way.
 _AFTER_SIGKILL = 137
 _AFTER_CRASH = [128 + number for number in causes.CRASHES]
-#: What a shell says that has not read the profile in which these commands are defined.
-_NO_PROFILE = r"\b(module|ml|conda|mamba|micromamba|spack): command not found|conda init"
-
-
-def tail(path: str, lines: int, size: int = 2**16) -> str | None:
-    """The end of a log, or None if it cannot be read."""
-    try:
-        with open(path, "rb") as log:
-            log.seek(max(0, os.fstat(log.fileno()).st_size - size))
-            return "\n".join(log.read(size).decode(errors="replace").splitlines()[-lines:])
-    except OSError:
-        return None
 
 
 async def log_of(job: JobRecord) -> str:
@@ -57,7 +44,7 @@ async def recall_endings(jobs: Sequence[Job], reports: list[Report | None]) -> N
     }
 
     def read() -> dict[int, int | None]:
-        return {place: _status_in_log(job) for place, job in forgotten.items()}
+        return {place: logs.exit_status(job.stderr, job.job_id) for place, job in forgotten.items()}
 
     if forgotten:
         # Once the interpreter begins to exit, asking for a thread raises RuntimeError.
@@ -66,12 +53,6 @@ async def recall_endings(jobs: Sequence[Job], reports: list[Report | None]) -> N
             for place, status in statuses.items():
                 if status is not None:
                     reports[place] = Report(State.ENDED, exit_status=status)
-
-
-def _status_in_log(job: JobRecord) -> int | None:
-    ending = re.escape(f"Job {job.job_id} {causes.LOG_ENDING}")
-    match = re.search(rf"{ending}(\d+)", tail(job.stderr, 50) or "")
-    return int(match[1]) if match else None
 
 
 async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | None]]) -> None:
@@ -92,20 +73,11 @@ async def _cause(job_set: JobSet, job: Job, status: int) -> str:
     if job.connected_at is not None:
         has_died = not job_set.spec.nanny and status != _AFTER_SIGKILL
         return f"A worker has died. {causes.exited(status, 0)}" if has_died else ""
-    cause = await asyncio.to_thread(_cause_in_log, JobRecord(job.job_id, job), job_set.spec)
+    log = await log_of(JobRecord(job.job_id, job))
+    cause = await asyncio.to_thread(logs.cause, log, job_set.spec.login_shell)
     if NOT_REACHED in cause and job.array.submitted_at < job_set.stalled_at:
         return "It gave up on the scheduler, whose process was stopped or stalled."
     return cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")
-
-
-def _cause_in_log(job: JobRecord, spec: JobSpec) -> str:
-    log = tail(job.stderr, 50) or ""
-    _, mark, rest = f"\n{log}".rpartition(f"\n{causes.LOG_PREFIX}")
-    cause = rest.partition("\n")[0][:1000] if mark else ""
-    if re.search(_NO_PROFILE, log) and not spec.login_shell:
-        advice = "Commands such as module and conda come from a profile: pass login_shell=True."
-        return f"{cause.rstrip('.')}. {advice}" if cause else advice
-    return cause
 
 
 def summary(job: JobRecord) -> str:
@@ -146,13 +118,13 @@ async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystem
     record = JobRecord(job.job_id, job)
     lines = [f"{what}; no more will be submitted.", *tried, summary(record)]
     log = await log_of(record)
-    if text := await asyncio.to_thread(tail, log, 15):
-        lines += [f"End of {log}:", textwrap.indent(text, "    ")]
+    if text := await asyncio.to_thread(logs.excerpt, log):
+        lines += [text]
     else:
         apart = os.path.dirname(record.stdout) != os.path.dirname(log)
         also = f", and to {record.stdout}" if apart else ""
         lines += [f"It wrote nothing to {log}. Can the nodes write there{also}?"]
-    if job.exit_status == 127 and (not text or f"Job {job.job_id} started" not in text):
+    if job.exit_status == 127 and f"Job {job.job_id} started" not in text:
         folder = builder.files.private
         lines += [f"The nodes may not see {folder}. Set log_directory= to a shared folder."]
     ended_by_us = job.terminated or job.ended_at is None
