@@ -29,16 +29,18 @@ class Adaptive(distributed.Adaptive):
         self._controller.check(self._pool.name, {}, workers=values.get("minimum", 0))
         self._idle_timeout = values.pop("idle_timeout", None)
         super().__init__(ours, **{"interval": 0.5, **values})
-        self._pool.follow(self)
+        self._pool.follow(self, self._settings())
 
     async def adapt(self) -> None:
         self._default_pool.notice_stop()  # Dask's own Adaptive tells nobody when it stops
         if self._pool.adaptive is self:
-            linger = self.wait_count * (self.interval or 0)
-            settings = AdaptiveSettings(
-                self.minimum, self.maximum, self.target_duration, linger, self._idle_timeout
-            )
-            self.log.extend(await self._controller.adapt(self._pool.name, settings))
+            self.log.extend(await self._controller.adapt(self._pool.name, self._settings()))
+
+    def _settings(self) -> AdaptiveSettings:
+        linger = self.wait_count * (self.interval or 0)
+        return AdaptiveSettings(
+            self.minimum, self.maximum, self.target_duration, linger, self._idle_timeout
+        )
 
     def stop(self, reason: str = "unknown") -> None:
         if self.state in ("starting", "running"):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import distributed
 from distributed import Status
@@ -16,13 +16,17 @@ from .control.controller import Controller
 from .control.failures import log_of
 from .control.history import History
 from .control.interface import DEFAULT_POOL, Control, Event, WarningEvent
-from .display.table import JobTable, cluster_html, counts
+from .display.table import JobTable, cluster_html, counts, scaling_html
 from .display.waiting import Wait
 from .pool import Pool
 from .scheduling.cluster import BaseCluster
 from .scheduling.policies import called_by_policy
+from .service import launch, records
+from .service.remote import RemoteController
 from .spec import compat, config, options
 from .spec.options import ClusterOptions, JobOptions
+
+_Self = TypeVar("_Self", bound="DRMAACluster")
 
 
 class DRMAACluster(BaseCluster):
@@ -49,6 +53,8 @@ class DRMAACluster(BaseCluster):
     The cluster
         template, n_workers, name, backend, dialect, security, scheduler_options, log_directory,
         connection_file, max_jobs, batch_timeout, silence_logs, asynchronous, loop
+    For ``detached()`` alone
+        scheduler_job, unused_timeout
 
     docs/options.md describes each.
     """
@@ -65,15 +71,53 @@ class DRMAACluster(BaseCluster):
         loop: Any = None,
         **keywords: Any,
     ) -> None:
-        of_cluster, of_jobs = self._options({"template": template, **keywords})
-        controller = Controller(of_cluster, of_jobs, self._fits_large_tasks)
-        self._history = History()
-        controller.subscribe(self._history.record)
-        controller.subscribe(_log_warning)
-        # These two are for the package's own use, and are not part of the API.
+        for name in ("scheduler_job", "unused_timeout"):
+            if keywords.get(name) is not None:
+                raise TypeError(f"{name}= is for a cluster from {type(self).__name__}.detached().")
+        options = self._options({"template": template, **keywords})
+        self._hold(Controller(*options), asynchronous, loop)
+
+    @classmethod
+    def detached(
+        cls: type[_Self],
+        name: str,
+        scheduler_job: Mapping[str, Any] | bool | None = None,
+        *,
+        asynchronous: bool = False,
+        loop: Any = None,
+        **keywords: Any,
+    ) -> _Self:
+        """Start a cluster that outlives this process, or attach to it if it is running.
+
+        Its scheduler gets a process of its own, or with ``scheduler_job`` a job that has those
+        keywords. ``close()`` lets go of the cluster, and ``shutdown()`` ends it.
+        """
+        handle = object.__new__(cls)
+        if scheduler_job is not None:
+            keywords["scheduler_job"] = scheduler_job
+        options = handle._options({**keywords, "name": records.checked(name)})
+        handle._hold(RemoteController(launch.ensure(*options, keywords)), asynchronous, loop)
+        return handle
+
+    @classmethod
+    def from_name(
+        cls: type[_Self], name: str, *, asynchronous: bool = False, loop: Any = None
+    ) -> _Self:
+        """A handle on a detached cluster."""
+        handle = object.__new__(cls)
+        handle._hold(RemoteController(records.read(name)), asynchronous, loop)
+        return handle
+
+    def _hold(
+        self, controller: Controller | RemoteController, asynchronous: bool, loop: Any
+    ) -> None:
+        # These three are for the package's own use, and are not part of the API.
+        self.history = History()
         self.controller: Control = controller
-        self.default_pool = Pool(DEFAULT_POOL, self, controller, self._history)
-        self._pools = [self.default_pool]
+        self.default_pool = Pool(DEFAULT_POOL, self, controller, self.history)
+        self._pools = {DEFAULT_POOL: self.default_pool}
+        controller.subscribe(self.history.record)
+        controller.subscribe(_log_warning)
         super().__init__(controller, asynchronous, loop)
 
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
@@ -81,11 +125,14 @@ class DRMAACluster(BaseCluster):
         given = {name: value for name, value in keywords.items() if name != "template" or value}
         combined = config.combine({**self._fixed, **given})
         of_cluster, of_jobs = options.parse(combined)
-        return replace(of_cluster, warnings=tuple(compat.doubts(combined))), of_jobs
+        warnings, fits = tuple(compat.doubts(combined)), self._fits_large_tasks
+        return replace(of_cluster, warnings=warnings, fits_large_tasks=fits), of_jobs
 
     def _release(self) -> None:
         super()._release()
-        for adaptive in filter(None, (pool.adaptive for pool in self._pools)):
+        if isinstance(self.controller, RemoteController):
+            self.history.live.clear()  # it would hear of their end no more
+        for adaptive in filter(None, (pool.adaptive for pool in self._pools.values())):
             adaptive.stop()
 
     # Scaling
@@ -139,7 +186,7 @@ class DRMAACluster(BaseCluster):
         return NoOpAwaitable() if self.asynchronous else None
 
     async def _until_ended(self, job_ids: list[str]) -> None:
-        while self.status == Status.running and self._history.live.keys() & job_ids:
+        while self.status == Status.running and self.history.live.keys() & job_ids:
             await asyncio.sleep(0.05)
 
     def adapt(self, Adaptive: type[distributed.Adaptive] = Adaptive, **keywords: Any) -> Any:
@@ -155,8 +202,7 @@ class DRMAACluster(BaseCluster):
         overrides = compat.job_keywords(overrides)
         self.controller.check(DEFAULT_POOL, overrides)
         self.controller.add_pool(name, overrides)
-        self._pools.append(pool := Pool(name, self, self.controller, self._history))
-        return pool
+        return self.pools[name]
 
     def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
         """Block until that many workers are up. Raises the cause if they cannot come."""
@@ -165,14 +211,14 @@ class DRMAACluster(BaseCluster):
         if self.asynchronous:
             return self._wait_for_workers(n, seconds)
         # In the caller's thread, so that Ctrl-C ends the wait and its progress line.
-        wait = Wait(n, seconds, self.controller, self._history)
+        wait = Wait(n, seconds, self.controller, self.history)
         with wait.line:
             while not self.sync(self._wait_is_over, wait):
                 wait.line.show(wait.describe)
         return None
 
     async def _wait_for_workers(self, n_workers: int = 0, timeout: float | None = None) -> None:
-        wait = Wait(n_workers, timeout, self.controller, self._history)
+        wait = Wait(n_workers, timeout, self.controller, self.history)
         with wait.line:
             while not await self._wait_is_over(wait):
                 wait.line.show(wait.describe)
@@ -195,19 +241,28 @@ class DRMAACluster(BaseCluster):
         self.controller.template = template
 
     @property
+    def pools(self) -> dict[str, Pool]:
+        """By name. The cluster's own ``scale`` and ``adapt`` are those of ``"default"``."""
+        self._pools = {
+            name: self._pools.get(name) or Pool(name, self, self.controller, self.history)
+            for name in self.controller.snapshot().pools
+        }
+        return dict(self._pools)
+
+    @property
     def workers(self) -> JobTable:
         """Live jobs, by job id."""
-        return JobTable(self._history.live)
+        return JobTable(self.history.live)
 
     @property
     def jobs(self) -> JobTable:
         """Live and recently ended jobs, by job id."""
-        return JobTable(self._history.jobs())
+        return JobTable(self.history.jobs())
 
     @property
     def decisions(self) -> list[tuple[float, dict[str, Any]]]:
         """What adaptive scaling has lately decided, and why: (time, decision), oldest first."""
-        return list(self._history.decisions.copy())
+        return list(self.history.decisions.copy())
 
     @property
     def dashboard_link(self) -> str:
@@ -227,7 +282,7 @@ class DRMAACluster(BaseCluster):
         return self.sync(self._collect_logs, cluster, scheduler, workers)
 
     async def _collect_logs(self, cluster: bool, scheduler: bool, workers: Any) -> Logs:
-        logs = Logs({"Cluster": Log("\n".join(self._history.warnings))} if cluster else {})
+        logs = Logs({"Cluster": Log("\n".join(self.history.warnings))} if cluster else {})
         logs.update(await super().get_logs(False, scheduler, workers))  # type: ignore[no-untyped-call]
         for job in self.jobs.values() if workers is True else ():
             silent = not job.status.addresses and not job.status.waits
@@ -270,7 +325,12 @@ class DRMAACluster(BaseCluster):
 
     @property
     def observed(self) -> set[str]:
-        return {str(worker.name) for worker in list(self.scheduler.workers.values())}
+        return {str(worker["name"]) for worker in self.controller.workers().values()}
+
+    def _scaling_status(self) -> str:
+        """Dask would know only of a policy that this handle has set."""
+        pool = self.controller.snapshot().pools[DEFAULT_POOL]
+        return scaling_html(pool, self._worker_count())
 
     @property
     def _adaptive(self) -> distributed.Adaptive | None:
@@ -282,7 +342,7 @@ class DRMAACluster(BaseCluster):
 
 
 def _log_warning(event: Event) -> None:
-    if isinstance(event, WarningEvent):
+    if isinstance(event, WarningEvent) and not event.shown:
         notices.show(str(event), drmaa_event=event)
 
 

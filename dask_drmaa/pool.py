@@ -11,7 +11,7 @@ from distributed.utils import NoOpAwaitable
 
 from . import adaptive, checks, units
 from .control.history import History
-from .control.interface import DEFAULT_POOL, Control
+from .control.interface import DEFAULT_POOL, AdaptiveSettings, Control
 from .display.table import JobTable
 from .scheduling.policies import called_by_policy
 
@@ -72,14 +72,19 @@ class Pool:
         Each of ``minimum`` and ``maximum`` can instead be given with ``_jobs``, ``_cores`` or
         ``_memory`` at its end.
         """
-        keywords = {**self._adaptive_keywords, **self._in_workers(keywords)}
+        # Another handle of a detached cluster may have set bounds.
+        now = self._controller.snapshot().pools[self.name].settings
+        bounds = (
+            {"minimum": now.minimum, "maximum": now.maximum} if now and not self.adaptive else {}
+        )
+        keywords = {**self._adaptive_keywords, **bounds, **self._in_workers(keywords)}
         made: distributed.Adaptive
         if issubclass(Adaptive, adaptive.Adaptive):
             made = Adaptive(self._cluster, pool=self, **keywords)
         elif self.name == DEFAULT_POOL:
             self._controller.check(self.name, {})
             made = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
-            self.follow(made)
+            self.follow(made, None)
         else:
             raise TypeError("Only a subclass of dask_drmaa.Adaptive can adapt an added pool.")
         self._adaptive_keywords = keywords
@@ -87,16 +92,16 @@ class Pool:
 
     # For the cluster and its Adaptive
 
-    def follow(self, policy: distributed.Adaptive) -> None:
+    def follow(self, policy: distributed.Adaptive, settings: AdaptiveSettings | None) -> None:
         """Let this Adaptive size the pool from now on."""
         self._replace_adaptive(policy)
-        self._controller.set_adaptive(self.name, True)
+        self._controller.set_adaptive(self.name, True, settings)
 
     def notice_stop(self) -> None:
         """Tell the controller if the pool's Adaptive has been stopped."""
         if self.adaptive and self.adaptive.state == "stopped":
             with contextlib.suppress(RuntimeError):  # the cluster has closed
-                self._controller.set_adaptive(self.name, False)
+                self._controller.set_adaptive(self.name, False, None)
 
     def _replace_adaptive(self, new: distributed.Adaptive | None) -> None:
         old, self.adaptive = self.adaptive, new

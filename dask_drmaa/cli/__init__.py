@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from ..errors import BatchSystemError
+from ..errors import BatchSystemError, ClosedError
 from .arguments import parse
 
 
@@ -18,7 +18,10 @@ def main(argv: list[str] | None = None) -> int:
     except click.UsageError as error:
         guesses = getattr(error, "possibilities", None)  # for a flag that does not exist
         hint = f"Did you mean {guesses[0]!r}?" if guesses else "See --help."
-        print(f"dask-drmaa: {error.message.rstrip('.')}. {hint}", file=sys.stderr)
+        print(
+            f"dask-drmaa: {(error.message or error.format_message()).rstrip('.')}. {hint}",
+            file=sys.stderr,
+        )
         return 2
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
@@ -26,7 +29,7 @@ def main(argv: list[str] | None = None) -> int:
         status: int = importlib.import_module(f".{command}", __name__).run(keywords, **own)
     except KeyboardInterrupt:
         return 130
-    except (BatchSystemError, OSError, TypeError, ValueError) as error:
+    except (BatchSystemError, ClosedError, OSError, TypeError, ValueError) as error:
         print(f"dask-drmaa: {error}", file=sys.stderr)
         return 1
     return status

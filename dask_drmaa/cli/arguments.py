@@ -13,7 +13,16 @@ _DESCRIPTIONS = {
     "serve": "Start a Dask scheduler and workers, and run until interrupted.",
     "demo": "Compute something on two workers, on the batch system if there is one.",
     "doctor": "Check each step from libdrmaa to a working worker, with one real job.",
+    "start": "Start a cluster that outlives this command, or attach to it.",
+    "list": "Show the detached clusters.",
+    "status": "Show a detached cluster's jobs and its latest warnings.",
+    "scale": "Set the size of a detached cluster.",
+    "logs": "Print the log of a detached cluster's scheduler.",
+    "stop": "End a detached cluster and all its jobs.",
 }
+_COMMANDS = [name for name in _DESCRIPTIONS if name != "serve"]
+_MAKE_A_CLUSTER = ("serve", "demo", "doctor", "start")
+_TAKE_A_NAME = ("start", "status", "scale", "logs", "stop")
 _SINGLE = {
     "cores": "cores of each job",
     "processes": "workers in each job",
@@ -51,6 +60,9 @@ _PAIRS = {
     "env": "an environment variable of the jobs",
     "resources": "a Dask resource of each worker",
 }
+_SCHEDULER_JOB = {
+    "scheduler-job": "run the scheduler in a job with this keyword, as in walltime=2d"
+}
 #: Each with the keyword that it sets, and the value.
 _SWITCHES = {
     "login-shell": ("login_shell", True, "run jobs in a login shell, for module and conda"),
@@ -64,43 +76,62 @@ _OF_SCHEDULER = {
     "contact-address": "the address that workers are given",
     "dashboard-address": "where the dashboard listens (default: 127.0.0.1:8787)",
 }
-_OF_SERVE = {
+_BOUNDS = {
     "minimum": "adapt, keeping at least this many workers",
     "maximum": "adapt, up to this many workers",
     "idle-timeout": "adapt, and keep idle jobs for this long",
-    "connection-file": "the file that clients connect with (default: dask-drmaa.json)",
 }
-_OF_OTHERS = {"timeout": "how long to wait in the queue (default: 10m)"}
-_OWN = ("workers", "minimum", "maximum", "idle_timeout", "timeout")
+_TIMEOUT = {"timeout": "how long to wait in the queue (default: 10m)"}
+_OF_COMMANDS = {
+    "serve": {
+        **_BOUNDS,
+        "connection-file": "the file that clients connect with (default: dask-drmaa.json)",
+    },
+    "demo": _TIMEOUT,
+    "doctor": _TIMEOUT,
+    "start": {
+        **_BOUNDS,
+        **_SCHEDULER_JOB,
+        "unused-timeout": "end after this long with no client, task or result (default: 1h)",
+        "connection-file": "also write a file for dask_drmaa.connect()",
+    },
+    "scale": {**_BOUNDS, "pool": "the pool to scale, if not the default one"},
+}
+_OWN = ("cluster", "workers", "minimum", "maximum", "idle_timeout", "timeout", "pool", "as_json")
 
 
 def parse(argv: list[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """The command, its own arguments, and the cluster's keywords."""
-    name, rest = (argv[0], argv[1:]) if argv[:1] in (["demo"], ["doctor"]) else ("serve", argv)
+    name, rest = (argv[0], argv[1:]) if argv and argv[0] in _COMMANDS else ("serve", argv)
     try:
         keywords = {key: it for key, it in _read(name, rest).items() if it not in (None, ())}
     except click.NoSuchOption as error:
         raise _as_for_sbatch(error.option_name) or error from None
     for flag, (keyword, value, _) in _SWITCHES.items():
-        if keywords.pop(flag.replace("-", "_")):
+        if keywords.pop(flag.replace("-", "_"), False):
             keywords[keyword] = value
     for key, values in keywords.items():
         if isinstance(values, tuple):
-            keywords[key] = dict(map(_pair, values)) if key in _PAIRS else list(values)
+            is_dict = key.replace("_", "-") in _PAIRS | _SCHEDULER_JOB
+            keywords[key] = _pairs(values) if is_dict else list(values)
     keys = [flag.replace("-", "_") for flag in _OF_SCHEDULER]
     keywords["scheduler_options"] = {key: keywords.pop(key) for key in keys if key in keywords}
 
     own = {key: keywords.pop(key) for key in _OWN if key in keywords}
-    if name == "serve" and ("workers" in own) == bool(own.keys() & {"minimum", "maximum"}):
+    sizes = ("workers" in own) + bool(own.keys() & {"minimum", "maximum"})
+    if sizes > 1 or (not sizes and name in ("serve", "scale")):
         raise UsageError("give either a number of workers, or --minimum and --maximum to adapt")
-    if own.keys() >= {"workers", "idle_timeout"}:
+    if "idle_timeout" in own and not own.keys() & {"minimum", "maximum"}:
         raise UsageError("--idle-timeout goes with --minimum and --maximum")
     return name, own, keywords
 
 
 def _read(name: str, words: list[str]) -> dict[str, Any]:
-    texts = (_OF_SERVE if name == "serve" else _OF_OTHERS) | _SINGLE | _REPEATED | _PAIRS
-    texts |= _OF_SCHEDULER
+    texts = dict(_OF_COMMANDS.get(name, {}))
+    if name in _MAKE_A_CLUSTER:
+        texts |= _SINGLE | _REPEATED | _PAIRS | _OF_SCHEDULER
+    if name == "start":
+        del texts["name"]
     for flag, word in itertools.pairwise(words):
         # click would take the next flag for the value that someone forgot.
         if flag.startswith("--") and flag[2:] in texts and re.fullmatch(r"-[^\s\d.]\S*", word):
@@ -109,18 +140,26 @@ def _read(name: str, words: list[str]) -> dict[str, Any]:
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
     command = click.Command(name, settings, help=_DESCRIPTIONS[name])
     for flag, text in texts.items():
-        many = flag in _REPEATED or flag in _PAIRS
+        pairs = flag in _PAIRS | _SCHEDULER_JOB
+        many = pairs or flag in _REPEATED
         text += "; repeatable" if many else ""
-        metavar = "NAME=VALUE" if flag in _PAIRS else "VALUE"
+        metavar = "NAME=VALUE" if pairs else "VALUE"
         click.option(f"--{flag}", metavar=metavar, multiple=many, help=text)(command)
-    for flag, (*_, text) in _SWITCHES.items():
+    for flag, (*_, text) in _SWITCHES.items() if name in _MAKE_A_CLUSTER else ():
         click.option(f"--{flag}", is_flag=True, help=text)(command)
+    if name in ("list", "status"):
+        click.option("--json", "as_json", is_flag=True, help="print JSON")(command)
+    if name in _TAKE_A_NAME:
+        click.argument("cluster", metavar="NAME")(command)
+    if name in ("start", "scale"):
+        click.argument("workers", required=False, type=_workers)(command)
     click.version_option(__version__, message="dask-drmaa %(version)s")(command)
     if name != "serve":
         return command.make_context(f"dask-drmaa {name}", list(words)).params
-    usage = "(WORKERS | --maximum N | demo | doctor)"
-    click.argument("workers", required=False, type=_workers, metavar=usage)(command)
-    command.epilog = f"demo: {_DESCRIPTIONS['demo']}\n\ndoctor: {_DESCRIPTIONS['doctor']}"
+    usage = "(WORKERS | --maximum N | COMMAND)"
+    click.argument("workers", required=False, type=_workers_or_command, metavar=usage)(command)
+    # click leaves the lines of a paragraph as they are if it starts with \b.
+    command.epilog = "\b\nCommands:" + "".join(f"\n  {it:8}{_DESCRIPTIONS[it]}" for it in _COMMANDS)
     return command.make_context("dask-drmaa", list(words)).params
 
 
@@ -135,16 +174,22 @@ def _as_for_sbatch(flag: str) -> UsageError | None:
     return None
 
 
-def _pair(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise UsageError(f"write NAME=VALUE, not {text!r}")
-    return name, value
+def _pairs(texts: tuple[str, ...]) -> dict[str, str]:
+    for text in texts:
+        if "=" not in text:
+            raise UsageError(f"write NAME=VALUE, not {text!r}")
+    return dict(text.split("=", 1) for text in texts)
 
 
 def _workers(text: str) -> int:
-    if text in ("demo", "doctor"):
+    if not text.isdecimal():
+        raise UsageError(f"{text!r} is not a number of workers")
+    return int(text)
+
+
+def _workers_or_command(text: str) -> int:
+    if text in _COMMANDS:
         raise UsageError(f"put {text} before the options")
     if not text.isdecimal():
-        raise UsageError(f"{text!r} is not a number of workers, demo or doctor")
+        raise UsageError(f"{text!r} is not a number of workers, or one of {', '.join(_COMMANDS)}")
     return int(text)

@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from ..batch.keeper.client import KeeperClient
-from ..errors import BatchSystemError
+from ..errors import BatchSystemError, SubmissionError
 from ..state.cluster import ClusterState
 
 _SLOW_SECONDS = 10
@@ -15,8 +15,8 @@ _CALM_SECONDS = 120
 
 
 class Calls:
-    def __init__(self, state: ClusterState, keeper: KeeperClient) -> None:
-        self._state, self.keeper = state, keeper
+    def __init__(self, state: ClusterState, keeper: KeeperClient, submit_advice: str) -> None:
+        self._state, self.keeper, self._submit_advice = state, keeper, submit_advice
         self._failing: set[str] = set()
         self._failed_at = -math.inf
 
@@ -34,6 +34,8 @@ class Calls:
             if method in self._failing and method != "submit":
                 self._warn(str(error))
             self._failing.add(method)
+            if method == "submit" and self._submit_advice and not _is_a_limit(error):
+                error.args = (f"{error}\n{self._submit_advice}",)
             raise
         finally:
             timer.cancel()
@@ -53,3 +55,7 @@ class Calls:
             advice = "Connected workers carry on, and requests are tried again until it answers."
             text = f"Cannot reach the batch system. {words} {advice}"
             self._state.events.warn(text, "outage", holds=lambda: self._failing)
+
+
+def _is_a_limit(error: BatchSystemError) -> bool:
+    return isinstance(error, SubmissionError) and (error.retryable or error.too_large)

@@ -9,14 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distributed import Scheduler
+from distributed import Scheduler, SchedulerPlugin
 
 from ..errors import ClosedError
 from ..scheduling import backlog, connection, credentials, network, threads
+from ..scheduling.news import News
 from ..spec.job import JobSpec, resolve
 from ..spec.options import ClusterOptions, JobOptions
 from ..state.cluster import ClusterState
-from ..state.events import Listener, ScalingEvent
+from ..state.events import Listener, ScalingEvent, WarningEvent
 from ..state.jobs import Job
 from ..submit.files import ClusterFiles
 from .interface import DEFAULT_POOL, AdaptiveSettings, Snapshot
@@ -28,10 +29,11 @@ _T = TypeVar("_T")
 class Controller:
     """Making one checks its options and starts nothing. It can be scaled before it starts."""
 
-    def __init__(self, options: ClusterOptions, job: JobOptions, fits_large_tasks: bool) -> None:
-        self._options, self._job, self._fits_large_tasks = options, job, fits_large_tasks
-        self._files = ClusterFiles(options.log_directory, options.name)
-        self.name = options.name or self._files.token
+    def __init__(self, options: ClusterOptions, job: JobOptions) -> None:
+        self._options, self._job = options, job
+        self._files = ClusterFiles(options)
+        self.tag = self._files.tag
+        self.name = options.name or options.token
         self.security = credentials.resolve(options.security)
         network.check(options.scheduler_options, self.security)
         if options.connection_file:
@@ -56,10 +58,11 @@ class Controller:
 
     # For the process that holds the controller
 
-    async def start(self) -> str:
-        """Returns the scheduler's address on this host."""
+    async def start(self, on_close: Callable[[], None]) -> str:
+        """Returns the scheduler's address on this host. It may close by itself: ``on_close``."""
         self._loop, runtime = asyncio.get_running_loop(), Runtime(self._state, self._cleanup)
         await runtime.start(self._options, self._files, self.security)
+        runtime.scheduler.add_plugin(_OnClose(on_close), name="drmaa-close")
         self._runtime = runtime
         return runtime.local_address
 
@@ -68,6 +71,19 @@ class Controller:
         if self._runtime is None:  # Dask's client asks with hasattr()
             raise AttributeError("There is no scheduler yet. Await the cluster first.")
         return self._runtime.scheduler
+
+    @property
+    def news(self) -> News:
+        return self._started.news
+
+    def warn(self, text: str, holds: Callable[[], object]) -> None:
+        self._state.events.warn(text, holds=holds)
+
+    def adaptive_settings(self, pool: str) -> AdaptiveSettings | None:
+        return self._state.pools[pool].settings
+
+    def standing_warnings(self) -> list[WarningEvent]:
+        return self._state.events.standing()
 
     @property
     def _started(self) -> Runtime:
@@ -84,6 +100,9 @@ class Controller:
         """Follows ``close``, or stands in for it when the event loop has stopped."""
         self._state.closed = True
         self._cleanup.close()
+
+    def shutdown(self) -> None:
+        """Follows ``close``, which has left nothing to end."""
 
     # Questions
 
@@ -104,6 +123,9 @@ class Controller:
             return Snapshot(pools)
         link = "" if self._state.closed else network.dashboard_link(runtime.scheduler)
         return Snapshot(pools, runtime.site, runtime.builder.address, link)
+
+    def workers(self) -> dict[str, dict[str, Any]]:
+        return {each.address: each.identity() for each in list(self.scheduler.workers.values())}
 
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
         self._require_open()
@@ -146,13 +168,13 @@ class Controller:
         now = time.monotonic()
         return self._change(self._state.stop, workers, by_policy, at_once, now, self._load)
 
-    def set_adaptive(self, pool: str, adaptive: bool) -> None:
-        self._change(self._state.pools[pool].set_adaptive, adaptive)
+    def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
+        self._change(self._state.pools[pool].set_adaptive, adaptive, settings)
 
     async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:
         if self._state.closed:
             return []
-        fit = self._fits_large_tasks and pool == DEFAULT_POOL
+        fit = self._options.fits_large_tasks and pool == DEFAULT_POOL
         if events := await self._started.scaler.adapt(self._state.pools[pool], settings, fit):
             self._started.wake()
         return events
@@ -193,3 +215,13 @@ class Controller:
         threads.require_process(self._pid)
         if self._state.closed:
             raise ClosedError
+
+
+class _OnClose(SchedulerPlugin):
+    """A scheduler also closes on ``idle_timeout``, or at a remote client's ``shutdown()``."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    async def before_close(self) -> None:
+        self._callback()

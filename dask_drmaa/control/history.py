@@ -74,6 +74,15 @@ class History:
             for job_id in job_ids:
                 del self.live[job_id]
 
+    def replay(self) -> list[Event]:
+        """Events that give a new history the same jobs and decisions."""
+        events: list[Event] = []
+        for job in self.jobs().values():
+            events.append(JobEvent(Change.SUBMITTED, [job.job_id], job.status))
+            if job.job_id not in self.live:
+                events.append(JobEvent(Change.ENDED, [job.job_id], job.status))
+        return [*events, *self.decisions]
+
     def jobs(self) -> dict[str, JobRecord]:
         """Those that have lately ended, oldest first, and then the live ones."""
         live, failed = self.live.copy(), self._failed.copy()

@@ -1,6 +1,6 @@
 """All that the cluster, its pools, its Adaptive, the command line and the display may ask.
 
-Only plain data passes here, so the controller could as well be in another process.
+Only plain data passes here, so the controller may be in another process.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 from ..batch.jobs import Reason, State
 from ..batch.requests import Site
-from ..state.adaptation import AdaptiveSettings
 from ..state.events import Event, JobEvent, Listener, ScalingEvent, WarningEvent
 from ..state.jobs import JobStatus
-from ..state.pool import DEFAULT_POOL, PoolStatus
+from ..state.pool import DEFAULT_POOL, AdaptiveSettings, PoolStatus
 
 __all__ = ["DEFAULT_POOL", "AdaptiveSettings", "Control", "Event", "JobEvent", "JobStatus",
-           "Reason", "Snapshot", "State", "WarningEvent"]  # fmt: skip
+           "Listener", "PoolStatus", "Reason", "Snapshot", "State", "WarningEvent"]  # fmt: skip
 
 
 class Snapshot(NamedTuple):
@@ -37,9 +36,12 @@ class Control(Protocol):
     template: dict[str, Any]
 
     def subscribe(self, listener: Listener) -> None:
-        """Call ``listener`` with each event from now on, on the event loop."""
+        """Call ``listener`` with each event from now on, on an event loop."""
 
     def snapshot(self) -> Snapshot: ...
+
+    def workers(self) -> dict[str, dict[str, Any]]:
+        """By address: what Dask's scheduler tells of each connected worker."""
 
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
         """Raise now what would fail in the background, for that many workers of such jobs."""
@@ -60,7 +62,7 @@ class Control(Protocol):
     def stop(self, workers: Sequence[str], by_policy: bool, at_once: bool = False) -> list[str]:
         """End jobs, given by id, worker name or address, and return their ids."""
 
-    def set_adaptive(self, pool: str, adaptive: bool) -> None:
+    def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
         """Say whether a policy sizes the pool. A new policy ends any pause in submission."""
 
     async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:

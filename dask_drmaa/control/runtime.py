@@ -94,7 +94,7 @@ class Runtime:
         if options.connection_file:
             await self._publish(Path(options.connection_file), security)
 
-        calls = Calls(state, self._keeper)
+        calls = Calls(state, self._keeper, options.submit_advice)
         self.submitter = Submitter(state, calls, self.builder)
         self._watcher = Watcher(state, calls, self.submitter, self.site.searchable)
         census = Census(self.scheduler)
@@ -102,12 +102,13 @@ class Runtime:
         self._extend_scheduler()
         scatters = Scatters(self.scheduler, self.monitor.expects_worker)
         self.scaler = Scaler(self.scheduler, state, census, scatters)
+        self.news = News(self.scheduler, state.events)
         self._reconciling = Ticker(self._reconcile, 0.25)
         self._submitting, self._watching = Ticker(self._submit, 1), Ticker(self._watch, 1)
         #: These look on, and stop as soon as the cluster begins to close.
         self._observers = [
             Ticker(self.monitor.run, 0.5),
-            Ticker(News(self.scheduler, state.events).deliver, 0.5),
+            Ticker(self.news.deliver, 0.5),
             Ticker(FrozenJobs(self.scheduler, state, self._stalls).run, 3),
             Ticker(self._edits.run, 2),
             Ticker(removal.Announcements(self.scheduler).deliver, 0.25),

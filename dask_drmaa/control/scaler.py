@@ -7,11 +7,11 @@ from distributed import Scheduler
 from ..scheduling import backlog
 from ..scheduling.census import Census
 from ..scheduling.scatter import Scatters
-from ..state.adaptation import AdaptiveSettings, Demand, Round, add_sets_for_large_tasks
+from ..state.adaptation import Demand, Round, add_sets_for_large_tasks
 from ..state.cluster import ClusterState
 from ..state.events import ScalingEvent
 from ..state.policy import Work
-from ..state.pool import PoolState
+from ..state.pool import AdaptiveSettings, PoolState
 
 
 class Scaler:
@@ -25,7 +25,7 @@ class Scaler:
     async def adapt(
         self, pool: PoolState, settings: AdaptiveSettings, fit_large_tasks: bool
     ) -> list[ScalingEvent]:
-        state, policies = self._state, pool.policies
+        state, policies, pool.settings = self._state, pool.policies, settings
         shared = None if fit_large_tasks else self._round
         if not (shared and shared.serves(pool, time.monotonic())):
             demand = await self._demand()

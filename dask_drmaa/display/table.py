@@ -8,8 +8,9 @@ from time import monotonic
 from typing import Any
 
 from ..batch.jobs import split_id
+from ..columns import aligned
 from ..control.history import JobRecord
-from ..control.interface import JobStatus, State
+from ..control.interface import JobStatus, PoolStatus, State
 
 _HEADINGS = ("job", "pool", "state", "host", "queued for", "time left", "note")
 _ORDER = [State.DRAINING, State.STARTING, State.HELD, State.QUEUED, State.RUNNING, State.ENDED]
@@ -21,11 +22,7 @@ class JobTable(dict[str, JobRecord]):
     """Jobs by id, as they were when this was made. Prints as a table."""
 
     def __repr__(self) -> str:
-        if not self:
-            return "no jobs"
-        rows = [_HEADINGS, *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return aligned([_HEADINGS, *self._rows()]) if self else "no jobs"
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         printer.text(repr(self))  # IPython would print a dict
@@ -99,6 +96,12 @@ def counts(jobs: Collection[JobRecord]) -> str:
     running = len(jobs) - queued - states[State.ENDED]
     failed = sum(job.status.failed for job in jobs if job.state is State.ENDED)
     return f"{queued} queued, {running} running, {failed} failed"
+
+
+def scaling_html(pool: PoolStatus, workers: int) -> str:
+    mode = "Adaptive" if pool.adapts else "Manual"
+    count = workers if workers >= pool.wanted else f"{workers} / {pool.wanted}"
+    return f"<p>Scaling mode: {mode}<br>Workers: {count}</p>"
 
 
 def cluster_html(title: str, facts: Mapping[str, str], dashboard: str, jobs: JobTable) -> str:

@@ -9,7 +9,7 @@ from ..state.adaptation import Demand
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..state.policy import Connected, Work
-from . import tasks
+from . import news, tasks
 
 #: joblib runs this task to see whether a worker comes.
 _JOBLIB_PROBE = "joblib_probe_task"
@@ -33,6 +33,12 @@ def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
         memory=sum(each.memory_limit or math.inf for each in workers),
         unmeasured=sum(each.memory_limit - each.nbytes for each in full),
     )
+
+
+def is_in_use(scheduler: Scheduler) -> bool:
+    """Whether there is any client, task or result."""
+    published = scheduler.extensions["publish"].datasets
+    return bool(scheduler.tasks or published or news.people(scheduler))
 
 
 def longest_task(scheduler: Scheduler) -> float:

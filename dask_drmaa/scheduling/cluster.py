@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Generator
 from typing import Any, Protocol, TypeVar
 
-from distributed import Scheduler, SchedulerPlugin, Security, Status
+from distributed import Client, Scheduler, Security, Status
 from distributed.core import rpc
 from distributed.deploy import Cluster
 from distributed.utils import NoOpAwaitable
@@ -20,16 +20,18 @@ _Self = TypeVar("_Self", bound="BaseCluster")
 
 
 class Service(Protocol):
-    """What a cluster starts and closes."""
+    """What a cluster starts and closes: a controller, or a link to one in another process."""
 
     name: str
     security: Security
 
     @property
     def scheduler(self) -> Scheduler: ...
-    async def start(self) -> str: ...
+    def workers(self) -> dict[str, dict[str, Any]]: ...
+    async def start(self, on_close: Callable[[], None]) -> str: ...
     async def close(self) -> None: ...
     def release(self) -> None: ...
+    def shutdown(self) -> None: ...
 
 
 class BaseCluster(Cluster):
@@ -38,6 +40,7 @@ class BaseCluster(Cluster):
     def __init__(self, service: Service, asynchronous: bool, loop: Any) -> None:
         self._service, self.security = service, service.security
         policies.mark_adaptives_of(BaseCluster)
+        _extend_client_shutdown()
         self._asynchronous, self._pid = asynchronous, os.getpid()
         self._close_requested = asyncio.Event()
         self._starting: asyncio.Task[None] | None = None
@@ -51,6 +54,9 @@ class BaseCluster(Cluster):
             except BaseException:
                 self.close()
                 raise
+
+    # Dask goes by the name, and get_client() would return the client of another handle.
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
     def scheduler(self) -> Scheduler:
@@ -95,8 +101,7 @@ class BaseCluster(Cluster):
 
     async def _start(self) -> None:
         self.status = Status.starting
-        address = await self._service.start()
-        self.scheduler.add_plugin(_OnClose(self._close_requested.set), name="drmaa-close")
+        address = await self._service.start(self._close_requested.set)
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(address, connection_args=arguments)
         await super()._start()  # type: ignore[no-untyped-call]
@@ -104,7 +109,10 @@ class BaseCluster(Cluster):
     # Closing
 
     def close(self, timeout: float | None = None) -> Any:
-        """End every job and the scheduler, and delete the credentials. Logs stay."""
+        """End every job and the scheduler, and delete the credentials. Logs stay.
+
+        A detached cluster runs on, and only this handle is closed.
+        """
         loop = self.loop.asyncio_loop
         if threads.is_current(loop):
             return self.sync(self._close, callback_timeout=timeout)
@@ -116,6 +124,17 @@ class BaseCluster(Cluster):
         if not self._asynchronous:
             self._loop_runner.stop()
         return NoOpAwaitable() if self._asynchronous and not running else None
+
+    def shutdown(self) -> Any:
+        """Close, and end the cluster even if it is detached."""
+        if self.asynchronous:
+            return self._shutdown()
+        self.close()
+        return self._service.shutdown()
+
+    async def _shutdown(self) -> None:
+        await self._close()
+        await asyncio.to_thread(self._service.shutdown)
 
     async def _close(self) -> None:
         self._close_requested.set()
@@ -154,15 +173,17 @@ class BaseCluster(Cluster):
 
     def _refresh_scheduler_info(self) -> None:
         """The copy lags a moment behind, and whoever has waited for workers may look at once."""
-        workers = self.scheduler.workers.items()
-        self.scheduler_info["workers"].update({at: each.identity() for at, each in workers})
+        self.scheduler_info["workers"].update(self._service.workers())
 
 
-class _OnClose(SchedulerPlugin):
-    """A scheduler also closes on ``idle_timeout``, or at a remote client's ``shutdown()``."""
+@functools.cache
+def _extend_client_shutdown() -> None:
+    """Dask's only closes the client's cluster, which would leave a detached one running."""
+    usual: Any = Client._shutdown
 
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
+    async def shutdown(self: Client) -> None:
+        await usual(self)
+        if isinstance(self.cluster, BaseCluster):
+            await self.cluster._shutdown()
 
-    async def before_close(self) -> None:
-        self._callback()
+    Client._shutdown = shutdown  # type: ignore[method-assign]

@@ -78,8 +78,7 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> distributed.Client
         raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
     tls.install()
     waits.extend_clients()
-    security = credentials.for_every_role(keys.get("ca_file"), keys.get("cert"), keys.get("key"))
     keywords["name"] = "-".join(filter(None, [keywords.get("name"), news.NAME]))
-    client = Client(address, security=security, **keywords)
+    client = Client(address, security=credentials.of_client(keys), **keywords)
     client.subscribe_topic(news.TOPIC, lambda event: notices.show(event[1]))
     return client

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,11 @@ def for_every_role(authority: str | None, cert: str | None, key: str | None) -> 
         for part, value in {"cert": cert, "key": key}.items()
     }
     return Security(require_encryption=bool(cert), tls_ca_file=authority, **roles)
+
+
+def of_client(keys: Mapping[str, str | None]) -> Security:
+    """The reverse of ``of_role``."""
+    return for_every_role(keys.get("ca_file"), keys.get("cert"), keys.get("key"))
 
 
 def uses_tls(security: Security) -> bool:

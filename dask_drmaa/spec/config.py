@@ -70,6 +70,8 @@ def _as_meant(name: str, value: Any) -> Any:
         raise ValueError(f"there is no such key; {hint}")
     if isinstance(value, Mapping):
         value = _respelt(name, value)
+    if name == "scheduler_job" and isinstance(value, Mapping):
+        return {key: _as_meant(key, each) for key, each in value.items()}
     if name == "env" and isinstance(value, Mapping):
         return {key: _spelt(f"env__{key}", each, float) for key, each in value.items()}
     if name in _EXPANDED:
@@ -105,7 +107,7 @@ def _respelt(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
     spelling = {attribute.lower(): attribute for attribute in template.CHECKS}
     if name == "template":
         return {spelling.get(key, key): value for key, value in section.items()}
-    if name == "scheduler_options":
+    if name in ("scheduler_options", "scheduler_job"):
         return {str(key).replace("-", "_"): value for key, value in section.items()}
     prefix = f"DASK_DRMAA__{name.upper()}__"
     given = [each.removeprefix(prefix) for each in os.environ if each.startswith(prefix)]

@@ -1,6 +1,8 @@
 """The keywords of a cluster and of its jobs, each with its check and its default."""
 
 import logging
+import math
+import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -79,6 +81,26 @@ def _log_level(value: Any) -> int:
     return level
 
 
+def _scheduler_job(value: Any) -> dict[str, Any] | None:
+    """The keywords as they were given, since ``JobOptions.changed`` takes them so."""
+    if isinstance(value, bool):
+        return {} if value else None
+    try:
+        checks.apply({name: JOB_CHECKS[name] for name in _OF_SCHEDULER_JOB}, checks.mapping(value))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return dict(value)
+
+
+def _timeout_or_never(value: Any) -> float:
+    return math.inf if value in (math.inf, "inf") else units.timeout(value)
+
+
+#: What the job of a scheduler takes from those of its workers, and all that it can be given.
+INHERITED = ("queue", "account", "project", "parallel_environment", "memory_resource", "env",
+             "login_shell", "job_script_prologue", "python", "start_timeout")  # fmt: skip
+_OF_SCHEDULER_JOB = (*INHERITED, "cores", "memory", "walltime", "job_name", "resource_spec",
+                     "job_extra_directives", "job_directives_skip", "local_directory")  # fmt: skip
 _dialect = checks.one_of(*(name for name, dialect in DIALECTS.items() if dialect.drms_info))
 
 
@@ -98,9 +120,18 @@ class ClusterOptions:
     max_jobs: Annotated[int, checks.positive] = 10_000
     batch_timeout: Annotated[float, units.timeout] = 60
     silence_logs: Annotated[int, _log_level] = logging.WARNING
-    #: These two are not keywords. The warnings are of how the keywords were given.
+    #: These two are for detached clusters alone.
+    scheduler_job: Annotated[Mapping[str, Any] | None, _scheduler_job] = None
+    unused_timeout: Annotated[float, _timeout_or_never] = 3600
+    #: The rest are not keywords. The warnings are of how the keywords were given.
     scheduler_class: type[Scheduler] = Scheduler
     warnings: tuple[str, ...] = ()
+    #: Whether adapting sizes jobs for tasks that need much memory.
+    fits_large_tasks: bool = False
+    #: What to add when a submission fails.
+    submit_advice: str = ""
+    #: Tells the cluster's jobs and folders from those of all others.
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
 
 
 def _checks_of(options: type) -> dict[str, checks.Check]:

@@ -11,21 +11,9 @@ from ..spec.job import Needs, resolve
 from .cluster import ClusterState
 from .job_set import JobSet
 from .policy import Connected, Decision, Policy, Situation, Work
-from .pool import DEFAULT_POOL, PoolState
+from .pool import DEFAULT_POOL, AdaptiveSettings, PoolState
 
 _ROUND_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class AdaptiveSettings:
-    #: In workers.
-    minimum: int
-    maximum: float
-    #: A job must have this many seconds of work to be worth asking for.
-    target_duration: float
-    #: Queued jobs outlast a gap this long between two computations.
-    linger: float
-    idle_timeout: float | None
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,7 @@ class ClusterState:
         if amount:
             self.check_size(amount / pool.base.spec.size(unit), instead_of=pool.sets)
         if not by_policy:
-            pool.policies = None
+            pool.set_adaptive(False)
             pool.resume()
         for each, jobs in pool.sizes_for(amount, unit, load).items():
             self.resize(each, jobs, by_policy)

@@ -33,6 +33,8 @@ class WarningEvent(NamedTuple):
     remedy: str = ""
     #: Whether it says that a pool submits no more.
     is_pause: bool = False
+    #: Whether it is only for the record, because a person has been shown it.
+    shown: bool = False
 
     def __str__(self) -> str:
         return self.text + self.remedy
@@ -92,6 +94,9 @@ class EventStream:
         current = self._current
         self._current = {number: it for number, it in current.items() if it[1]()}
         return {number: event for number, (event, _) in current.items()}
+
+    def standing(self) -> list[WarningEvent]:
+        return [event for event, holds in self._current.values() if holds()]
 
     def clear(self, topic: Hashable) -> None:
         self._topics.pop(topic, None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple
@@ -129,6 +129,16 @@ class JobStatus:
         if self.started_at is None or self.walltime is None:
             return None
         return self.started_at + self.walltime
+
+    def shifted(self, seconds: float) -> JobStatus:
+        """With the times that people see on another host's clock, which is that far ahead."""
+        started, connected, ended = (
+            at and at + seconds for at in (self.started_at, self.connected_at, self.ended_at)
+        )
+        array = self.array._replace(submitted_at=self.array.submitted_at + seconds)
+        return replace(
+            self, array=array, started_at=started, connected_at=connected, ended_at=ended
+        )
 
 
 @dataclass(eq=False, slots=True)

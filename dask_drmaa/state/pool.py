@@ -10,6 +10,17 @@ from .policy import Policy
 DEFAULT_POOL = "default"
 
 
+class AdaptiveSettings(NamedTuple):
+    #: In workers.
+    minimum: int
+    maximum: float
+    #: A job must have this many seconds of work to be worth asking for.
+    target_duration: float
+    #: Queued jobs outlast a gap this long between two computations.
+    linger: float
+    idle_timeout: float | None
+
+
 class PoolStatus(NamedTuple):
     spec: JobSpec
     #: Workers that are wanted, and how many of them have no job yet.
@@ -17,6 +28,9 @@ class PoolStatus(NamedTuple):
     unsubmitted: int
     #: Whether submission has stopped for a fault, until it is resumed.
     stuck: bool
+    #: Whether a policy sizes it, and that policy's settings if it is our own.
+    adapts: bool
+    settings: AdaptiveSettings | None
 
 
 class PoolState:
@@ -28,6 +42,7 @@ class PoolState:
         self.sets = [base]
         #: While the pool adapts: what the policy remembers of each set.
         self.policies: dict[JobSet, Policy] | None = None
+        self.settings: AdaptiveSettings | None = None
 
     @property
     def adapts(self) -> bool:
@@ -39,10 +54,11 @@ class PoolState:
     def status(self) -> PoolStatus:
         unsubmitted = sum(each.missing() * each.spec.processes for each in self.sets)
         stuck = any(each.stuck() for each in self.sets)
-        return PoolStatus(self.base.spec, self.wanted("workers"), unsubmitted, stuck)
+        wanted = self.wanted("workers")
+        return PoolStatus(self.base.spec, wanted, unsubmitted, stuck, self.adapts, self.settings)
 
-    def set_adaptive(self, adaptive: bool) -> None:
-        self.policies = {} if adaptive else None
+    def set_adaptive(self, adaptive: bool, settings: AdaptiveSettings | None = None) -> None:
+        self.policies, self.settings = {} if adaptive else None, settings
         if adaptive:
             self.resume()
 

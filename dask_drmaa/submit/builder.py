@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from shlex import quote
@@ -57,12 +57,13 @@ class JobBuilder:
         #: Where workers find the scheduler. Until that listens, building serves only as a check.
         self.address = ""
         self._credentials = credentials
+        self._log = files.logs / files.log_name
         self._first_config = config.snapshot()
         self._defaults = {"jobName": "dask", "workingDirectory": os.getcwd(), **self.usual_logs()}
 
     def usual_logs(self, is_array: bool = True) -> dict[str, str]:
         job_id = (self.dialect.log_id if is_array else self.dialect.plain_log_id) or "$DRMAA_JOB_ID"
-        return {name: f":{self.files.logs}/worker.{job_id}.{end}" for name, end in _LOGS.values()}
+        return {name: f":{self._log}.{job_id}.{end}" for name, end in _LOGS.values()}
 
     def describe(self, spec: JobSpec) -> str:
         """The job script, headed by the request as the batch system and as DRMAA spell it."""
@@ -79,7 +80,8 @@ class JobBuilder:
         index = self.dialect.log_index
         return "\n".join([*(line.replace("$drmaa_incr_ph$", index) for line in head), "", rest])
 
-    def build(self, spec: JobSpec) -> PreparedJob:
+    def build(self, spec: JobSpec, service: Sequence[str] = ()) -> PreparedJob:
+        """``service`` is the command of a scheduler, to run in the place of workers."""
         request = self.dialect.translate(spec.request)
         attributes = {**self._defaults, **spec.attributes, **template.checked(request.attributes)}
         self.dialect.check_name(attributes["jobName"])
@@ -93,7 +95,9 @@ class JobBuilder:
         settings["drmaa-job"] = _for_node(spec, settings, same_python)
         spec = replace(spec, env=settings["drmaa-job"]["env"], attributes=attributes)
         files: dict[str, bytes] = {}
-        if program:
+        if service:
+            run = script.service(service)
+        elif program:
             program, run = self._own_program(spec, program, settings, files)
         else:
             # Beside these two keywords, memory= is only what the workers use, as in dask-jobqueue.
@@ -103,7 +107,7 @@ class JobBuilder:
             name = _add(files, "settings.json", json.dumps(settings).encode())
             run = script.our_workers(spec, self.dialect, self.address, memory, name)
         private = None if self.dialect.transfers_files else str(self.files.private)
-        link = f"{self.files.logs}/worker.{ID}job.err" if private and 2 not in redirects else ""
+        link = f"{self._log}.{ID}job.err" if private and 2 not in redirects else ""
         opening = script.open_logs(redirects, link)
         job_id = self.dialect.job_id if is_array else self.dialect.plain_job_id
         text = script.job_script(spec, job_id, private, opening, run)
@@ -168,7 +172,7 @@ class JobBuilder:
         for fd, (name, end) in _LOGS.items():
             given = attributes["outputPath" if joined else name]
             if given in usual.values():
-                paths[fd] = f"{self.files.logs}/worker.{ID}job.{'out' if joined else end}"
+                paths[fd] = f"{self._log}.{ID}job.{'out' if joined else end}"
                 if not (self.dialect.log_id and self._is_plain(str(self.files.logs))):
                     redirects[fd] = paths[fd]
             else:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import secrets
 import shutil
 import tempfile
 import threading
@@ -12,18 +11,22 @@ from pathlib import Path
 
 from ..batch.dialects import Dialect
 from ..batch.requests import ClusterTag
+from ..spec.options import ClusterOptions
 
 
 class ClusterFiles:
-    def __init__(self, log_directory: str, name: str | None) -> None:
-        self.token = secrets.token_hex(4)
-        slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", name or "").strip("-.")[:40]
+    def __init__(self, options: ClusterOptions, for_scheduler: bool = False) -> None:
+        """A scheduler's job shares the workers' log folder, and has its own secrets and tag."""
+        log_directory, token = options.log_directory, options.token
+        own = "scheduler-" if for_scheduler else ""
+        self.log_name = "scheduler" if for_scheduler else "worker"
+        slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", options.name or "").strip("-.")[:40]
         #: In the names of the cluster's jobs and of its folder.
-        self.label = f"{slug}-{self.token}" if slug else self.token
+        self.label = f"{slug}-{token}" if slug else token
         self.logs = Path(log_directory, self.label).absolute()
         # The nodes must see the script. Logs are where they surely can, but libraries mangle all
         # but the plainest of paths.
-        places = [self.logs / "private", Path.home() / ".cache/dask-drmaa" / self.label]
+        places = [self.logs / f"{own}private", Path.home() / f".cache/dask-drmaa/{own}{self.label}"]
         plain = [place for place in places if re.fullmatch(Dialect.plain_path, str(place))]
         if not plain:
             raise ValueError(
@@ -31,7 +34,7 @@ class ClusterFiles:
                 "of only letters, digits and / . + _ -, to hold the job script."
             )
         self.private = plain[0]
-        self.tag = ClusterTag(f"dask-{self.token}-", self.private)
+        self.tag = ClusterTag(f"dask-{own}{token}-", self.private)
         self._stored: dict[str, bytes] = {}
         self._removed = False
         self._lock = threading.Lock()
@@ -40,8 +43,8 @@ class ClusterFiles:
 
     def create(self) -> None:
         try:
-            self.logs.mkdir(parents=True)
-            self.private.mkdir(0o700, parents=True)
+            self.logs.mkdir(parents=True, exist_ok=True)
+            self.private.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise ValueError(
                 f"Bad log_directory: cannot create {error.filename} ({error.strerror}). Give a "

@@ -14,10 +14,12 @@ from ..state.jobs import ID
 #: With these, batch systems say that a job must go.
 _SIGNALS = "INT TERM USR1 USR2"
 _AS_LOGIN_SHELL = 'shopt -q login_shell || exec /bin/bash --login "$0" "$@"'
+#: A signal that has a trap cuts a wait short.
+_WAIT = "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done"
 #: With ``python -m``, any file in the working folder would come before Python's own modules.
-_MAIN = (
+MAIN = (
     "import sys; sys.path.sort(key=lambda folder: not folder); "
-    "from dask_drmaa.node.main import main; sys.exit(main())"
+    "from dask_drmaa.{}.main import main; sys.exit(main())"
 )
 
 
@@ -101,12 +103,12 @@ def our_workers(
         """        trap "echo SIG$drmaa_name > "'"$drmaa_signal"' $drmaa_name""",
         "done",
         f"(trap '' {_SIGNALS}; {shlex.join(spec.python)} \\",
-        f"    -c {quote(_MAIN)} \\",
+        f"    -c {quote(MAIN.format('node'))} \\",
         '    "$DRMAA_JOB_ID" "$DRMAA_JOB_START" "$drmaa_signal" "$drmaa_memory" \\',
         f'    "${{drmaa_gpus:-{asked_gpus}}}" {quote(address)} \\',
         '    --local-directory="$drmaa_scratch" \\',
         f'    {shlex.join([*arguments, *spec.worker_extra_args])} < "$drmaa_private/{settings}") &',
-        "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done",
+        _WAIT,
         '[ ! -e "$drmaa_signal" ] || exit "$drmaa_status"',
     ]
 
@@ -119,6 +121,11 @@ def own_program(program: str, address: str, settings: str, extra: Sequence[str])
         f"{program} {shlex.join([address, *extra])}",
         "drmaa_status=$?",
     ]
+
+
+def service(command: Sequence[str]) -> list[str]:
+    """A batch system may signal only the shell. With USR1 it merely announces a suspension."""
+    return [f"{shlex.join(command)} &", "trap 'kill $!' INT TERM USR2; trap : USR1", _WAIT]
 
 
 def wrapper(python: Sequence[str], module: str) -> bytes:

@@ -65,6 +65,8 @@ class Dialect:
     #: Whether the job's files travel with it.
     transfers_files: ClassVar[bool] = False
     cancel_command: ClassVar[str]
+    #: Options without which a job is killed with no signal that it could act on.
+    signal_before_kill: ClassVar[tuple[str, ...]] = ()
     #: The MiB that a job was granted, as a shell in it spells them, or "ulimit" to take its limits.
     granted_memory: ClassVar[str] = "ulimit"
     #: Refusals that pass by themselves, those for the number of jobs, and those for an array's

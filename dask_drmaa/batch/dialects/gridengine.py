@@ -26,6 +26,7 @@ class GridEngine(Dialect):
     log_index = "$TASK_ID"
     directive = "#$"
     cancel_command = "qdel"
+    signal_before_kill = ("-notify",)
     retryable = r"try again later"
     at_limit = r"jobs are allowed"
     # An array is one job, so a smaller one would only use up the place that becomes free.

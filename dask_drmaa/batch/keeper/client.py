@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class KeeperClient:
     One ``submit`` and one other call may be under way at a time.
     """
 
-    def __init__(self, ledger: Ledger, timeout: float) -> None:
+    def __init__(self, ledger: Ledger, timeout: float, environ: Mapping[str, str] = {}) -> None:
         self._ledger = ledger
         #: Seconds that a call may take. A change applies to running calls too.
         self.timeout = timeout
@@ -42,7 +42,7 @@ class KeeperClient:
         self._busy = False
         self._closed = False
         # A later keeper must reach the same batch system, whatever os.environ has become.
-        self._environ = child_environment(os.environ)
+        self._environ = child_environment({**os.environ, **environ})
 
     @property
     def alive(self) -> bool:

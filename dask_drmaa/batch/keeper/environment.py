@@ -7,6 +7,15 @@ from collections.abc import Mapping
 _TUNABLES = "glibc.rtld.optional_static_tls=16384"
 _JOB_MARKS = ("SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD")
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_OF_SITE = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "SLURM_CONF",
+            "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SBATCH_CLUSTERS", "PBS_CONF_FILE", "PBS_SERVER",
+            "PBS_DEFAULT", "LSF_ENVDIR", "LSF_BINDIR", "LSF_LIBDIR", "LSF_SERVERDIR",
+            "CONDOR_CONFIG", "DRMAA_LIBRARY_PATH", "PATH", "LD_LIBRARY_PATH")  # fmt: skip
+
+
+def site_environment() -> dict[str, str]:
+    """What another process needs to reach the same batch system as this one."""
+    return {name: os.environ[name] for name in _OF_SITE if name in os.environ}
 
 
 def child_environment(environ: Mapping[str, str]) -> dict[str, str]:

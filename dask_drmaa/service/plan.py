@@ -1,0 +1,47 @@
+"""What a maker leaves for its service to run. Dask reads some settings only as it is imported."""
+
+import pickle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cloudpickle
+import dask.config
+
+from ..node import modules
+from . import records
+from .records import RELEASE, Record
+
+if TYPE_CHECKING:
+    from ..spec.options import ClusterOptions, JobOptions
+
+_FILE = "plan.pickle"
+
+
+class Plan(NamedTuple):
+    record: Record
+    options: "ClusterOptions"
+    job: "JobOptions"
+
+
+def save(plan: Plan, settings: dict[str, Any], same_python: bool) -> None:
+    """With the folders of the maker's modules, since a scheduler unpickles its clients' tasks."""
+    content = RELEASE, modules.search_path(same_python), settings, cloudpickle.dumps(plan)
+    records.store(plan.record.folder / _FILE, pickle.dumps(content))
+
+
+def take(folder: Path) -> Plan:
+    """The file is deleted, as it holds the scheduler's key and the jobs' environment."""
+    try:
+        release, *content = pickle.loads((folder / _FILE).read_bytes())
+    except FileNotFoundError:
+        raise ValueError(
+            f"This host does not see {folder}. Set XDG_STATE_HOME to a folder that the nodes share."
+        ) from None
+    (folder / _FILE).unlink()
+    if release != RELEASE:
+        raise ValueError(f"It was made by dask_drmaa {release}, and this Python has {RELEASE}.")
+    path, settings, pickled = content
+    modules.extend_path(*path)
+    dask.config.update(dask.config.config, settings)
+    plan: Plan = pickle.loads(pickled)
+    return plan

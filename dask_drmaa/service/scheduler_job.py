@@ -1,0 +1,65 @@
+"""Submit the job that a service runs in. It is submitted once, and stays if its maker goes."""
+
+import sys
+from dataclasses import replace
+
+from ..batch.dialects import DIALECTS
+from ..batch.keeper.client import KeeperClient
+from ..batch.keeper.ledger import Ledger
+from ..batch.requests import Site, Submission
+from ..spec import config
+from ..spec.job import resolve
+from ..spec.options import INHERITED, JobOptions
+from ..submit import script
+from ..submit.builder import JobBuilder, PreparedJob
+from ..submit.files import ClusterFiles
+from . import plan, queue, records
+from .plan import Plan
+
+
+def submit(planned: Plan, workers_files: ClusterFiles) -> None:
+    record, options, job = planned
+    files = ClusterFiles(options, for_scheduler=True)
+    keeper = KeeperClient(
+        Ledger(options.backend, options.dialect, files.tag), options.batch_timeout
+    )
+    try:
+        site = queue.blocking(keeper.open())
+        # What this site cannot do for the workers raises now, and not after hours in the queue.
+        builder = JobBuilder(DIALECTS[site.dialect](site), workers_files, {})
+        builder.build(resolve(job, options.template))
+        prepared = _prepare(planned, site, files)
+        files.store(prepared.files)
+        records.write(record, as_maker=True)
+        tag = f"{files.tag.prefix}1"
+        submission = Submission(prepared.template, 1, tag, is_array=False)
+        [record.job_id] = queue.blocking(keeper.call("submit", submission))
+        record.host, record.pid = "", 0
+        records.write(record, as_maker=True)
+        keeper.discard()  # or it would cancel the job when we go
+    except BaseException:
+        keeper.release()
+        raise
+
+
+def _prepare(planned: Plan, site: Site, files: ClusterFiles) -> PreparedJob:
+    record, options, job = planned
+    dialect = DIALECTS[site.dialect](site)
+    inherited = JobOptions(**{name: getattr(job, name) for name in INHERITED}, job_arrays=False)
+    own = inherited.changed(
+        {"job_name": f"scheduler-{files.label}", **(options.scheduler_job or {})}
+    )
+    own = replace(
+        own,
+        env={**record.environ, **own.env},
+        job_extra_directives=(*dialect.signal_before_kill, *own.job_extra_directives),
+    )
+    command = [*own.python, "-c", script.MAIN.format("service"), str(record.folder)]
+    prepared = JobBuilder(dialect, files, {}).build(resolve(own, {}), service=command)
+
+    record.backend, record.dialect = site.backend, site.dialect
+    record.tags.insert(0, [files.tag.prefix, str(files.private)])
+    record.job_names = [prepared.template["jobName"]]
+    record.start_timeout, record.login_shell = float(own.start_timeout), own.login_shell
+    plan.save(planned, config.snapshot(), same_python=own.python == (sys.executable,))
+    return prepared

@@ -1,0 +1,62 @@
+"""End a detached cluster, of whatever release and in whatever state, and free its name."""
+
+import asyncio
+import contextlib
+import time
+
+import psutil
+
+from ..scheduling import credentials
+from . import health, link, queue, records
+from .records import Record
+
+#: A service's close takes up to 20 s.
+_CLOSE_SECONDS = 30
+_SHUT_DOWN = "It was shut down."
+
+
+def stop(record: Record) -> None:
+    record = health.examined(health.reread(record))
+    if record.state == "running":
+        try:
+            queue.blocking(_ask_to_close(record))
+            record.ending = _SHUT_DOWN
+        except ConnectionError:
+            if not (record.is_here or record.job_id):
+                raise
+    if record.state == "closing":
+        record = closed(record)
+    if not record.swept or record.job_id:  # the scheduler's job ends a moment after its cluster
+        kill(record, _SHUT_DOWN)
+    records.remove(record)
+
+
+async def _ask_to_close(record: Record) -> None:
+    """With Dask's own request, which every release understands."""
+    comm = await link.connect(record, credentials.of_client(record.keys))
+    with contextlib.suppress(OSError, asyncio.TimeoutError):  # it closes with no answer
+        await comm.write({"op": "terminate"})
+        await asyncio.wait_for(comm.read(), 1)
+    comm.abort()
+
+
+def closed(record: Record) -> Record:
+    """Wait for a service that is closing."""
+    deadline = time.monotonic() + _CLOSE_SECONDS
+    while not record.swept and time.monotonic() < deadline and _may_run(record):
+        time.sleep(0.05)
+        record = health.reread(record)
+    return health.reread(record)
+
+
+def _may_run(record: Record) -> bool:
+    return not record.is_here or health.process_of(record) is not None
+
+
+def kill(record: Record, cause: str) -> Record:
+    """A maker that has not yet launched the service is spared, and notices."""
+    process = health.process_of(record) if record.is_here and not record.swept else None
+    with contextlib.suppress(psutil.Error):
+        if process and str(record.folder) in process.cmdline():
+            process.kill()
+    return health.ended(record, cause)
