@@ -18,6 +18,7 @@ from cells.gridengine import PROGRAMS
 from helpers import KEEPER, ON_LOOPBACK, keepers, write_module
 
 import dask_drmaa
+from dask_drmaa.service import records, stopping
 
 #: The variables that name libraries built by hand.
 LIBRARIES = {"slurm-drmaa": "TEST_SLURM_DRMAA", "pbs-drmaa": "TEST_PBS_DRMAA"}
@@ -32,12 +33,18 @@ SYSTEMS = {
     "pbs-drmaa": (PBS, "drmaa"),
     "local": (Local, "local"),
 }
+#: After a system's name and a plus sign: where the scheduler of a detached cluster runs.
+SCHEDULER_JOBS = {"process": None, "job": {}}
 GROUPS = {
     "all": list(SYSTEMS),
     "batch": [name for name in SYSTEMS if name != "local"],
     "pbs-commands": ["pbs", "pbs-history"],
     "pbses": ["pbs", "pbs-history", "pbs-drmaa"],
     "slurms": ["slurm", "slurm-drmaa"],
+    "detached": [
+        "gridengine+process",
+        *(f"{name}+job" for name in SYSTEMS if name not in ("gridengine", "local")),
+    ],
 }
 COMMANDS = ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_q", "condor_rm"]
 
@@ -69,7 +76,9 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"--systems has no {unknown}")
 
     def is_chosen(item):
-        return "system" not in item.fixturenames or item.callspec.params["system"] in chosen
+        if "system" not in item.fixturenames:
+            return True
+        return item.callspec.params["system"].partition("+")[0] in chosen
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
     items[:] = filter(is_chosen, items)
@@ -81,6 +90,7 @@ def pytest_collection_modifyitems(config, items):
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     monkeypatch.setenv("PATH", str(PROGRAMS), prepend=":")
 
 
@@ -103,10 +113,23 @@ class System:
     """A cell, and ways to start clusters on it."""
 
     def __init__(self, name, cell, stack):
-        self.name, self.cell, self.stack = name, cell, stack
+        self.name, _, self.detached = name.partition("+")
+        self.cell, self.stack = cell, stack
+        stack.callback(self.stop_detached)
 
     def cluster(self, kind=None, **keywords):
-        return self.stack.enter_context((kind or dask_drmaa.DRMAACluster)(**keywords))
+        return self.stack.enter_context(self.unopened(kind, **keywords))
+
+    def unopened(self, kind=None, **keywords):
+        kind = kind or dask_drmaa.DRMAACluster
+        if not self.detached:
+            return kind(**keywords)
+        keywords.setdefault("scheduler_job", SCHEDULER_JOBS[self.detached])
+        return kind.detached(keywords.pop("name", f"c{uuid.uuid4().hex[:6]}"), **keywords)
+
+    def stop_detached(self):
+        for name in records.names():
+            stopping.stop(records.read(name))
 
     def running(self, n, **keywords):
         """A cluster with ``n`` workers, and its client."""
@@ -132,19 +155,22 @@ class System:
         return self.spawn(sys.executable, "-u", "-c", preamble + textwrap.dedent(code))
 
     def queue(self):
-        return self.cell.queue()
+        """Without the jobs of schedulers."""
+        schedulers = [records.read(name).job_id for name in records.names()]
+        return {id: state for id, state in self.cell.queue().items() if id not in schedulers}
 
 
 @pytest.fixture
 def system(request, cells, monkeypatch):
-    kind, backend = SYSTEMS[request.param]
+    name = request.param.partition("+")[0]
+    kind, backend = SYSTEMS[name]
     cell = cells(kind)
     env = {**cell.env, "DASK_DRMAA__BACKEND": backend}
     env["DASK_DRMAA__SCHEDULER_OPTIONS"] = repr(ON_LOOPBACK)
-    if variable := LIBRARIES.get(request.param):
+    if variable := LIBRARIES.get(name):
         env["DRMAA_LIBRARY_PATH"] = os.environ.get(variable) or pytest.fail(f"Set {variable}.")
     if kind is PBS:
-        cell.manage(f"set server job_history_enable={request.param == 'pbs-history'}")
+        cell.manage(f"set server job_history_enable={name == 'pbs-history'}")
         # Grid Engine has commands of the same names. Any of the test's own stay in front.
         monkeypatch.setenv("PATH", os.environ["PATH"].replace(str(PROGRAMS), str(pbs.PROGRAMS)))
     for name, value in env.items():

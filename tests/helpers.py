@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import subprocess
+import sys
 import textwrap
 import time
 from pathlib import Path
@@ -11,16 +13,23 @@ import psutil
 
 from dask_drmaa.batch.keeper import server
 from dask_drmaa.control.history import History
+from dask_drmaa.service import records
 from dask_drmaa.spec.options import JobOptions
 from dask_drmaa.state.cluster import ClusterState
 
 #: In a keeper's command line.
 KEEPER = server.__name__
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+COMMAND = str(Path(sys.executable).with_name("dask-drmaa"))
+
+
+def run(*arguments):
+    """Our command."""
+    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=200)
 
 
 def names(cluster):
-    return {worker.name for worker in list(cluster.scheduler.workers.values())}
+    return {worker["name"] for worker in cluster.controller.workers().values()}
 
 
 def states(cluster):
@@ -32,7 +41,12 @@ def arrays(job_ids):
 
 
 def address_of(cluster, name):
-    return cluster.scheduler.aliases[name]
+    return {it["name"]: address for address, it in cluster.controller.workers().items()}[name]
+
+
+def service_of(name):
+    """The process that runs a detached cluster."""
+    return psutil.Process(records.read(name).pid)
 
 
 def keepers(process=None):

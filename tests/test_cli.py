@@ -9,15 +9,10 @@ from pathlib import Path
 
 import pytest
 from distributed import Client
+from helpers import COMMAND, run
 
 import dask_drmaa
 from dask_drmaa.cli.arguments import parse
-
-COMMAND = str(Path(sys.executable).with_name("dask-drmaa"))
-
-
-def run(*arguments):
-    return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=200)
 
 
 def read_until(process, pattern):

@@ -1,4 +1,4 @@
-"""What holds on every backend."""
+"""What holds on every backend, and through the handle of a detached cluster."""
 
 import asyncio
 import os
@@ -10,11 +10,9 @@ import psutil
 import pytest
 from cells import wait_until
 from distributed import Client
-from helpers import address_of, arrays, is_alive, keeper_of, names, states
+from helpers import address_of, arrays, is_alive, keeper_of, names, service_of, states
 
-from dask_drmaa import DRMAACluster
-
-pytestmark = [pytest.mark.on("all"), pytest.mark.core]
+pytestmark = [pytest.mark.on("all", "detached"), pytest.mark.core]
 
 AWKWARD = "a b'c\"d$HOME `id` $(id);&|*?[x]\\n=:,%A#é\n\tend "
 
@@ -31,7 +29,7 @@ def test_workers_are_named_after_the_jobs_that_the_batch_system_shows(system):
 
     client.run(lambda dask_worker: print("out of", dask_worker.name))
     for job_id, job in cluster.workers.items():
-        folder = Path("dask-logs", cluster.name).absolute()
+        [folder] = Path("dask-logs").absolute().glob(f"{cluster.name}*")
         assert job.stdout == str(folder / f"worker.{job_id}.out")
         assert job.stderr == str(folder / f"worker.{job_id}.err")
         wait_until(lambda job=job: Path(job.stdout).read_text() == f"out of {job.job_id}\n")
@@ -90,7 +88,7 @@ def test_a_job_of_several_processes_lives_and_leaves_whole(system):
     cluster, client = system.running(3, cores=2, processes=2, memory="2GiB")
     cluster.wait_for_workers(4, timeout=90)
     assert names(cluster) == {f"{job}-{index}" for job in system.queue() for index in (0, 1)}
-    assert [w.memory_limit for w in cluster.scheduler.workers.values()] == [2**30] * 4
+    assert [w["memory_limit"] for w in cluster.scheduler_info["workers"].values()] == [2**30] * 4
     slow_import = client.run(lambda: "pandas" in sys.modules, nanny=True)
     assert list(slow_import.values()) == [False] * 4
 
@@ -146,7 +144,8 @@ def test_text_reaches_the_worker_byte_for_byte(system, tmp_path):
 
 def test_close_leaves_nothing_and_touches_no_other_cluster(system):
     one, client = system.running(1, job_name="same")
-    keeper, script = keeper_of(), Path(one.script)
+    keeper = keeper_of(service_of(one.name) if system.detached else None)
+    script = Path(one.script)
     [(pid, scratch)] = client.run(
         lambda dask_worker: (os.getpid(), dask_worker.local_directory)
     ).values()
@@ -157,17 +156,19 @@ def test_close_leaves_nothing_and_touches_no_other_cluster(system):
     one.scale(3)
     wait_until(lambda: len(one.workers) == 3)
 
-    one.close()
+    end = one.shutdown if system.detached else one.close
+    end()
     assert set(system.queue()) == set(other.workers)
     assert not script.parent.exists()
     assert not Path(scratch).parent.parent.exists()
     assert not any(map(is_alive, processes))
     assert other_client.submit(abs, -1).result() == 1
-    one.close()
-    with pytest.raises(RuntimeError, match="closed"):
+    end()
+    with pytest.raises(RuntimeError, match=r"closed|shut down"):
         one.scale(1)
 
 
+@pytest.mark.on("all")
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_interpreter_exit_cleans_up_and_prints_nothing(system, asynchronous):
     driver = system.driver(
@@ -196,7 +197,7 @@ def test_interpreter_exit_cleans_up_and_prints_nothing(system, asynchronous):
 def test_asynchronous_use(system):
     async def main():
         async with (
-            DRMAACluster(asynchronous=True) as cluster,
+            system.unopened(asynchronous=True) as cluster,
             Client(cluster, asynchronous=True) as client,
         ):
             first, second = await asyncio.gather(cluster.start_workers(), cluster.start_workers())
@@ -208,6 +209,8 @@ def test_asynchronous_use(system):
             assert await client.submit(abs, -2) == 2
             assert list(cluster.workers) == second
             assert "Scheduler" in await cluster.get_logs()
+            if system.detached:
+                await client.shutdown()
 
     asyncio.run(main())
     assert not system.queue()

@@ -14,5 +14,7 @@ def run(_keywords: object, cluster: str) -> int:
         )
         return 0
     stopping.stop(record)
-    print(health.tell(record) if record.ending else f"The cluster {cluster!r} is shut down.")
+    if record.ending:
+        print(health.tell(record))
+    print(f"The cluster {cluster!r} is gone, and none of its jobs is left.")
     return 0

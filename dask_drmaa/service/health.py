@@ -70,11 +70,11 @@ def tell(record: Record) -> str:
 
 def _death(record: Record) -> str:
     """How the service has died. Blank if it lives, or if there is no telling."""
-    if record.is_here and record.pid and process_of(record):
+    if runs_here(record):
         return ""
     silence = time.time() - records.last_beat(record)
-    # Another program may have got the port since.
-    if silence < SILENT_SECONDS and _accepts(record):
+    # A container may hide the process, and another program may have got the port since.
+    if not process_of(record) and silence < SILENT_SECONDS and _accepts(record):
         return ""
     if record.job_id:
         return _end_of_job(record)
@@ -85,13 +85,19 @@ def _death(record: Record) -> str:
     return ""
 
 
-def process_of(record: Record) -> psutil.Process | None:
-    """For a record of this host. Its process id may have been used again."""
+def runs_here(record: Record) -> bool:
     with contextlib.suppress(psutil.Error):
-        process = psutil.Process(record.pid)
+        process = process_of(record)
+        return process is not None and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def process_of(record: Record) -> psutil.Process | None:
+    """If that is on this host, and its id has not been used again."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(record.pid) if record.is_here and record.pid else None
         # Setting the clock moves this time, though seldom by much.
-        is_same = abs(process.create_time() - record.process_began) < 60
-        if is_same and process.status() != psutil.STATUS_ZOMBIE:
+        if process and abs(process.create_time() - record.process_began) < 60:
             return process
     return None
 
@@ -118,19 +124,14 @@ def _end_of_job(record: Record) -> str:
         return ""
     if report and report.alive and not report.reason:
         record.job_state, record.job_detail = str(report.state), report.detail
-        record.host = record.host or report.host or ""
-        # Listings lag, and this host can see for itself.
-        return f"The scheduler in its {record.place} has died." if _died_here(record) else ""
+        # Listings lag, and we have seen for ourselves.
+        return f"The scheduler in its {record.place} has died." if record.is_here else ""
     # A listing may be older than the job, or of another batch system that shares this home folder.
     is_new = time.time() < record.made_at + LATE_ARRIVAL_SECONDS
     unseen = is_new and status is None and not (record.job_state or record.address)
     if report is None and (unseen or (not record.is_here and _beats(record))):
         return ""
     return _summary(record, report or Report(State.ENDED), status)
-
-
-def _died_here(record: Record) -> bool:
-    return record.is_here and bool(record.pid)
 
 
 def _beats(record: Record) -> bool:
@@ -151,8 +152,8 @@ def _summary(record: Record, report: Report, status_in_log: int | None) -> str:
         what = "was cancelled or killed"
     else:
         what = "has ended"
-    facts = "; ".join(filter(None, [f"exit status {status}" if status else "", report.detail]))
-    return f"Its {record.place} {what}{f' ({facts})' if facts else ''}."
+    text = f"Its {record.place} {what}{f', with exit status {status}' if status else ''}"
+    return f"{text}: {report.detail}" if report.detail else f"{text}."
 
 
 def _from_log(record: Record) -> list[str]:

@@ -20,7 +20,7 @@ class Heartbeat:
         threading.Thread(target=self._run, daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
-        self._record.keys = {}
+        self._record.keys, self._record.key_files = {}, {}
         self.beat(last=True)
 
     def _run(self) -> None:

@@ -16,6 +16,7 @@ from ..control.controller import Controller
 from ..control.history import History
 from ..control.interface import Event, WarningEvent
 from ..control.ticker import Ticker
+from ..scheduling import watchers
 from . import wire
 from .records import RELEASE
 
@@ -37,7 +38,7 @@ class Host:
         self.handles: list[_Handle] = []
         #: When a handle last went.
         self.left_at = -math.inf
-        #: Each with its time, and whether a handle has had it.
+        #: Each with its date, and how many of the latest no handle has had.
         self._warnings: deque[tuple[str, WarningEvent]] = deque(maxlen=1000)
         self._missed = 0
         self._pools: dict[str, Mapping[str, Any]] = {}
@@ -47,6 +48,7 @@ class Host:
     def start(self) -> None:
         controller = self._controller
         controller.scheduler.handlers[wire.HANDLER] = self._serve
+        watchers.allow_several(controller.scheduler)
         controller.news.advice = f"Use DRMAACluster.from_name({controller.name!r})."
         self.adapting = Ticker(self._adapt, 0.5)
 

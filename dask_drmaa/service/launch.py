@@ -70,7 +70,7 @@ def _launch(record: Record, options: ClusterOptions, job: JobOptions) -> bool:
     record.keys = credentials.of_role(security, "client")
     record.log_folder, record.environ = str(files.logs), site_environment()
     record.tags = [[files.tag.prefix, str(files.private)]]
-    record.start_timeout = float(job.start_timeout)
+    record.start_timeout, record.silence_logs = float(job.start_timeout), options.silence_logs
     record.run_by(os.getpid())
     if not records.claim(record):
         return False

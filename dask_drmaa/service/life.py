@@ -27,11 +27,11 @@ logger = logging.getLogger("dask_drmaa")
 
 
 class Life:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, job_started: float) -> None:
+        self._job_started = job_started
         self._record, self._options, self._job = plan
         self._record.run_by(os.getpid())
-        if self._options.scheduler_job is not None:
-            self._record.job_id = os.environ["DRMAA_JOB_ID"]
+        if self._record.job_id:
             advice = (
                 f"The scheduler runs in a job, on {socket.gethostname()}. If nodes may not submit "
                 "jobs at this site, leave out scheduler_job=."
@@ -70,8 +70,8 @@ class Life:
         self._publish(controller, local_address)
         tasks = [host.adapting.task, Ticker(partial(self._look, controller, host), 0.5).task]
         if self._record.job_id:
-            limit = TimeLimit(self._record, self._options, controller.warn, self._end)
-            tasks.append(asyncio.ensure_future(limit.watch()))
+            limit = TimeLimit(self._record, self._options, self._job_started)
+            tasks.append(asyncio.ensure_future(limit.watch(controller.warn, self._end)))
         await self._over.wait()
         for task in tasks:
             task.cancel()
@@ -93,9 +93,10 @@ class Life:
     async def _look(self, controller: Controller, host: Host) -> None:
         record, timeout = self._record, self._options.unused_timeout
         self._log_events()
-        record.workers, record.jobs = len(controller.scheduler.workers), len(host.history.live)
-        if new := controller.tag.job_names.difference(record.job_names):
-            record.job_names = [*record.job_names, *new]
+        names = sorted(controller.tag.job_names.union(record.job_names))
+        now = len(controller.scheduler.workers), len(host.history.live), names
+        if now != (record.workers, record.jobs, record.job_names):
+            record.workers, record.jobs, record.job_names = now
             self._heartbeat.wake()
         if host.handles or backlog.is_in_use(controller.scheduler):
             self._used_at = monotonic()

@@ -1,4 +1,7 @@
-"""The Python of a service. Its argument is the folder of its record, and its log standard error."""
+"""The Python of a service, which gets ``FOLDER_OF_ITS_RECORD [JOB_ID JOB_STARTED]``.
+
+Its log is standard error.
+"""
 
 import faulthandler
 import logging
@@ -12,24 +15,28 @@ from . import plan
 
 
 def main() -> int:
-    folder = Path(sys.argv[1])
+    folder, (job_id, started) = Path(sys.argv[1]), sys.argv[2:] or ("", "0")
     os.environ["XDG_STATE_HOME"] = str(folder.parents[2])  # a job may have another home, or none
     faulthandler.enable()
     for number in (signal.SIGHUP, signal.SIGUSR1):  # unlike SIG_IGN, this is not passed on to jobs
         signal.signal(number, lambda *_: None)
-    logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
-    logging.getLogger("dask_drmaa").setLevel(logging.INFO)
-    logging.captureWarnings(True)
     try:
         planned = plan.take(folder)
     except ValueError as error:
         print(f"{causes.LOG_PREFIX}{error}", file=sys.stderr)
         return 1
+    planned.record.job_id = job_id
+    for name, value in planned.record.environ.items():  # a wrapper may have dropped them
+        os.environ.setdefault(name, value)
 
     from distributed.compatibility import asyncio_run
     from distributed.config import get_loop_factory
 
     from .life import Life
 
-    status: int = asyncio_run(Life(planned).run(), loop_factory=get_loop_factory())
+    # Only now, or Dask would do without its own handler, on which silence_logs= acts.
+    logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
+    logging.getLogger("dask_drmaa").setLevel(logging.INFO)
+    logging.captureWarnings(True)
+    status: int = asyncio_run(Life(planned, int(started)).run(), loop_factory=get_loop_factory())
     return status

@@ -49,6 +49,7 @@ class Record:
     #: A client's TLS credentials.
     keys: dict[str, str | None] = field(default_factory=dict)
     log_folder: str = ""
+    silence_logs: int = 0
 
     #: The service's process. Before that exists, its maker's, or none while its job waits.
     host: str = ""
@@ -227,6 +228,9 @@ def claim(record: Record) -> bool:
 
 def write(record: Record, as_maker: bool = False) -> None:
     store(record.folder / _FILES[as_maker], record.encoded())
+    if record.swept:  # those files may hold keys
+        for path in set(record.folder.glob("[!.]*")) - {record.folder / _FILES[0]}:
+            path.unlink(missing_ok=True)
 
 
 def refresh(record: Record) -> None:

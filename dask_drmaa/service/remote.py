@@ -13,6 +13,7 @@ from .. import checks, tls
 from ..control.interface import AdaptiveSettings, Event, Listener, Snapshot, WarningEvent
 from ..errors import BatchSystemError, ClosedError
 from ..scheduling import credentials, threads, waits
+from ..scheduling.log_filter import LevelFilter
 from . import health, startup, stopping
 from .link import Link, other_release
 from .records import RELEASE, Record
@@ -55,11 +56,16 @@ class RemoteController:
             raise other_release(record, record.release)
         tls.install()
         waits.extend_clients()
+        self._cleanup.callback(LevelFilter(record.silence_logs).remove)
         addresses = record.nearest_address, record.address
         self._cleanup.enter_context(credentials.lent_to_clients(self.security, *addresses))
         self._cleanup.callback(self._loop.call_soon_threadsafe, self._hang_up)
         on_loss = partial(asyncio.get_running_loop().call_soon_threadsafe, on_close)
-        await self._in_own_thread(self._attach(on_loss))
+        try:
+            await self._in_own_thread(self._attach(on_loss))
+        except ConnectionError:
+            await startup.running(health.reread(record))  # this raises if it has just died
+            raise
         return record.nearest_address
 
     async def _attach(self, on_loss: Callable[[], object]) -> None:
@@ -99,12 +105,16 @@ class RemoteController:
         if self._link and not self._closed and self.template != self._exchanged:
             with contextlib.suppress(ClosedError, ConnectionError):
                 await self._in_own_thread(self._exchange_template())
+        self._refuse_calls()  # such as that of an Adaptive, which Dask is about to stop
 
     def release(self) -> None:
+        self._refuse_calls()
+        self._cleanup.close()
+
+    def _refuse_calls(self) -> None:
         self._closed = self._closed or (
             f"This handle is closed. For a new one: DRMAACluster.from_name({self.name!r})"
         )
-        self._cleanup.close()
 
     def _hang_up(self) -> None:
         for task in self._tasks:

@@ -50,12 +50,12 @@ def closed(record: Record) -> Record:
 
 
 def _may_run(record: Record) -> bool:
-    return not record.is_here or health.process_of(record) is not None
+    return not record.is_here or health.runs_here(record)
 
 
 def kill(record: Record, cause: str) -> Record:
     """A maker that has not yet launched the service is spared, and notices."""
-    process = health.process_of(record) if record.is_here and not record.swept else None
+    process = None if record.swept else health.process_of(record)
     with contextlib.suppress(psutil.Error):
         if process and str(record.folder) in process.cmdline():
             process.kill()

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import os
 import time
 from collections.abc import Callable
 
@@ -18,20 +17,15 @@ _ASK_SECONDS = 600
 
 
 class TimeLimit:
-    def __init__(
-        self,
-        record: Record,
-        options: ClusterOptions,
-        warn: Callable[[str, Callable[[], object]], None],
-        end: Callable[[str], None],
-    ) -> None:
-        self._record, self._warn, self._end = record, warn, end
-        self._began = int(os.environ["DRMAA_JOB_START"])
+    def __init__(self, record: Record, options: ClusterOptions, began: float) -> None:
+        self._record, self._began = record, began
         asked = (options.scheduler_job or {}).get("walltime")
         self._walltime = units.duration(asked) if asked else math.inf
         self._ends_at = self._began + self._walltime
 
-    async def watch(self) -> None:
+    async def watch(
+        self, warn: Callable[[str, Callable[[], object]], None], end: Callable[[str], None]
+    ) -> None:
         warned_of = math.inf
         while True:
             known = await self._ask()
@@ -40,12 +34,10 @@ class TimeLimit:
             notice, kept = max(walltime / 4, min(walltime / 2, 3600)), min(walltime / 4, 30)
             left = self._ends_at - time.time()
             if left <= kept:
-                return self._end(
-                    f"Its {place} has reached its time limit, {units.clock(walltime)}."
-                )
+                return end(f"Its {place} has reached its time limit, {units.clock(walltime)}.")
             if left <= notice and walltime != warned_of:
                 warned_of, at = walltime, time.localtime(time.time() + left - kept)
-                self._warn(
+                warn(
                     f"The scheduler's {place} runs out of time in {units.clock(left - kept)}, at "
                     f"{time.strftime('%H:%M on %d %B', at)}. Then the cluster ends, with all its "
                     "results. Save them, and start one with a longer walltime in scheduler_job=.",

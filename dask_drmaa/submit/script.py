@@ -125,7 +125,8 @@ def own_program(program: str, address: str, settings: str, extra: Sequence[str])
 
 def service(command: Sequence[str]) -> list[str]:
     """A batch system may signal only the shell. With USR1 it merely announces a suspension."""
-    return [f"{shlex.join(command)} &", "trap 'kill $!' INT TERM USR2; trap : USR1", _WAIT]
+    start = f'{shlex.join(command)} "$DRMAA_JOB_ID" "$DRMAA_JOB_START" &'
+    return [start, "trap 'kill $!' INT TERM USR2; trap : USR1", _WAIT]
 
 
 def wrapper(python: Sequence[str], module: str) -> bytes:
