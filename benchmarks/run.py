@@ -43,6 +43,7 @@ TRIALS = [
     Trial("starting.first_result 1"),
     Trial("starting.first_result 8"),
     Trial("starting.adaptive"),
+    Trial("detaching.clusters 20", OURS),
     Trial("computing.transfer", BOTH, SLURM),
     Trial("computing.workloads", BOTH, SLURM),
     Trial("queueing.queue", jobs_start=False),
@@ -62,7 +63,13 @@ def run_trial(cell, system, trial, library):
     with tempfile.TemporaryDirectory() as folder, queue:
         done = subprocess.run(
             [sys.executable, "-m", "trials", library, system, *trial.call.split()],
-            env={**cell.environ, "HOME": folder, "PATH": PATH, "PYTHONPATH": f"{HERE}:{TESTS}"},
+            env={
+                **cell.environ,
+                "HOME": folder,
+                "XDG_STATE_HOME": folder,
+                "PATH": PATH,
+                "PYTHONPATH": f"{HERE}:{TESTS}",
+            },
             cwd=folder,
             capture_output=True,
             text=True,

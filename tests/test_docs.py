@@ -80,7 +80,16 @@ def test_the_example_script_runs(system):
 
 def test_command_line_examples_are_understood():
     lines = re.findall(r"(?m)^dask-drmaa (.*)", "".join(page.read_text() for page in PAGES))
-    assert {parse(shlex.split(line))[0] for line in lines} == {"serve", "doctor"}
+    assert {parse(shlex.split(line))[0] for line in lines} == {
+        "serve",
+        "doctor",
+        "start",
+        "list",
+        "status",
+        "scale",
+        "logs",
+        "stop",
+    }
 
 
 def test_every_keyword_and_export_is_in_the_reference():

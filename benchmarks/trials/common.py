@@ -13,6 +13,7 @@ import psutil
 from dask_drmaa import DRMAACluster
 
 LIBRARY, SYSTEM = sys.argv[1:3]
+BACKEND = "drmaa" if SYSTEM == "gridengine" else "slurm"
 _PHASES = itertools.count(random.random(), 0.2)
 
 
@@ -20,7 +21,7 @@ def cluster_with(library=LIBRARY, **keywords):
     """Each library's defaults, except that all traffic stays on loopback."""
     keywords = {"cores": 1, "memory": "2GB", "scheduler_options": {"host": "127.0.0.1"}, **keywords}
     if library == "drmaa":
-        return DRMAACluster(backend="drmaa" if SYSTEM == "gridengine" else "slurm", **keywords)
+        return DRMAACluster(backend=BACKEND, **keywords)
     peer = dask_jobqueue.SGECluster if SYSTEM == "gridengine" else dask_jobqueue.SLURMCluster
     return peer(**keywords)
 

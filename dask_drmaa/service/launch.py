@@ -65,7 +65,7 @@ def _launch(record: Record, options: ClusterOptions, job: JobOptions) -> bool:
             "A detached cluster is controlled only over TLS. Leave out security=False."
         )
     options, in_job = replace(options, security=security), options.scheduler_job is not None
-    _check(options, job)
+    template = _check(options, job)
     files = ClusterFiles(options)
     record.keys = credentials.of_role(security, "client")
     record.log_folder, record.environ = str(files.logs), site_environment()
@@ -80,18 +80,18 @@ def _launch(record: Record, options: ClusterOptions, job: JobOptions) -> bool:
         files.create()
         planned = plan.Plan(record, options, job)
         if in_job:
-            scheduler_job.submit(planned, files)
+            scheduler_job.submit(planned, files, template)
         else:
             _spawn(planned)
         undo.pop_all()
     return True
 
 
-def _check(options: ClusterOptions, job: JobOptions) -> None:
-    """Raise now what needs no service to be found out. A node has other interfaces than we do."""
-    if options.scheduler_job is not None:
+def _check(options: ClusterOptions, job: JobOptions) -> dict[str, Any]:
+    """Raise now what needs no service to be found out. Returns the workers' template."""
+    if options.scheduler_job is not None:  # a node has other interfaces than we do
         options = replace(options, scheduler_options={**options.scheduler_options, "interface": ""})
-    Controller(options, job)
+    return Controller(options, job).template
 
 
 def _spawn(planned: plan.Plan) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from typing import Any
 
 from ..batch.dialects import DIALECTS
 from ..batch.keeper.client import KeeperClient
@@ -17,7 +18,7 @@ from . import plan, queue, records
 from .plan import Plan
 
 
-def submit(planned: Plan, workers_files: ClusterFiles) -> None:
+def submit(planned: Plan, workers_files: ClusterFiles, workers_template: dict[str, Any]) -> None:
     record, options, job = planned
     files = ClusterFiles(options, for_scheduler=True)
     keeper = KeeperClient(
@@ -27,7 +28,7 @@ def submit(planned: Plan, workers_files: ClusterFiles) -> None:
         site = queue.blocking(keeper.open())
         # What this site cannot do for the workers raises now, and not after hours in the queue.
         builder = JobBuilder(DIALECTS[site.dialect](site), workers_files, {})
-        builder.build(resolve(job, options.template))
+        builder.build(resolve(job, workers_template))
         prepared = _prepare(planned, site, files)
         files.store(prepared.files)
         records.write(record, as_maker=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from dataclasses import replace
 
 import psutil
 
@@ -59,4 +60,6 @@ def kill(record: Record, cause: str) -> Record:
     with contextlib.suppress(psutil.Error):
         if process and str(record.folder) in process.cmdline():
             process.kill()
+    with contextlib.suppress(OSError):  # or whoever waits would blame the batch system
+        records.write(replace(record, ending=record.ending or cause))
     return health.ended(record, cause)
