@@ -9,12 +9,13 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from .. import causes
 from . import plan
 
 
-def main() -> int:
+def main() -> NoReturn:
     folder, (job_id, started) = Path(sys.argv[1]), sys.argv[2:] or ("", "0")
     os.environ["XDG_STATE_HOME"] = str(folder.parents[2])  # a job may have another home, or none
     faulthandler.enable()
@@ -24,10 +25,9 @@ def main() -> int:
         planned = plan.take(folder)
     except ValueError as error:
         print(f"{causes.LOG_PREFIX}{error}", file=sys.stderr)
-        return 1
+        sys.exit(1)
     planned.record.job_id = job_id
-    for name, value in planned.record.environ.items():  # a wrapper may have dropped them
-        os.environ.setdefault(name, value)
+    _reach_batch_system(planned.record.environ)
 
     from distributed.compatibility import asyncio_run
     from distributed.config import get_loop_factory
@@ -38,5 +38,13 @@ def main() -> int:
     logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
     logging.getLogger("dask_drmaa").setLevel(logging.INFO)
     logging.captureWarnings(True)
-    status: int = asyncio_run(Life(planned, int(started)).run(), loop_factory=get_loop_factory())
-    return status
+    status = asyncio_run(Life(planned, int(started)).run(), loop_factory=get_loop_factory())
+    sys.stdout.flush()
+    os._exit(status)  # a thread that a client has started here must not keep the job alive
+
+
+def _reach_batch_system(of_maker: dict[str, str]) -> None:
+    """A job may start with a bare environment. What it has set for itself comes first."""
+    folders = [each.get("PATH", os.defpath).split(os.pathsep) for each in (os.environ, of_maker)]
+    path = os.pathsep.join(dict.fromkeys(folders[0] + folders[1]))
+    os.environ.update({**of_maker, **os.environ, "PATH": path})

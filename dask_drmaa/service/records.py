@@ -151,7 +151,7 @@ def read(name: str) -> Record:
     """The service mends a damaged record, so this gives it the time to."""
     try:
         return read_now(name)
-    except DamagedRecordError:
+    except (DamagedRecordError, OSError):  # NFS fails a read of a file that is being replaced
         time.sleep(1.5 * BEAT_SECONDS)
         return read_now(name)
 
@@ -238,7 +238,7 @@ def refresh(record: Record) -> None:
     path = record.folder / _FILES[0]
     if path.exists() and path.read_bytes() == record.encoded():
         os.utime(path)
-    elif record.folder.exists() or claim(record):
+    elif record.folder.exists() or (not record.ending and claim(record)):
         write(record)
 
 

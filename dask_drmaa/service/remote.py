@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import os
+import pickle
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import cache, partial
@@ -19,6 +20,7 @@ from .link import Link, other_release
 from .records import RELEASE, Record
 
 _POLL_SECONDS = 0.25
+_UNPICKLABLE = (AttributeError, TypeError, pickle.PicklingError)
 
 
 @cache
@@ -86,7 +88,8 @@ class RemoteController:
         """Each reply brings the latest events."""
         while not self._closed:
             await asyncio.sleep(_POLL_SECONDS)
-            with contextlib.suppress(ClosedError, ConnectionError):  # each has had its warning
+            # Silence has had its warning, and the next call raises for a bad template.
+            with contextlib.suppress(ConnectionError, RuntimeError, *_UNPICKLABLE):
                 await self._exchange_template()
 
     async def _exchange_template(self) -> None:

@@ -50,11 +50,7 @@ def _prepare(planned: Plan, site: Site, files: ClusterFiles) -> PreparedJob:
     own = inherited.changed(
         {"job_name": f"scheduler-{files.label}", **(options.scheduler_job or {})}
     )
-    own = replace(
-        own,
-        env={**record.environ, **own.env},
-        job_extra_directives=(*dialect.signal_before_kill, *own.job_extra_directives),
-    )
+    own = replace(own, job_extra_directives=dialect.signal_before_kill + own.job_extra_directives)
     command = [*own.python, "-c", script.MAIN.format("service"), str(record.folder)]
     prepared = JobBuilder(dialect, files, {}).build(resolve(own, {}), service=command)
 

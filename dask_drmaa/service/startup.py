@@ -35,7 +35,7 @@ async def _wait(record: Record, line: ProgressLine) -> Record:
     pause = ask_at = _SHORTEST_PAUSE
     starting_since, warned = monotonic(), someone_watches()
     while record.state not in ("running", "ended"):
-        await asyncio.sleep(min(0.25, 0.02 + line.waited / 100))
+        await asyncio.sleep(min(1, 0.02 + line.waited / 100))
         record = await asyncio.to_thread(health.reread, record)
         if line.waited > ask_at:
             record = await asyncio.to_thread(health.examined, record)
