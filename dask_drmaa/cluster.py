@@ -7,19 +7,16 @@ from typing import Any, ClassVar, TypeVar
 
 import distributed
 from distributed import Status
-from distributed.utils import Log, Logs, NoOpAwaitable
+from distributed.utils import NoOpAwaitable
 
 from . import checks, notices, units
 from .adaptive import Adaptive
-from .batch.logs import tail
 from .control.controller import Controller
-from .control.failures import log_of
 from .control.history import History
-from .control.interface import DEFAULT_POOL, Control, Event, WarningEvent
-from .display.table import JobTable, cluster_html, counts, scaling_html
+from .control.interface import DEFAULT_POOL, Event, WarningEvent
+from .display.view import ClusterView
 from .display.waiting import Wait
 from .pool import Pool
-from .scheduling.cluster import BaseCluster
 from .scheduling.policies import called_by_policy
 from .service import launch, records
 from .service.remote import RemoteController
@@ -29,7 +26,7 @@ from .spec.options import ClusterOptions, JobOptions
 _Self = TypeVar("_Self", bound="DRMAACluster")
 
 
-class DRMAACluster(BaseCluster):
+class DRMAACluster(ClusterView):
     """A Dask scheduler in this process, with workers in the jobs of a batch system.
 
     >>> with DRMAACluster(cores=4, memory="8GiB", walltime="2h") as cluster:
@@ -113,7 +110,7 @@ class DRMAACluster(BaseCluster):
     ) -> None:
         # These three are for the package's own use, and are not part of the API.
         self.history = History()
-        self.controller: Control = controller
+        self.controller = controller
         self.default_pool = Pool(DEFAULT_POOL, self, controller, self.history)
         self._pools = {DEFAULT_POOL: self.default_pool}
         controller.subscribe(self.history.record)
@@ -250,25 +247,6 @@ class DRMAACluster(BaseCluster):
         return dict(self._pools)
 
     @property
-    def workers(self) -> JobTable:
-        """Live jobs, by job id."""
-        return JobTable(self.history.live)
-
-    @property
-    def jobs(self) -> JobTable:
-        """Live and recently ended jobs, by job id."""
-        return JobTable(self.history.jobs())
-
-    @property
-    def decisions(self) -> list[tuple[float, dict[str, Any]]]:
-        """What adaptive scaling has lately decided, and why: (time, decision), oldest first."""
-        return list(self.history.decisions.copy())
-
-    @property
-    def dashboard_link(self) -> str:
-        return self.controller.snapshot().dashboard_link
-
-    @property
     def script(self) -> str:
         """The path of the job script, or of the user's own. Our copy is deleted at close."""
         return self.controller.script_path()
@@ -277,40 +255,7 @@ class DRMAACluster(BaseCluster):
         """What the next submission would run, headed by its request and its template."""
         return self.controller.job_script()
 
-    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
-        """Our warnings, and the logs of the scheduler, the workers and ended jobs."""
-        return self.sync(self._collect_logs, cluster, scheduler, workers)
-
-    async def _collect_logs(self, cluster: bool, scheduler: bool, workers: Any) -> Logs:
-        logs = Logs({"Cluster": Log("\n".join(self.history.warnings))} if cluster else {})
-        logs.update(await super().get_logs(False, scheduler, workers))  # type: ignore[no-untyped-call]
-        for job in self.jobs.values() if workers is True else ():
-            silent = not job.status.addresses and not job.status.waits
-            if silent and (text := await asyncio.to_thread(tail, await log_of(job), 1000)):
-                logs[job.job_id] = Log(text)
-        return logs
-
-    def __repr__(self) -> str:
-        return (
-            f"{type(self).__name__}({self.name!r}, {self.scheduler_address!r}, "
-            f"workers={self._worker_count()}, jobs: {counts(self.jobs.values())})"
-        )
-
-    def _repr_html_(self, cluster_status: object = None) -> str:
-        jobs, snapshot = self.jobs, self.controller.snapshot()
-        facts = {
-            "Batch system": snapshot.site.system or "not started",
-            "Scheduler": self.scheduler_address,
-            "Workers": str(self._worker_count()),
-            "Jobs": counts(jobs.values()),
-        }
-        title = f"{type(self).__name__} {self.name}"
-        return cluster_html(title, facts, snapshot.dashboard_link, jobs)
-
-    def _worker_count(self) -> int:
-        return sum(len(job.status.addresses) for job in self.workers.values())
-
-    # For Dask's Adaptive and its widget
+    # For Dask's Adaptive
 
     @property
     def plan(self) -> set[str]:
@@ -326,11 +271,6 @@ class DRMAACluster(BaseCluster):
     @property
     def observed(self) -> set[str]:
         return {str(worker["name"]) for worker in self.controller.workers().values()}
-
-    def _scaling_status(self) -> str:
-        """Dask would know only of a policy that this handle has set."""
-        pool = self.controller.snapshot().pools[DEFAULT_POOL]
-        return scaling_html(pool, self._worker_count())
 
     @property
     def _adaptive(self) -> distributed.Adaptive | None:

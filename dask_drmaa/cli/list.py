@@ -9,7 +9,7 @@ from typing import Any
 from ..columns import aligned
 from ..errors import BatchSystemError
 from ..service import health, records
-from ..service.records import Record
+from ..service.record import Record
 
 _HEADINGS = ("name", "state", "workers", "jobs", "started", "scheduler")
 

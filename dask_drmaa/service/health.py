@@ -16,7 +16,7 @@ from ..batch.jobs import Reason, Report, State
 from ..batch.keeper.ledger import LATE_ARRIVAL_SECONDS
 from ..errors import BatchSystemError, UnreachableError
 from . import queue, records
-from .records import BEAT_SECONDS, Record
+from .record import BEAT_SECONDS, Record
 
 #: After this long without a sign of life, a service on another host counts as dead.
 SILENT_SECONDS = 120

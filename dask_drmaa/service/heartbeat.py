@@ -4,7 +4,7 @@ import logging
 import threading
 
 from . import records
-from .records import BEAT_SECONDS, Record
+from .record import BEAT_SECONDS, Record
 
 logger = logging.getLogger("dask_drmaa")
 

@@ -18,7 +18,7 @@ from ..control.interface import Event, WarningEvent
 from ..control.ticker import Ticker
 from ..scheduling import watchers
 from . import wire
-from .records import RELEASE
+from .record import RELEASE
 
 #: Of the warnings that came while nobody was attached, the next handle shows this many.
 _MISSED_SHOWN = 5

@@ -19,7 +19,7 @@ from ..spec.options import CHECKS, ClusterOptions, JobOptions
 from ..submit import script
 from ..submit.files import ClusterFiles
 from . import health, plan, records, scheduler_job, stopping
-from .records import Record
+from .record import Record
 
 
 def ensure(options: ClusterOptions, job: JobOptions, keywords: Mapping[str, Any]) -> Record:

@@ -17,7 +17,7 @@ from ..scheduling import news
 from ..scheduling.network import NO_ANSWER
 from . import wire
 from .health import SILENT_SECONDS
-from .records import RELEASE, Record
+from .record import RELEASE, Record
 
 #: Seconds without any reply before a warning, and before a call gives up.
 _SLOW_SECONDS, _GIVE_UP_SECONDS = 10, 60

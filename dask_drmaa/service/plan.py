@@ -9,7 +9,7 @@ import dask.config
 
 from ..node import modules
 from . import records
-from .records import RELEASE, Record
+from .record import RELEASE, Record
 
 if TYPE_CHECKING:
     from ..spec.options import ClusterOptions, JobOptions

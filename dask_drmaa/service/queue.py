@@ -12,7 +12,7 @@ from ..batch.keeper.client import KeeperClient
 from ..batch.keeper.ledger import Ledger
 from ..batch.requests import ClusterTag
 from ..errors import UnreachableError
-from .records import Record
+from .record import Record
 
 _T = TypeVar("_T")
 _TIMEOUT = 20

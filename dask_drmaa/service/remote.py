@@ -17,7 +17,7 @@ from ..scheduling import credentials, threads, waits
 from ..scheduling.log_filter import LevelFilter
 from . import health, startup, stopping
 from .link import Link, other_release
-from .records import RELEASE, Record
+from .record import RELEASE, Record
 
 _POLL_SECONDS = 0.25
 _UNPICKLABLE = (AttributeError, TypeError, pickle.PicklingError)

@@ -8,7 +8,7 @@ from .. import errors, notices, units
 from ..display.progress import ProgressLine, someone_watches
 from ..display.table import short_time
 from . import health, stopping
-from .records import Record
+from .record import Record
 
 #: Between questions to the batch system. Each pause is half as long again as the last.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 11

@@ -9,7 +9,7 @@ import psutil
 
 from ..scheduling import credentials
 from . import health, link, queue, records
-from .records import Record
+from .record import Record
 
 #: A service's close takes up to 20 s.
 _CLOSE_SECONDS = 30

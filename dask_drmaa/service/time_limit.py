@@ -10,7 +10,7 @@ from .. import units
 from ..errors import BatchSystemError
 from ..spec.options import ClusterOptions
 from . import queue
-from .records import Record
+from .record import Record
 
 #: Between questions to the batch system, since an administrator can change a limit.
 _ASK_SECONDS = 600

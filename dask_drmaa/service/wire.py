@@ -1,7 +1,7 @@
 """What a handle and its service send each other, over one connection to the scheduler.
 
 Each side first sends a plain dict with its release, which any release can read. Then requests and
-replies follow as pickles. Raise the protocol in ``records.RELEASE`` when their contents change.
+replies follow as pickles. Raise the protocol in ``record.RELEASE`` when their contents change.
 """
 
 from typing import Any, NamedTuple

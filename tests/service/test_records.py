@@ -12,7 +12,7 @@ from helpers import run
 
 from dask_drmaa import DRMAACluster
 from dask_drmaa.service import records
-from dask_drmaa.service.records import Record
+from dask_drmaa.service.record import Record
 
 STATE = Path(".local/state/dask-drmaa")
 FORMAT_1 = Path(__file__).with_name("record-1.json")
