@@ -41,10 +41,8 @@ GROUPS = {
     "pbs-commands": ["pbs", "pbs-history"],
     "pbses": ["pbs", "pbs-history", "pbs-drmaa"],
     "slurms": ["slurm", "slurm-drmaa"],
-    "detached": [
-        "gridengine+process",
-        *(f"{name}+job" for name in SYSTEMS if name not in ("gridengine", "local")),
-    ],
+    "scheduler-jobs": ["gridengine+job", "slurm+job", "htcondor+job", "pbs+job"],
+    "detached": ["gridengine+process", "slurm+job", "htcondor+job", "pbs+job"],
 }
 COMMANDS = ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_q", "condor_rm"]
 

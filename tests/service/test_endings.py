@@ -13,9 +13,6 @@ from helpers import is_alive, keeper_of, keepers, run, service_of, stays, stoppe
 from dask_drmaa import DRMAACluster, UnreachableError
 from dask_drmaa.service import link, queue, records, stopping
 
-EVERY_WAY = pytest.mark.on("gridengine+process", "slurm+process", "gridengine+job", "slurm+job")
-IN_A_JOB = pytest.mark.on("gridengine+job", "slurm+job")
-
 
 def left_alone(system, **keywords):
     """A cluster with no handle, a running job, and a held one of another name."""
@@ -64,7 +61,7 @@ def test_a_keeper_that_is_killed_is_replaced(system):
     assert not system.cell.queue()
 
 
-@EVERY_WAY
+@pytest.mark.on("gridengine+process", "slurm+process", "scheduler-jobs")
 def test_after_the_keeper_has_died_too_the_next_list_cancels_by_tag(system):
     bystander = system.stack.enter_context(DRMAACluster(job_name="other"))
     spared = bystander.start_workers(1, jobSubmissionState="drmaa_hold")
@@ -111,7 +108,7 @@ def test_a_record_stays_until_the_jobs_are_known_to_be_gone(system, commands, mo
     assert run("stop", "night").returncode == 0
 
 
-@IN_A_JOB
+@pytest.mark.on("scheduler-jobs")
 def test_jobs_go_when_the_schedulers_job_is_cancelled(system):
     left_alone(system)
     system.cell.cancel(records.read("night").job_id)

@@ -15,7 +15,7 @@ from helpers import run
 from dask_drmaa import BatchSystemError, DRMAACluster, SubmissionError, WorkerStartError
 from dask_drmaa.service import records
 
-pytestmark = pytest.mark.on("gridengine+job", "slurm+job")
+pytestmark = pytest.mark.on("scheduler-jobs")
 
 
 @pytest.mark.on("slurm+job")

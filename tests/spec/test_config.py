@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import math
 
 import dask.config
 import pytest
@@ -55,6 +56,14 @@ def test_environment_variables_win_over_files_and_none_over_both(read):
     assert cluster.template == {"joinFiles": True}
 
 
+def test_a_site_can_put_each_detached_scheduler_in_a_job(read):
+    text = "drmaa:\n  unused-timeout: .inf\n  scheduler-job: {walltime: 2d, job-name: boss}\n"
+    cluster, _ = read(text, scheduler_job={"memory": "4GiB"})
+    assert cluster.scheduler_job == {"walltime": "2d", "job_name": "boss", "memory": "4GiB"}
+    assert cluster.unused_timeout == math.inf
+    assert read(text, scheduler_job=False)[0].scheduler_job is None
+
+
 def test_a_variable_that_looks_like_a_number_stays_as_written(read):
     _, job = read("", {"DASK_DRMAA__ACCOUNT": "12e34", "DASK_DRMAA__ENV__VERSION": "3.10"})
     assert (job.account, job.env) == ("12e34", {"VERSION": "3.10"})
@@ -71,6 +80,8 @@ def test_a_sites_paths_can_name_each_users_folders(read):
     [
         ("walltime: 10:00:00", r"drmaa\.walltime: 36000 is a bare number.*in quotes"),
         ("account: 0123", r"drmaa\.account: 83 is a bare number"),
+        ("scheduler-job: {account: 0123}", r"drmaa\.scheduler-job: 83 is a bare number"),
+        ("scheduler-job: {waltime: 2d}", r"drmaa\.scheduler-job: .*Did you mean 'walltime'"),
         ("env: {VERSION: 3.10}", r"drmaa\.env: 3.1 is a bare number"),
         ("log-directory: $NOT_SET/logs", r"drmaa\.log-directory: .*NOT_SET is not set"),
         ("env-extra: [x]", r"drmaa\.env-extra: .*use job_script_prologue"),
