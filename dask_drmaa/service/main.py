@@ -44,7 +44,7 @@ def main() -> NoReturn:
 
 
 def _reach_batch_system(of_maker: dict[str, str]) -> None:
-    """A job may start with a bare environment. What it has set for itself comes first."""
-    folders = [each.get("PATH", os.defpath).split(os.pathsep) for each in (os.environ, of_maker)]
+    """A job may start with a bare environment. The maker's commands are those known to work."""
+    folders = [each.get("PATH", os.defpath).split(os.pathsep) for each in (of_maker, os.environ)]
     path = os.pathsep.join(dict.fromkeys(folders[0] + folders[1]))
     os.environ.update({**of_maker, **os.environ, "PATH": path})
