@@ -1,14 +1,18 @@
 """What ``adapt()`` returns: its settings, and Dask's timer, which runs the controller's policy."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import dask.config
 import distributed
 from distributed.deploy import Cluster
 
 from . import checks, units
 from .control.interface import AdaptiveSettings, Control
 from .spec import compat
+
+_INTERVAL = 0.5
 
 
 class Adaptive(distributed.Adaptive):
@@ -21,14 +25,12 @@ class Adaptive(distributed.Adaptive):
     def __init__(self, cluster: Cluster, *legacy: Any, pool: Any = None, **keywords: Any) -> None:
         self.state = "inactive"  # Dask's __del__ reads it, even after an error here
         ours, keywords = compat.adaptive_arguments(cluster, legacy, keywords, by_hand=not pool)
-        values = {k: v for k, v in checks.apply(_CHECKS, keywords).items() if v is not None}
-        if values.get("minimum", 0) > values.get("maximum", math.inf):
-            raise ValueError(f"Bad minimum={values['minimum']}: it is above the maximum.")
+        values = _checked(keywords)
         self._pool, self._default_pool = pool or ours.default_pool, ours.default_pool
         self._controller: Control = ours.controller
         self._controller.check(self._pool.name, {}, workers=values.get("minimum", 0))
         self._idle_timeout = values.pop("idle_timeout", None)
-        super().__init__(ours, **{"interval": 0.5, **values})
+        super().__init__(ours, **{"interval": _INTERVAL, **values})
         self._pool.follow(self, self._settings())
 
     async def adapt(self) -> None:
@@ -46,6 +48,25 @@ class Adaptive(distributed.Adaptive):
         if self.state in ("starting", "running"):
             super().stop(reason)
             self._pool.notice_stop()
+
+
+def settings_for(bounds: Mapping[str, Any]) -> AdaptiveSettings:
+    """What ``adapt`` would set, given ``minimum``, ``maximum`` and ``idle_timeout``."""
+    values, usual = _checked(bounds), dask.config.get("distributed.adaptive")
+    return AdaptiveSettings(
+        values.get("minimum", usual["minimum"]),
+        values.get("maximum", usual["maximum"]),
+        units.timeout(usual["target-duration"]),
+        usual["wait-count"] * _INTERVAL,
+        values.get("idle_timeout"),
+    )
+
+
+def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    values = {k: v for k, v in checks.apply(_CHECKS, keywords).items() if v is not None}
+    if values.get("minimum", 0) > values.get("maximum", math.inf):
+        raise ValueError(f"Bad minimum={values['minimum']}: it is above the maximum.")
+    return values
 
 
 def _limit(value: Any) -> float:

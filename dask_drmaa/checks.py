@@ -126,7 +126,7 @@ def word(value: Any) -> str:
 
 def name(value: Any) -> str:
     if not re.fullmatch(r"\w[\w.+-]*", argument(value), re.ASCII):
-        raise ValueError("give a name of letters, digits and . + _ -")
+        raise ValueError("give a name of letters, digits and _, and after the first also . + -")
     return text(value)
 
 

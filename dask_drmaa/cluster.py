@@ -20,7 +20,7 @@ from .pool import Pool
 from .scheduling.policies import called_by_policy
 from .service import launch, records
 from .service.remote import RemoteController
-from .spec import compat, config, options
+from .spec import compat, config
 from .spec.options import ClusterOptions, JobOptions
 
 _Self = TypeVar("_Self", bound="DRMAACluster")
@@ -118,12 +118,8 @@ class DRMAACluster(ClusterView):
         super().__init__(controller, asynchronous, loop)
 
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
-        keywords = compat.cluster_keywords(keywords)
-        given = {name: value for name, value in keywords.items() if name != "template" or value}
-        combined = config.combine({**self._fixed, **given})
-        of_cluster, of_jobs = options.parse(combined)
-        warnings, fits = tuple(compat.doubts(combined)), self._fits_large_tasks
-        return replace(of_cluster, warnings=warnings, fits_large_tasks=fits), of_jobs
+        of_cluster, of_jobs = config.parse({**self._fixed, **keywords})
+        return replace(of_cluster, fits_large_tasks=self._fits_large_tasks), of_jobs
 
     def _release(self) -> None:
         super()._release()
@@ -205,6 +201,7 @@ class DRMAACluster(ClusterView):
         """Block until that many workers are up. Raises the cause if they cannot come."""
         n = checks.one("n_workers", n_workers, checks.count)
         seconds = checks.one("timeout", timeout or None, units.timeout)
+        self.controller.require_open()
         if self.asynchronous:
             return self._wait_for_workers(n, seconds)
         # In the caller's thread, so that Ctrl-C ends the wait and its progress line.

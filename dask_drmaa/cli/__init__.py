@@ -1,6 +1,7 @@
 """The ``dask-drmaa`` command. Dask is imported only after the arguments are understood."""
 
 import importlib
+import os
 import signal
 import sys
 
@@ -27,8 +28,12 @@ def main(argv: list[str] | None = None) -> int:
         signal.signal(number, signal.default_int_handler)
     try:
         status: int = importlib.import_module(f".{command}", __name__).run(keywords, **own)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as into head; Python would try to write once more at its exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (BatchSystemError, ClosedError, OSError, TypeError, ValueError) as error:
         print(f"dask-drmaa: {error}", file=sys.stderr)
         return 1

@@ -146,7 +146,8 @@ def _read(name: str, words: list[str]) -> dict[str, Any]:
         metavar = "NAME=VALUE" if pairs else "VALUE"
         click.option(f"--{flag}", metavar=metavar, multiple=many, help=text)(command)
     for flag, (*_, text) in _SWITCHES.items() if name in _MAKE_A_CLUSTER else ():
-        click.option(f"--{flag}", is_flag=True, help=text)(command)
+        hidden = (name, flag) == ("start", "no-tls")  # it is refused, with the reason
+        click.option(f"--{flag}", is_flag=True, help=text, hidden=hidden)(command)
     if name in ("list", "status"):
         click.option("--json", "as_json", is_flag=True, help="print JSON")(command)
     if name in _TAKE_A_NAME:

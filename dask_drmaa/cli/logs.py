@@ -13,6 +13,6 @@ def run(_keywords: object, cluster: str) -> int:
             shutil.copyfileobj(log, sys.stdout.buffer)
     except FileNotFoundError:
         raise FileNotFoundError(
-            f"There is no log {record.log}. The cluster is {record.state}."
+            f"There is no log {record.log}. A scheduler's job has one only once it runs."
         ) from None
     return 0

@@ -1,23 +1,38 @@
 """``dask-drmaa scale NAME N``: set the size of a detached cluster, or its bounds."""
 
+import time
 from typing import Any
 
 from ..cluster import DRMAACluster
-from ..control.interface import DEFAULT_POOL
-from ..errors import suggestion
-from ..pool import Pool
+from ..control.interface import DEFAULT_POOL, Event, WarningEvent
+from ..errors import BatchSystemError, suggestion
+from .serve import hide_pause_warnings
+
+#: How long to stay for warnings, such as that results will be lost, and for a first submission.
+_SHORTEST_STAY, _LONGEST_STAY = 1, 10
 
 
 def run(_keywords: object, cluster: str, pool: str = DEFAULT_POOL, **size: Any) -> int:
+    hide_pause_warnings()
     with DRMAACluster.from_name(cluster) as handle:
         if pool not in handle.pools:
             raise ValueError(f"There is no pool {pool!r}. {suggestion(pool, handle.pools)}")
-        resize(handle.pools[pool], **size)
+        resize(handle, pool, **size)
     return 0
 
 
-def resize(pool: Pool, workers: int | None = None, **bounds: Any) -> None:
+def resize(handle: DRMAACluster, pool: str, workers: int | None = None, **bounds: Any) -> None:
+    """Raises if the batch system refuses the jobs."""
+    events: list[Event] = []
+    handle.controller.subscribe(events.append)
     if workers is None:
-        pool.adapt(**bounds)
+        handle.pools[pool].adapt(**bounds)
     else:
-        pool.scale(workers)
+        handle.pools[pool].scale(workers)
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < _LONGEST_STAY:
+        if causes := [it.text for it in events if isinstance(it, WarningEvent) and it.is_pause]:
+            raise BatchSystemError(causes[-1])
+        if waited > _SHORTEST_STAY and not handle.controller.snapshot().pools[pool].unsubmitted:
+            return
+        time.sleep(0.05)

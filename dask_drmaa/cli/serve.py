@@ -24,7 +24,7 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
     if settings.get("security") is False and "port" not in settings["scheduler_options"]:
         keywords["scheduler_options"]["port"] = 8786
     sys.path.append(os.getcwd())  # the scheduler unpickles the tasks of scripts that attach
-    logging.getLogger("dask_drmaa").addFilter(_hide_pause_warnings)
+    hide_pause_warnings()
 
     with DRMAACluster(**keywords) as cluster, contextlib.suppress(KeyboardInterrupt):
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -42,10 +42,14 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
     return 0
 
 
-def _hide_pause_warnings(record: logging.LogRecord) -> bool:
+def hide_pause_warnings() -> None:
     """They say to call ``scale()``, which nobody can do here."""
-    event = getattr(record, "drmaa_event", None)
-    return not (event and event.is_pause)
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        event = getattr(record, "drmaa_event", None)
+        return not (event and event.is_pause)
+
+    logging.getLogger("dask_drmaa").addFilter(is_shown)
 
 
 def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:

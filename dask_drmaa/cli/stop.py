@@ -1,5 +1,8 @@
 """``dask-drmaa stop NAME``: end a detached cluster, or clear what is left of one."""
 
+import os
+
+from ..errors import BatchSystemError
 from ..service import health, records, stopping
 
 
@@ -7,14 +10,21 @@ def run(_keywords: object, cluster: str) -> int:
     try:
         record = health.examined(records.read(cluster))
     except records.DamagedRecordError:
-        records.clear(cluster)
-        print(
-            f"The damaged record of {cluster!r} is cleared. No scheduler has mended it, so none "
-            f"runs. If jobs named dask-{cluster}-* or scheduler-{cluster}-* are left, cancel them."
-        )
-        return 0
+        return _clear(cluster)
     stopping.stop(record)
     if record.ending:
         print(health.tell(record))
-    print(f"The cluster {cluster!r} is gone, and none of its jobs is left.")
+    log = f" Its log stays in {record.log}" if os.path.exists(record.log) else ""
+    print(f"The cluster {cluster!r} is gone, and none of its jobs is left.{log}")
+    return 0
+
+
+def _clear(name: str) -> int:
+    for record in stopping.salvaged(name):
+        try:
+            print(stopping.kill(record, "Its record was damaged.").ending)
+        except BatchSystemError as error:
+            print(error)
+    records.clear(name)
+    print(f"The damaged record of {name!r} is cleared. Look in the queue for any jobs it has left.")
     return 0

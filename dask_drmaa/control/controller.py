@@ -17,7 +17,7 @@ from ..scheduling.news import News
 from ..spec.job import JobSpec, resolve
 from ..spec.options import ClusterOptions, JobOptions
 from ..state.cluster import ClusterState
-from ..state.events import Listener, ScalingEvent, WarningEvent
+from ..state.events import EventStream, Listener, ScalingEvent
 from ..state.jobs import Job
 from ..submit.files import ClusterFiles
 from .interface import DEFAULT_POOL, AdaptiveSettings, Snapshot
@@ -76,14 +76,16 @@ class Controller:
     def news(self) -> News:
         return self._started.news
 
-    def warn(self, text: str, holds: Callable[[], object]) -> None:
-        self._state.events.warn(text, holds=holds)
+    @property
+    def events(self) -> EventStream:
+        return self._state.events
 
     def adaptive_settings(self, pool: str) -> AdaptiveSettings | None:
         return self._state.pools[pool].settings
 
-    def standing_warnings(self) -> list[WarningEvent]:
-        return self._state.events.standing()
+    def has_pool(self, name: str, overrides: Mapping[str, Any]) -> bool:
+        pool = self._state.pools.get(name)
+        return pool is not None and pool.base.options == self._job.changed(overrides)
 
     @property
     def _started(self) -> Runtime:
@@ -128,7 +130,7 @@ class Controller:
         return {each.address: each.identity() for each in list(self.scheduler.workers.values())}
 
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
-        self._require_open()
+        self.require_open()
         state = self._state.pools[pool]
         spec = resolve(state.base.options.changed(overrides), self.template)
         self._state.check_size(workers / spec.processes, instead_of=state.sets)
@@ -151,7 +153,7 @@ class Controller:
         return retries.as_submitted(resolve(self._job, self.template))
 
     async def running_workers(self, awaited: int, waited: float) -> int:
-        self._require_open()
+        self.require_open()
         if (running := await self._started.monitor.running_workers(awaited, waited)) < awaited:
             self._started.open_files.check()
         return running
@@ -180,7 +182,7 @@ class Controller:
         return events
 
     async def submit(self, n: int, overrides: Mapping[str, Any], replace: bool = True) -> list[str]:
-        self._require_open()
+        self.require_open()
         self._state.check_size(n)
         added = self._state.add_set(DEFAULT_POOL, self._job.changed(overrides))
         added.resize(n)
@@ -199,19 +201,19 @@ class Controller:
         """Changes are made on the event loop, so nothing else sees one half done."""
 
         def change() -> _T:
-            self._require_open()
+            self.require_open()
             result = action(*arguments)
             if self._runtime:
                 self._runtime.wake()
             return result
 
-        self._require_open()
+        self.require_open()
         return threads.call(self._loop, change)
 
     def _load(self, job: Job) -> tuple[int, ...]:
         return backlog.load(self.scheduler, job)
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         threads.require_process(self._pid)
         if self._state.closed:
             raise ClosedError

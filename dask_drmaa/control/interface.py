@@ -38,6 +38,9 @@ class Control(Protocol):
     def subscribe(self, listener: Listener) -> None:
         """Call ``listener`` with each event from now on, on an event loop."""
 
+    def require_open(self) -> None:
+        """Raise why the cluster cannot be used, if it cannot."""
+
     def snapshot(self) -> Snapshot: ...
 
     def workers(self) -> dict[str, dict[str, Any]]:

@@ -38,6 +38,8 @@ class ClusterView(BaseCluster):
 
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
         """Our warnings, and the logs of the scheduler, the workers and ended jobs."""
+        if scheduler or workers:
+            self.controller.require_open()
         return self.sync(self._collect_logs, cluster, scheduler, workers)
 
     async def _collect_logs(self, cluster: bool, scheduler: bool, workers: Any) -> Logs:

@@ -75,11 +75,22 @@ class Census:
 
 
 async def fail_stranded(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
-    """Raise ``error`` in whoever waits for a stranded task with these needs."""
-    queued = () if scheduler.workers else scheduler.queued
-    async for turn in _in_turns([*scheduler.unrunnable, *queued]):
+    """Raise ``error`` in whoever waits for a stranded task with these needs.
+
+    A task for which no connected client waits is kept, to run once the cause has been fixed.
+    """
+    stranded = ("no-worker",) if scheduler.workers else ("no-worker", "queued")
+    clients = [scheduler.clients[id] for id in scheduler.client_comms if id in scheduler.clients]
+    awaited = further = {task for client in clients for task in client.wants_what}
+    while further:
+        inputs: set[TaskState] = set()
+        async for turn in _in_turns(further):
+            inputs.update(each for task in turn for each in task.waiting_on or ())
+        further = inputs - awaited
+        awaited |= further
+    async for turn in _in_turns(awaited):
         for task in turn:
-            if task.state in ("no-worker", "queued") and _kind(task)[1] == needs:
+            if task.state in stranded and _kind(task)[1] == needs:
                 tasks.fail(scheduler, task, error)
 
 

@@ -16,7 +16,7 @@ from ..batch.jobs import Reason, Report, State
 from ..batch.keeper.ledger import LATE_ARRIVAL_SECONDS
 from ..errors import BatchSystemError, UnreachableError
 from . import queue, records
-from .record import BEAT_SECONDS, Record
+from .record import BEAT_SECONDS, SHUT_DOWN, Record
 
 #: After this long without a sign of life, a service on another host counts as dead.
 SILENT_SECONDS = 120
@@ -38,7 +38,7 @@ def reread(record: Record) -> Record:
     with contextlib.suppress(records.NoRecordError):
         if (latest := records.read(record.name)).token == record.token:
             return replace(latest, job_state=record.job_state, job_detail=record.job_detail)
-    return replace(record, ending="It was shut down.", swept=True)
+    return replace(record, ending=SHUT_DOWN, swept=True)
 
 
 def ended(record: Record, cause: str) -> Record:

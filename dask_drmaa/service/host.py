@@ -14,9 +14,10 @@ from distributed.comm import Comm
 
 from ..control.controller import Controller
 from ..control.history import History
-from ..control.interface import Event, WarningEvent
+from ..control.interface import DEFAULT_POOL, Event, WarningEvent
 from ..control.ticker import Ticker
 from ..scheduling import watchers
+from ..scheduling.unattended import UnattendedFailures
 from . import wire
 from .record import RELEASE
 
@@ -41,7 +42,6 @@ class Host:
         #: Each with its date, and how many of the latest no handle has had.
         self._warnings: deque[tuple[str, WarningEvent]] = deque(maxlen=1000)
         self._missed = 0
-        self._pools: dict[str, Mapping[str, Any]] = {}
         self._answers: set[asyncio.Task[None]] = set()
         controller.subscribe(self._pass_on)
 
@@ -49,14 +49,18 @@ class Host:
         controller = self._controller
         controller.scheduler.handlers[wire.HANDLER] = self._serve
         watchers.allow_several(controller.scheduler)
+        failures = UnattendedFailures(controller.scheduler, controller.events)
+        controller.scheduler.add_plugin(failures, name="drmaa-unattended")
         controller.news.advice = f"Use DRMAACluster.from_name({controller.name!r})."
         self.adapting = Ticker(self._adapt, 0.5)
 
     async def _adapt(self) -> None:
-        for name in self._controller.snapshot().pools:
+        for name, pool in self._controller.snapshot().pools.items():
             # A handle may change a pool while another has its round.
             if settings := self._controller.adaptive_settings(name):
                 await self._controller.adapt(name, settings)
+            elif pool.adapts and not self.handles:  # by an Adaptive that has gone with its handle
+                self._controller.set_adaptive(name, False, None)
 
     # Events
 
@@ -71,9 +75,13 @@ class Host:
             handle.events.append(event._replace(shown=True) if again else event)  # type: ignore[call-arg]
             processes.add(handle.process)
 
+    def last_missed(self) -> str:
+        """The last warning, if no handle has had it."""
+        return " ".join([self._warnings[-1][0], self._warnings[-1][1].text]) if self._missed else ""
+
     def _catch_up(self) -> list[Event]:
         """For a new handle, which shows the warnings that nobody has seen or that still hold."""
-        events, standing = self.history.replay(), self._controller.standing_warnings()
+        events, standing = self.history.replay(), self._controller.events.standing()
         first_missed = len(self._warnings) - min(self._missed, _MISSED_SHOWN)
         for place, (date, warning) in enumerate(self._warnings):
             shown = place < first_missed and warning not in standing
@@ -124,9 +132,8 @@ class Host:
 
     def _add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
         """A notebook cell that adds a pool can be run again."""
-        if self._pools.get(name) != overrides:
+        if name == DEFAULT_POOL or not self._controller.has_pool(name, overrides):
             self._controller.add_pool(name, overrides)
-            self._pools[name] = overrides
 
     def _exchange_template(self, changed: dict[str, Any] | None) -> dict[str, Any]:
         if changed is not None:

@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import pprint
-import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -12,27 +10,35 @@ from typing import Any
 
 from .. import notices
 from ..batch.keeper.environment import site_environment
-from ..control.controller import Controller
+from ..control.interface import AdaptiveSettings
 from ..scheduling import credentials
 from ..spec import config
-from ..spec.options import CHECKS, ClusterOptions, JobOptions
+from ..spec.options import ClusterOptions, JobOptions
 from ..submit import script
 from ..submit.files import ClusterFiles
-from . import health, plan, records, scheduler_job, stopping
+from . import differences, health, plan, records, scheduler_job, stopping
+from .life import controller_for
 from .record import Record
 
+_IN_A_JOB = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_JOB_SPOOL_DIR", "_CONDOR_JOB_AD")
 
-def ensure(options: ClusterOptions, job: JobOptions, keywords: Mapping[str, Any]) -> Record:
+
+def ensure(
+    options: ClusterOptions,
+    job: JobOptions,
+    keywords: Mapping[str, Any],
+    size: int | AdaptiveSettings | None = None,
+) -> Record:
     """``keywords`` are those that ``options`` and ``job`` came from."""
-    new = Record(str(options.name), options.token, keywords=_as_text(keywords))
-    new.settings = _settings(options, job)
+    new = Record(str(options.name), options.token, keywords=differences.as_text(keywords))
+    new.settings = differences.settings(options, job)
     while not (found := _living(new.name)):
-        if _launch(new, options, job):
+        if _launch(plan.Plan(new, options, job, size)):
             return new
     if found.keywords != new.keywords and found.settings != new.settings:
         raise ValueError(
             f"The cluster {new.name!r} is running with other keywords:\n"
-            f"{_differences(found, new)}\n"
+            f"{differences.between(found, new)}\n"
             f"To use it as it is: DRMAACluster.from_name({new.name!r}). To end it: "
             f"dask-drmaa stop {new.name}"
         )
@@ -57,15 +63,16 @@ def _living(name: str) -> Record | None:
 # Starting
 
 
-def _launch(record: Record, options: ClusterOptions, job: JobOptions) -> bool:
+def _launch(planned: plan.Plan) -> bool:
     """False if someone else has taken the name first."""
+    record, options, job, _ = planned
     security = credentials.resolve(options.security)
     if not credentials.uses_tls(security) or "tcp" in options.scheduler_options.get("protocol", ""):
         raise ValueError(
             "A detached cluster is controlled only over TLS. Leave out security=False."
         )
-    options, in_job = replace(options, security=security), options.scheduler_job is not None
-    template = _check(options, job)
+    planned = planned._replace(options=replace(options, security=security))
+    template = _check(planned)
     files = ClusterFiles(options)
     record.keys = credentials.of_role(security, "client")
     record.log_folder, record.environ = str(files.logs), site_environment()
@@ -78,8 +85,7 @@ def _launch(record: Record, options: ClusterOptions, job: JobOptions) -> bool:
         undo.callback(records.remove, record)
         undo.callback(files.remove)
         files.create()
-        planned = plan.Plan(record, options, job)
-        if in_job:
+        if options.scheduler_job is not None:
             scheduler_job.submit(planned, files, template)
         else:
             _spawn(planned)
@@ -87,16 +93,22 @@ def _launch(record: Record, options: ClusterOptions, job: JobOptions) -> bool:
     return True
 
 
-def _check(options: ClusterOptions, job: JobOptions) -> dict[str, Any]:
+def _check(planned: plan.Plan) -> dict[str, Any]:
     """Raise now what needs no service to be found out. Returns the workers' template."""
+    options = planned.options
     if options.scheduler_job is not None:  # a node has other interfaces than we do
         options = replace(options, scheduler_options={**options.scheduler_options, "interface": ""})
-    return Controller(options, job).template
+    return controller_for(planned._replace(options=options)).template
 
 
 def _spawn(planned: plan.Plan) -> None:
     """Through a shell that exits, so that nothing which ends our children finds the service."""
     record = planned.record
+    if any(mark in os.environ for mark in _IN_A_JOB):
+        notices.show(
+            f"This process is in a batch job, whose end will probably kill the cluster "
+            f"{record.name!r} too. To give its scheduler a job of its own, pass scheduler_job=."
+        )
     plan.save(planned, config.snapshot(), same_python=True)
     command = [sys.executable, "-c", script.MAIN.format("service"), str(record.folder)]
     with open(record.log, "ab") as log:
@@ -110,33 +122,3 @@ def _spawn(planned: plan.Plan) -> None:
         )
     record.run_by(int(shell.stdout))
     records.write(record, as_maker=True)
-
-
-# Comparing keywords
-
-
-def _settings(options: ClusterOptions, job: JobOptions) -> dict[str, str]:
-    """Those that are not as usual, since the usual ``python`` differs between processes."""
-    usual = {**vars(ClusterOptions()), **vars(JobOptions())}
-    values = {**vars(options), **vars(job)}
-    if of_job := options.scheduler_job:
-        values["scheduler_job"] = {name: vars(job.changed(of_job))[name] for name in of_job}
-    return _as_text({name: values[name] for name in CHECKS if values[name] != usual[name]})
-
-
-def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
-    """Dicts are sorted, and objects lose their addresses."""
-    texts = {name: pprint.pformat(value, width=sys.maxsize) for name, value in values.items()}
-    return {name: re.sub(r" at 0x\w+>", ">", text) for name, text in texts.items()}
-
-
-def _differences(old: Record, new: Record) -> str:
-    lines = []
-    for name in CHECKS:
-        if old.settings.get(name) != new.settings.get(name):
-            was, now = ({**it.settings, **it.keywords}.get(name, "not set") for it in (old, new))
-            is_secret = name == "env" or "'env'" in was + now or "jobEnvironment" in was + now
-            lines.append(
-                f"    {name} differs" if is_secret else f"    {name}: {was}, and here {now}"
-            )
-    return "\n".join(lines)

@@ -13,7 +13,7 @@ from time import monotonic
 
 from .. import units
 from ..control.controller import Controller
-from ..control.interface import Event, WarningEvent
+from ..control.interface import DEFAULT_POOL, Event, WarningEvent
 from ..control.ticker import Ticker
 from ..display.changes import Changes
 from ..errors import BatchSystemError
@@ -21,15 +21,27 @@ from ..scheduling import backlog, connection
 from .heartbeat import Heartbeat
 from .host import Host
 from .plan import Plan
+from .record import SHUT_DOWN
 from .time_limit import TimeLimit
 
 logger = logging.getLogger("dask_drmaa")
 
 
+def controller_for(plan: Plan) -> Controller:
+    """Making it checks the plan, and starts nothing."""
+    controller = Controller(plan.options, plan.job)
+    if isinstance(plan.size, int):
+        controller.resize(DEFAULT_POOL, plan.size, "workers", by_policy=False)
+    elif plan.size:
+        controller.check(DEFAULT_POOL, {}, workers=plan.size.minimum)
+        controller.set_adaptive(DEFAULT_POOL, True, plan.size)
+    return controller
+
+
 class Life:
     def __init__(self, plan: Plan, job_started: float) -> None:
         self._job_started = job_started
-        self._record, self._options, self._job = plan
+        self._plan, self._record, self._options = plan, plan.record, plan.options
         self._record.run_by(os.getpid())
         if self._record.job_id:
             advice = (
@@ -61,17 +73,19 @@ class Life:
         return int(bool(record.error))
 
     async def _serve(self, stack: contextlib.ExitStack) -> None:
-        controller = Controller(self._options, self._job)
+        controller = controller_for(self._plan._replace(options=self._options))
         stack.callback(controller.release)
         controller.subscribe(self._events.append)
         host = Host(controller)
-        local_address = await controller.start(partial(self._end, "It was shut down."))
+        can_idle = self._options.scheduler_options.get("idle_timeout")
+        why = "It was shut down, or reached Dask's idle_timeout." if can_idle else SHUT_DOWN
+        local_address = await controller.start(partial(self._end, why))
         host.start()
         self._publish(controller, local_address)
         tasks = [host.adapting.task, Ticker(partial(self._look, controller, host), 0.5).task]
         if self._record.job_id:
             limit = TimeLimit(self._record, self._options, self._job_started)
-            tasks.append(asyncio.ensure_future(limit.watch(controller.warn, self._end)))
+            tasks.append(asyncio.ensure_future(limit.watch(controller.events, self._end)))
         await self._over.wait()
         for task in tasks:
             task.cancel()
@@ -101,9 +115,10 @@ class Life:
         if host.handles or backlog.is_in_use(controller.scheduler):
             self._used_at = monotonic()
         elif monotonic() > max(self._used_at, host.left_at) + timeout:
+            missed = host.last_missed()
             self._end(
                 f"It had no handle, client, task or result for {units.clock(timeout)} "
-                "(unused_timeout=)."
+                f"(unused_timeout=).{missed and f' Its last warning was: {missed}'}"
             )
 
     def _log_events(self) -> None:

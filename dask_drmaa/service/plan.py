@@ -12,6 +12,7 @@ from . import records
 from .record import RELEASE, Record
 
 if TYPE_CHECKING:
+    from ..control.interface import AdaptiveSettings
     from ..spec.options import ClusterOptions, JobOptions
 
 _FILE = "plan.pickle"
@@ -21,6 +22,8 @@ class Plan(NamedTuple):
     record: Record
     options: "ClusterOptions"
     job: "JobOptions"
+    #: To begin with, in the place of ``n_workers``: workers, or how to adapt.
+    size: "int | AdaptiveSettings | None"
 
 
 def save(plan: Plan, settings: dict[str, Any], same_python: bool) -> None:

@@ -45,7 +45,8 @@ def sweep(record: Record) -> int:
 
 
 async def _sweep(keeper: KeeperClient, record: Record) -> int:
-    if record.job_id and not record.swept and not (await keeper.call("site")).searchable:
+    site = await keeper.open()
+    if record.job_id and not record.swept and not site.searchable:
         await keeper.call("terminate", [record.job_id])  # there is no other way to find it
     _, strays = await keeper.call("survey", [])
     if not await keeper.close(_TIMEOUT):

@@ -17,6 +17,7 @@ FORMAT = 1
 RELEASE = f"{__version__} (protocol 1)"
 #: How often a service touches its record, and writes it again if it has been damaged.
 BEAT_SECONDS = 2
+SHUT_DOWN = "It was shut down."
 
 
 @dataclass

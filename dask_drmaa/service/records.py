@@ -1,7 +1,7 @@
 """Read and write the records of detached clusters. This imports no Dask, so that listing is quick.
 
 A cluster has the folder ``<name>/<token>``. Its maker writes ``start.json`` there, and then its
-service ``record.json``, so no file has two writers at a time. Only renames change who has a name,
+service ``record.json``, which is the one that counts. Only renames change who has a name,
 since those are atomic over NFS too.
 """
 
@@ -66,6 +66,17 @@ def read_now(name: str) -> Record:
     others = [other for other in names() if other != name]
     hint = suggestion(name, others) if others else "None is running."
     raise NoRecordError(f"There is no detached cluster named {name!r}. {hint}")
+
+
+def copies(name: str) -> dict[str, Record | None]:
+    """By token: the record from any file that is whole."""
+    found: dict[str, Record | None] = {}
+    for folder in (root() / checked(name)).glob(8 * "[0-9a-f]"):
+        found[folder.name] = None
+        for file in reversed(_FILES):
+            with contextlib.suppress(OSError, ValueError):
+                found[folder.name] = _decoded(folder / file)
+    return found
 
 
 def _decoded(path: Path) -> Record:
@@ -140,6 +151,8 @@ def refresh(record: Record) -> None:
         os.utime(path)
     elif record.folder.exists() or (not record.ending and claim(record)):
         write(record)
+        if record.address and not record.swept:  # a second copy, in case of damage
+            write(record, as_maker=True)
 
 
 def store(path: Path, content: bytes) -> None:

@@ -205,11 +205,11 @@ class RemoteController:
             listener(event)
 
     def _call(self, method: str, *arguments: object) -> Any:
-        self._require_open()
+        self.require_open()
         return threads.run(self._loop, partial(self._ask, method, *arguments))
 
     async def _await(self, method: str, *arguments: object) -> Any:
-        self._require_open()
+        self.require_open()
         return await self._in_own_thread(self._ask(method, *arguments))
 
     async def _in_own_thread(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -224,11 +224,10 @@ class RemoteController:
             await asyncio.wait(self._tasks[:1])  # for the cause
             raise ClosedError(self._closed) from None
 
-    def _require_open(self) -> None:
+    def require_open(self) -> None:
         threads.require_process(self._pid)
         if self._closed:
             raise ClosedError(self._closed)
-        self._linked  # noqa: B018  (it raises)
 
 
 def _why_lost(record: Record) -> str:

@@ -19,7 +19,7 @@ from .plan import Plan
 
 
 def submit(planned: Plan, workers_files: ClusterFiles, workers_template: dict[str, Any]) -> None:
-    record, options, job = planned
+    record, options, job, _ = planned
     files = ClusterFiles(options, for_scheduler=True)
     keeper = KeeperClient(
         Ledger(options.backend, options.dialect, files.tag), options.batch_timeout
@@ -44,7 +44,7 @@ def submit(planned: Plan, workers_files: ClusterFiles, workers_template: dict[st
 
 
 def _prepare(planned: Plan, site: Site, files: ClusterFiles) -> PreparedJob:
-    record, options, job = planned
+    record, options, job, _ = planned
     dialect = DIALECTS[site.dialect](site)
     inherited = JobOptions(**{name: getattr(job, name) for name in INHERITED}, job_arrays=False)
     own = inherited.changed(

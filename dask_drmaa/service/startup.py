@@ -17,18 +17,19 @@ _LONG_WAIT_SECONDS = 10
 
 
 async def running(record: Record) -> Record:
-    record = await asyncio.to_thread(health.examined, record)
-    if record.state in ("closing", "ended"):
-        raise _gone(record)
-    with ProgressLine() as line:
-        try:
+    try:
+        record = await asyncio.to_thread(health.examined, record)
+        if record.ending:
+            raise _gone(record)
+        with ProgressLine() as line:
             return await _wait(record, line)
-        except asyncio.CancelledError:
+    except asyncio.CancelledError:
+        if not record.address:
             notices.show(
                 f"The cluster {record.name!r} goes on starting. To end it, run: "
                 f"dask-drmaa stop {record.name}"
             )
-            raise
+        raise
 
 
 async def _wait(record: Record, line: ProgressLine) -> Record:

@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 
 import psutil
 
 from ..scheduling import credentials
+from ..spec import config
+from ..spec.options import ClusterOptions
+from ..submit.files import ClusterFiles
 from . import health, link, queue, records
-from .record import Record
+from .record import SHUT_DOWN, Record
 
 #: A service's close takes up to 20 s.
 _CLOSE_SECONDS = 30
-_SHUT_DOWN = "It was shut down."
 
 
 def stop(record: Record) -> None:
@@ -21,14 +24,14 @@ def stop(record: Record) -> None:
     if record.state == "running":
         try:
             queue.blocking(_ask_to_close(record))
-            record.ending = _SHUT_DOWN
+            record.ending = SHUT_DOWN
         except ConnectionError:
             if not (record.is_here or record.job_id):
                 raise
     if record.state == "closing":
         record = closed(record)
     if not record.swept or record.job_id:  # the scheduler's job ends a moment after its cluster
-        kill(record, _SHUT_DOWN)
+        kill(record, SHUT_DOWN)
     records.remove(record)
 
 
@@ -63,3 +66,23 @@ def kill(record: Record, cause: str) -> Record:
     with contextlib.suppress(OSError):  # or whoever waits would blame the batch system
         records.write(replace(record, ending=record.ending or cause))
     return health.ended(record, cause)
+
+
+def salvaged(name: str) -> Iterator[Record]:
+    """For a damaged record: a copy that is whole, or else the tags that its folder's name gives."""
+    for token, whole in records.copies(name).items():
+        if whole:
+            yield whole
+            continue
+        usual = config.combine({})
+        options = ClusterOptions(name=name, token=token)
+        files = [ClusterFiles(options, for_scheduler) for for_scheduler in (True, False)]
+        yield Record(
+            name,
+            token,
+            backend=usual.get("backend", "auto"),
+            dialect=usual.get("dialect", ""),
+            tags=[[each.tag.prefix, str(each.private)] for each in files],
+            job_names=[f"{role}-{files[0].label}" for role in ("scheduler", "dask")],
+            ending="Its record was damaged.",
+        )

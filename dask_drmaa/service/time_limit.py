@@ -9,6 +9,7 @@ from collections.abc import Callable
 from .. import units
 from ..errors import BatchSystemError
 from ..spec.options import ClusterOptions
+from ..state.events import EventStream
 from . import queue
 from .record import Record
 
@@ -23,9 +24,7 @@ class TimeLimit:
         self._walltime = units.duration(asked) if asked else math.inf
         self._ends_at = self._began + self._walltime
 
-    async def watch(
-        self, warn: Callable[[str, Callable[[], object]], None], end: Callable[[str], None]
-    ) -> None:
+    async def watch(self, events: EventStream, end: Callable[[str], None]) -> None:
         warned_of = math.inf
         while True:
             known = await self._ask()
@@ -37,11 +36,11 @@ class TimeLimit:
                 return end(f"Its {place} has reached its time limit, {units.clock(walltime)}.")
             if left <= notice and walltime != warned_of:
                 warned_of, at = walltime, time.localtime(time.time() + left - kept)
-                warn(
+                events.warn(
                     f"The scheduler's {place} runs out of time in {units.clock(left - kept)}, at "
                     f"{time.strftime('%H:%M on %d %B', at)}. Then the cluster ends, with all its "
                     "results. Save them, and start one with a longer walltime in scheduler_job=.",
-                    lambda of=walltime: self._walltime == of,  # type: ignore[misc]
+                    holds=lambda of=walltime: self._walltime == of,  # type: ignore[misc]
                 )
             due = left - (kept if left <= notice else notice) if left < math.inf else math.inf
             await asyncio.sleep(min(due, _ASK_SECONDS if known else 11))

@@ -5,6 +5,8 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dask.config
@@ -18,6 +20,14 @@ _DRIVER_ONLY = {"drmaa", "scheduler", "scheduler-address", "tls", "require-encry
 _NO_NUMBERS = {"walltime", "queue", "account", "project", "job_name", "name"}
 #: Paths that a site's file can give for each user.
 _EXPANDED = {"log_directory", "connection_file", "python", "script"}
+
+
+def parse(keywords: Mapping[str, Any]) -> tuple[options.ClusterOptions, options.JobOptions]:
+    """From a cluster's keywords, in any spelling, and from the configuration."""
+    keywords = compat.cluster_keywords(keywords)
+    combined = combine({name: it for name, it in keywords.items() if name != "template" or it})
+    of_cluster, of_jobs = options.parse(combined)
+    return replace(of_cluster, warnings=tuple(compat.doubts(combined))), of_jobs
 
 
 def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +81,7 @@ def _as_meant(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         value = _respelt(name, value)
     if name == "scheduler_job" and isinstance(value, Mapping):
-        return {key: _as_meant(key, each) for key, each in value.items()}
+        return checks.apply({key: partial(_as_meant, key) for key in value}, value)
     if name == "env" and isinstance(value, Mapping):
         return {key: _spelt(f"env__{key}", each, float) for key, each in value.items()}
     if name in _EXPANDED:

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 from cells import wait_until
-from helpers import run
+from helpers import COMMAND, run
 
 from dask_drmaa import DRMAACluster
 from dask_drmaa.cli import main
+from dask_drmaa.service import records
 
 
 def output(*arguments):
@@ -27,7 +28,10 @@ def test_a_cluster_from_start_to_stop(system):
     program = started.splitlines()[-1].strip() + "; cluster.wait_for_workers(1)"
     subprocess.run([sys.executable, "-c", program], check=True)
     DRMAACluster.detached("night", {"walltime": "2h"}, cores=2).close()
-    assert "cores: '2', and here '3'" in run("start", "night", "--cores=3").stderr
+    assert (
+        "scheduler_job['walltime']: '2h', and here '3h'"
+        in run("start", "night", "--cores=2", "--scheduler-job=walltime=3h").stderr
+    )
 
     [job_id] = system.queue()
     assert re.search(rf"\n{job_id} +default +running", output("status", "night"))
@@ -45,6 +49,30 @@ def test_a_cluster_from_start_to_stop(system):
     assert output("list") == "No detached cluster is running.\n"
 
 
+@pytest.mark.on("slurm")
+@pytest.mark.parametrize("size", ["1", "--minimum=1"])
+def test_the_size_holds_if_nobody_stays_for_the_schedulers_job(system, size):
+    with system.cell.full():
+        start = system.spawn(COMMAND, "start", "night", size, "--scheduler-job=cores=1")
+        wait_until(lambda: '"state": "queued"' in output("list", "--json"))
+        start.kill()
+    wait_until(lambda: list(system.queue().values()) == ["running"])
+
+
+@pytest.mark.on("slurm")
+def test_a_start_that_is_refused_says_so_and_leaves_no_cluster(system):
+    done = run("start", "night", "1", "--queue=nope")
+    assert done.returncode == 1
+    assert done.stderr.count("refused the submission") == 1
+    assert output("list", "--json") == "[]\n"
+
+
+def test_the_command_that_loses_results_says_so(system):
+    with DRMAACluster.detached("night", n_workers=1) as cluster, cluster.get_client() as client:
+        client.publish_dataset(data=client.scatter([1]))
+    assert "will be lost" in run("scale", "night", "0").stderr
+
+
 @pytest.mark.parametrize(
     ("line", "status", "message"),
     [
@@ -52,6 +80,8 @@ def test_a_cluster_from_start_to_stop(system):
         ("start night 2 --maximum 3", 2, "either a number of workers, or"),
         ("start night --scheduler-job 2d", 2, "write NAME=VALUE"),
         ("start night --no-tls", 1, "only over TLS"),
+        ("start night --minimum 5 --maximum 2", 1, "above the maximum"),
+        ("start night 100000", 1, "max_jobs"),
         ("scale night", 2, "either a number of workers, or"),
         ("scale night many", 2, "'many' is not a number of workers"),
         ("stop night --cores 2", 2, "No such option"),
@@ -66,3 +96,4 @@ def test_a_mistake_gets_one_line(line, status, message, capsys, monkeypatch):
     assert main(line.split()) == status
     [error] = capsys.readouterr().err.splitlines()
     assert message in error
+    assert records.names() == []

@@ -97,6 +97,16 @@ def test_any_other_use_of_the_name_cleans_up_too(system, way, warned, monkeypatc
 
 
 @pytest.mark.on("slurm+process")
+@pytest.mark.parametrize("damaged", ["record.json", "*.json"])
+def test_jobs_are_cancelled_even_if_the_record_is_damaged(system, damaged):
+    kill_with_its_keeper(left_alone(system))
+    for path in Path(".local").rglob(damaged):
+        path.write_text("")
+    assert "have been cancelled" in run("stop", "night").stdout
+    assert keys() == ([] if damaged == "record.json" else [Path("key")])
+
+
+@pytest.mark.on("slurm+process")
 def test_a_record_stays_until_the_jobs_are_known_to_be_gone(system, commands, monkeypatch):
     commands("squeue", '[ ! -e outage ] || { echo down >&2; exit 1; }; exec $real "$@"')
     kill_with_its_keeper(left_alone(system))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
+from distributed import fire_and_forget
 from helpers import is_alive, run, service_of, states, stays, stopped
 
 from dask_drmaa import DRMAACluster, WorkerStartError
@@ -59,6 +60,8 @@ def test_close_lets_go_and_shutdown_ends(system):
     cluster.close()
     with pytest.raises(RuntimeError, match=r"handle is closed.*from_name\('night'\)"):
         cluster.scale(2)
+    with pytest.raises(RuntimeError, match="handle is closed"):
+        cluster.get_logs()
     assert set(attach(system).workers) == jobs == set(system.queue())
 
     cluster.shutdown()
@@ -86,7 +89,7 @@ def test_handles_share_pools_jobs_and_the_template(system):
     wait_until(lambda: len(first.scheduler_info["workers"]) == 1)
     assert min(second.workers) in second._repr_html_()
 
-    assert second.add_pool("big", cores=2) is second.pools["big"]
+    assert second.add_pool("big", cores="2") is second.pools["big"]
     with pytest.raises(ValueError, match="already has a pool"):
         second.add_pool("big", cores=3)
     second.pools["big"].scale(0)
@@ -119,8 +122,8 @@ def test_a_cell_can_be_run_again_and_other_keywords_are_named(system):
         system.cluster(name="night", cores=2, memory="4GiB", env={"A": "other"})
     assert str(raised.value).splitlines()[1:4] == [
         "    cores: not set, and here 2",
-        "    memory: '2GiB', and here '4GiB'",
         "    env differs",
+        "    memory: '2GiB', and here '4GiB'",
     ]
 
 
@@ -154,6 +157,47 @@ def test_errors_and_warnings_come_once_and_wait_for_whoever_returns(system, warn
     assert errors.startswith(time.strftime("%Y-"))
     assert errors.count("no more will be submitted") == 1
     assert "no such luck" in run("status", "night").stdout
+
+
+def test_work_that_nobody_waits_for_outlasts_failed_starts(system, warned):
+    with system.unopened(name="night", job_script_prologue="test -e ready") as cluster:
+        with cluster.get_client() as client:
+            client.publish_dataset(total=client.submit(abs, client.submit(sum, [1, 2])))
+            fire_and_forget(client.submit(Path("ran").absolute().touch))
+            fire_and_forget(client.submit(divmod, 1, 0))
+            client.list_datasets()
+        cluster.scale(1)
+    cluster = attach(system)
+    client = system.client(cluster)
+    with pytest.raises(WorkerStartError):
+        client.submit(abs, client.submit(abs, -1)).result()
+    Path("ready").touch()
+    cluster.scale(1)
+    assert client.get_dataset("total").result() == 3
+    wait_until(Path("ran").exists)
+    wait_until(lambda: warned("no client is waiting for it: ZeroDivisionError"))
+    with pytest.raises(ValueError, match="invalid literal"):
+        client.submit(int, "x").result()
+    assert len(cluster.get_logs()["Cluster"].split("no client is waiting")) == 2
+
+
+@pytest.mark.on("gridengine+process", "slurm+process")
+def test_a_working_folder_can_be_deleted_and_made_again(system, tmp_path):
+    Path("project").mkdir()
+    os.chdir("project")
+    cluster = system.cluster(log_directory=tmp_path / "logs")
+    os.chdir(tmp_path)
+    Path("project").rmdir()
+    Path("project").mkdir()
+    cluster.scale(1)
+    assert system.client(cluster).submit(os.getcwd).result() == str(tmp_path / "project")
+
+
+@pytest.mark.on("local+process")
+def test_a_maker_in_a_job_is_warned_that_the_cluster_may_end_with_it(system, monkeypatch, warned):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    system.cluster()
+    assert warned("pass scheduler_job=")
 
 
 def test_paths_are_those_of_the_process_that_gives_them(system, own_module, monkeypatch):

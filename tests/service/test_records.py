@@ -61,7 +61,8 @@ def test_any_damage_is_named_with_the_way_to_clear_it(damage):
         records.read_now("night")
 
 
-def test_a_damaged_record_is_listed_and_stop_clears_it():
+@pytest.mark.on("slurm")
+def test_a_damaged_record_is_listed_and_stop_clears_it(system):
     stored().write_text("{")
     assert "is damaged" in run("list").stderr
     assert "is cleared" in run("stop", "night").stdout

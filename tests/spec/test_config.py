@@ -80,7 +80,10 @@ def test_a_sites_paths_can_name_each_users_folders(read):
     [
         ("walltime: 10:00:00", r"drmaa\.walltime: 36000 is a bare number.*in quotes"),
         ("account: 0123", r"drmaa\.account: 83 is a bare number"),
-        ("scheduler-job: {account: 0123}", r"drmaa\.scheduler-job: 83 is a bare number"),
+        (
+            "scheduler-job: {account: 0123}",
+            r"drmaa\.scheduler-job: .*account=83: 83 is a bare number",
+        ),
         ("scheduler-job: {waltime: 2d}", r"drmaa\.scheduler-job: .*Did you mean 'walltime'"),
         ("env: {VERSION: 3.10}", r"drmaa\.env: 3.1 is a bare number"),
         ("log-directory: $NOT_SET/logs", r"drmaa\.log-directory: .*NOT_SET is not set"),

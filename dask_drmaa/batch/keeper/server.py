@@ -78,6 +78,10 @@ class Keeper:
 
     def submit(self, submission: Submission) -> list[str]:
         self.ledger.tag.job_names.add(submission.template["jobName"])
+        try:
+            os.getcwd()
+        except FileNotFoundError:  # batch systems then refuse any submission
+            os.chdir("/")
         marks = submission.tag, submission.script
         self._unanswered[marks] = math.inf
         try:
