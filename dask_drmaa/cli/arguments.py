@@ -192,5 +192,5 @@ def _workers_or_command(text: str) -> int:
     if text in _COMMANDS:
         raise UsageError(f"put {text} before the options")
     if not text.isdecimal():
-        raise UsageError(f"{text!r} is not a number of workers, or one of {', '.join(_COMMANDS)}")
+        raise UsageError(f"{text!r} is not a number of workers, demo or doctor, or another command")
     return int(text)

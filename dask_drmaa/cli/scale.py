@@ -4,11 +4,11 @@ import time
 from typing import Any
 
 from ..cluster import DRMAACluster
-from ..control.interface import DEFAULT_POOL, Event, WarningEvent
+from ..control.interface import DEFAULT_POOL, Event, State, WarningEvent
 from ..errors import BatchSystemError, suggestion
 from .serve import hide_pause_warnings
 
-#: How long to stay for warnings, such as that results will be lost, and for a first submission.
+#: How long to stay for a submission, and for warnings such as that results will be lost.
 _SHORTEST_STAY, _LONGEST_STAY = 1, 10
 
 
@@ -33,6 +33,8 @@ def resize(handle: DRMAACluster, pool: str, workers: int | None = None, **bounds
     while (waited := time.monotonic() - began) < _LONGEST_STAY:
         if causes := [it.text for it in events if isinstance(it, WarningEvent) and it.is_pause]:
             raise BatchSystemError(causes[-1])
-        if waited > _SHORTEST_STAY and not handle.controller.snapshot().pools[pool].unsubmitted:
+        draining = any(job.state is State.DRAINING for job in handle.pools[pool].workers.values())
+        unsubmitted = handle.controller.snapshot().pools[pool].unsubmitted
+        if waited > _SHORTEST_STAY and not (draining or unsubmitted):
             return
         time.sleep(0.05)
