@@ -60,14 +60,13 @@ def _living(name: str) -> Record | None:
     return None
 
 
-# Starting
-
-
 def _launch(planned: plan.Plan) -> bool:
     """False if someone else has taken the name first."""
     record, options, job, _ = planned
     security = credentials.resolve(options.security)
-    if not credentials.uses_tls(security) or "tcp" in options.scheduler_options.get("protocol", ""):
+    if not credentials.uses_tls(security) or "tcp" in str(
+        options.scheduler_options.get("protocol")
+    ):
         raise ValueError(
             "A detached cluster is controlled only over TLS. Leave out security=False."
         )

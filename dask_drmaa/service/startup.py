@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+from functools import partial
 from time import monotonic
 
 from .. import errors, notices, units
@@ -44,13 +45,13 @@ async def _wait(record: Record, line: ProgressLine) -> Record:
             ask_at = line.waited + pause
         if record.job_id and record.job_state != "running":
             starting_since = monotonic()
-        elif monotonic() > starting_since + record.start_timeout:
+        elif record.state == "starting" and monotonic() > starting_since + record.start_timeout:
             cause = (
                 f"Its {record.place} had no scheduler after {units.clock(record.start_timeout)}. "
                 "Raise start_timeout= if the start is only slow."
             )
             record = await asyncio.to_thread(stopping.kill, record, cause)
-        line.show(lambda record=record: _describe(record, line.waited))  # type: ignore[misc]
+        line.show(partial(_describe, record, line.waited))
         if not warned and line.waited > _LONG_WAIT_SECONDS:
             warned = True
             notices.show(_describe(record, line.waited))

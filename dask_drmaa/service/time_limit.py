@@ -14,7 +14,7 @@ from . import queue
 from .record import Record
 
 #: Between questions to the batch system, since an administrator can change a limit.
-_ASK_SECONDS = 600
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 10, 600
 
 
 class TimeLimit:
@@ -22,35 +22,42 @@ class TimeLimit:
         self._record, self._began = record, began
         asked = (options.scheduler_job or {}).get("walltime")
         self._walltime = units.duration(asked) if asked else math.inf
-        self._ends_at = self._began + self._walltime
+        self._ends_at = began + self._walltime
 
     async def watch(self, events: EventStream, end: Callable[[str], None]) -> None:
-        warned_of = math.inf
+        pause = _SHORTEST_PAUSE
         while True:
-            known = await self._ask()
-            walltime, place = self._walltime, self._record.place
+            await self._ask()
+            walltime, left = self._walltime, self._ends_at - time.time()
             # A quarter of a long time is notice enough, and a close takes up to 20 s.
             notice, kept = max(walltime / 4, min(walltime / 2, 3600)), min(walltime / 4, 30)
-            left = self._ends_at - time.time()
             if left <= kept:
-                return end(f"Its {place} has reached its time limit, {units.clock(walltime)}.")
-            if left <= notice and walltime != warned_of:
-                warned_of, at = walltime, time.localtime(time.time() + left - kept)
-                events.warn(
-                    f"The scheduler's {place} runs out of time in {units.clock(left - kept)}, at "
-                    f"{time.strftime('%H:%M on %d %B', at)}. Then the cluster ends, with all its "
-                    "results. Save them, and start one with a longer walltime in scheduler_job=.",
-                    holds=lambda of=walltime: self._walltime == of,  # type: ignore[misc]
-                )
-            due = left - (kept if left <= notice else notice) if left < math.inf else math.inf
-            await asyncio.sleep(min(due, _ASK_SECONDS if known else 11))
+                limit = units.clock(walltime)
+                return end(f"Its {self._record.place} has reached its time limit, {limit}.")
+            if left < notice:
+                self._warn(events, left - kept)
+            due = [left - mark for mark in (notice, kept) if left > mark]
+            await asyncio.sleep(min(pause, *due))
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
-    async def _ask(self) -> bool:
+    def _warn(self, events: EventStream, seconds: float) -> None:
+        """Once for each limit."""
+        walltime = self._walltime
+        at = time.strftime("%H:%M on %d %B", time.localtime(time.time() + seconds))
+        events.warn(
+            f"The scheduler's {self._record.place} runs out of time at {at}. Then the cluster "
+            "ends, with all its results. Save them, and start one with a longer walltime in "
+            "scheduler_job=.",
+            topic=("time limit", walltime),
+            holds=lambda: self._walltime == walltime,
+        )
+
+    async def _ask(self) -> None:
         """The limit that was granted may be the site's, and not what was asked for."""
         with contextlib.suppress(BatchSystemError, asyncio.TimeoutError):
             asking = asyncio.to_thread(queue.job_report, self._record)
             if (report := await asyncio.wait_for(asking, 5)) and report.walltime:
-                self._walltime, left = report.walltime, report.time_left
+                self._walltime = report.walltime
+                # Slurm names an end even for a job that has no limit.
+                left = report.time_left if report.walltime < math.inf else None
                 self._ends_at = time.time() + left if left else self._began + report.walltime
-                return True
-        return False

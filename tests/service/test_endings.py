@@ -134,11 +134,17 @@ def test_a_time_limit_is_announced_and_ends_all_jobs(system, warned):
         cluster = system.cluster(name="night")
         cluster.scale(1)
         cluster.start_workers(1, jobSubmissionState="drmaa_hold")
-        wait_until(lambda: warned("runs out of time in 0:00:0"))
+        wait_until(lambda: warned("runs out of time at"))
     assert not records.read("night").ending
     wait_until(lambda: warned("has reached its time limit, 0:00:30"))
     wait_until(lambda: not system.cell.queue(), 20)
     assert len(warned("runs out of time")) == 1
+
+
+@pytest.mark.on("slurm+job")
+def test_a_job_without_a_time_limit_gives_no_warning(system, warned):
+    system.cluster()
+    stays(lambda: not warned(), 3)
 
 
 @pytest.mark.on("gridengine+process")
