@@ -35,7 +35,11 @@ def test_it_has_its_own_size_and_the_workers_theirs(system):
 
 
 def test_the_wait_shows_progress_and_the_job_keeps_its_place_after_ctrl_c(system):
-    program = "import dask_drmaa; dask_drmaa.DRMAACluster.detached('night', {}, n_workers=1)"
+    program = """if True:
+        import dask_drmaa, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # ignored under a shell's "&"
+        dask_drmaa.DRMAACluster.detached("night", {}, n_workers=1)
+    """
     reader, writer = pty.openpty()
     with system.cell.full(), open(reader, "rb", buffering=0) as screen, open(writer):
         maker = subprocess.Popen([sys.executable, "-c", program], stderr=writer)
@@ -104,7 +108,8 @@ def test_mistakes_raise_before_the_wait_and_free_the_name(system):
 
 @pytest.mark.on("slurm+job")
 def test_it_is_said_where_nodes_may_not_submit(system, commands):
-    on_nodes = '[ -z "$DRMAA_JOB_ID" ] || { echo "error: Access/permission denied" >&2; exit 1; }'
+    refusal = "error: Batch job submission failed: Access/permission denied"
+    on_nodes = f'[ -z "$DRMAA_JOB_ID" ] || {{ echo "{refusal}" >&2; exit 1; }}'
     commands("sbatch", f'{on_nodes}; exec $real "$@"')
     with pytest.raises(SubmissionError, match=r"(?s)denied.*If nodes may not submit"):
         system.running(1)
