@@ -151,6 +151,24 @@ def test_the_doctor_does_not_blame_the_folder_for_a_job_that_can_never_run(syste
     assert "--log-directory" not in done.stdout
 
 
+@pytest.mark.on("local")
+def test_the_doctor_tells_a_fault_once_however_late_it_closes(system):
+    driver = system.driver(
+        """
+        import asyncio
+        from dask_drmaa.cli import main
+        from dask_drmaa.control import failures
+        close = DRMAACluster.close
+        DRMAACluster.close = lambda cluster: time.sleep(3) or close(cluster)
+        failures.log_of = lambda job: asyncio.sleep(1, "late")  # delays the cluster's own warning
+        main(["doctor", "--interface=ib9"])
+        """
+    )
+    output, errors = driver.communicate(timeout=60)
+    assert "FAILED  connection back" in output
+    assert not errors
+
+
 def test_a_demo_that_times_out_shows_why(system):
     done = run("demo", "--job-extra-directives=-h", "--timeout=4s")
     assert done.returncode == 1

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import distributed
+from distributed.core import Status
 from distributed.versions import get_versions
 
 from .. import __version__, checks, units
@@ -65,9 +66,9 @@ def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float
         yield "found, or not needed"
         raise
     # Each fault is told once, by its step. What goes wrong in closing is still logged.
-    logger = logging.getLogger("dask_drmaa")
-    stack.callback(logger.setLevel, logger.level)
-    logger.setLevel(logging.ERROR)
+    logging.getLogger("dask_drmaa").addFilter(
+        lambda record: record.levelno >= logging.ERROR or cluster.status is Status.closing
+    )
     site = cluster.controller.snapshot().site
     yield site.library or site.warning or f"not needed by the {site.backend} backend"
     yield site.system
