@@ -79,6 +79,9 @@ class GridEngine(Cell):
             (SHARE / "default-configuration").read_text(),
             execd_spool_dir=self.root / "execd",
             mailer="/bin/true",
+            # After a freeze the master drops reports that it reads out of order, and lists their
+            # ended jobs until the next full report. That comes every 40 s by default.
+            load_report_time="0:0:5",
             min_uid=0,
             min_gid=0,
             gid_range=f"{first_group}-{first_group + 199}",
