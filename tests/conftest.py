@@ -45,6 +45,11 @@ GROUPS = {
     "detached": ["gridengine+process", "slurm+job", "htcondor+job", "pbs+job"],
 }
 COMMANDS = ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_q", "condor_rm"]
+#: Dask's watch on itself takes more than half of an idle cluster's CPU time. The soak keeps it.
+THRIFTY = {
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+}
 
 
 def pytest_addoption(parser):
@@ -55,6 +60,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.update(THRIFTY)
+    dask.config.refresh()
     if "pbs" in config.getoption("systems") and not PBS.missing():
         pbs.leave_the_network()
 
