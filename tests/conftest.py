@@ -51,6 +51,13 @@ THRIFTY = {
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
 }
 
+#: Of drivers. A client of any scheduler in another process logs this timeout at about one exit in
+#: a hundred, with plain Dask too: its loop stops just as the timer of its last batch runs out.
+PREAMBLE = (
+    "import logging, sys, time; from dask_drmaa import *; logging.getLogger('asyncio').addFilter("
+    """lambda record: "exception=TimeoutError('Timeout')" not in record.getMessage())\n"""
+)
+
 
 def pytest_addoption(parser):
     built = [name for name, variable in LIBRARIES.items() if variable in os.environ]
@@ -156,8 +163,7 @@ class System:
 
     def driver(self, code):
         """Run ``code`` in a Python of its own."""
-        preamble = "import sys, time; from dask_drmaa import *\n"
-        return self.spawn(sys.executable, "-u", "-c", preamble + textwrap.dedent(code))
+        return self.spawn(sys.executable, "-u", "-c", PREAMBLE + textwrap.dedent(code))
 
     def queue(self):
         """Without the jobs of schedulers."""
