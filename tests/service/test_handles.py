@@ -32,7 +32,9 @@ def test_work_survives_its_maker(system, number):
         client = cluster.get_client()
         client.publish_dataset(total=client.submit(sum, [1, 2, 3]))
         fire_and_forget(client.submit(Path("saved").absolute().touch))
-        client.list_datasets()
+        sent = lambda dask_scheduler: len(dask_scheduler.clients["fire-and-forget"].wants_what)
+        while not client.run_on_scheduler(sent):  # a client sends in batches
+            time.sleep(0.01)
         cluster.adapt(maximum=1)
         print("ready")
         input()
