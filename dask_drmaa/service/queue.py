@@ -26,7 +26,7 @@ def blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
 
 def job_report(record: Record) -> Report | None:
     """What the batch system says of the scheduler's job, if anything."""
-    with _keeper(record, *record.tags[0]) as keeper:
+    with _keeper(record, *record.tags[0], only_looks=True) as keeper:
         [report], _ = blocking(keeper.call("survey", [record.job_id]))
     return report  # type: ignore[no-any-return]
 
@@ -38,7 +38,7 @@ def sweep(record: Record) -> int:
     """
     found = 0
     for prefix, private in record.tags:  # the scheduler's job first, or it would submit more
-        with _keeper(record, prefix, private) as keeper:
+        with _keeper(record, prefix, private, only_looks=False) as keeper:
             keeper.ledger.remove_files()
             found = blocking(_sweep(keeper, record)) if record.job_names else 0
     return found
@@ -55,10 +55,12 @@ async def _sweep(keeper: KeeperClient, record: Record) -> int:
 
 
 @contextlib.contextmanager
-def _keeper(record: Record, prefix: str, private: str) -> Iterator[KeeperClient]:
+def _keeper(
+    record: Record, prefix: str, private: str, *, only_looks: bool
+) -> Iterator[KeeperClient]:
     tag = ClusterTag(prefix, Path(private), set(record.job_names))
     key_files = {Path(path): text.encode() for path, text in record.key_files.items()}
-    ledger = Ledger(record.backend, record.dialect or None, tag, key_files)
+    ledger = Ledger(record.backend, record.dialect or None, tag, key_files, only_looks=only_looks)
     keeper = KeeperClient(ledger, _TIMEOUT, record.environ)
     try:
         yield keeper

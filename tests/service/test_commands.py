@@ -45,7 +45,7 @@ def test_a_cluster_from_start_to_stop(system):
     assert re.search(rf"(?m)^20\d\d-\d\d-\d\d .* Job {job_id}  running", output("logs", "night"))
 
     assert "none of its jobs is left" in output("stop", "night")
-    assert not system.cell.queue()
+    wait_until(lambda: not system.cell.queue(), 10)  # a cancelled job is listed while it ends
     assert output("list") == "No detached cluster is running.\n"
 
 

@@ -6,11 +6,12 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import dask.config
 import pytest
 from cells import wait_until
-from helpers import run
+from helpers import is_alive, keeper_of, run
 
 from dask_drmaa import BatchSystemError, DRMAACluster, SubmissionError, WorkerStartError
 from dask_drmaa.service import records
@@ -57,6 +58,20 @@ def test_the_wait_shows_progress_and_the_job_keeps_its_place_after_ctrl_c(system
     with DRMAACluster.from_name("night") as cluster:
         cluster.wait_for_workers(1, timeout=90)
     assert records.read("night").job_id == job_id
+
+
+@pytest.mark.on("slurm+job")
+def test_a_process_that_is_killed_while_it_asks_about_the_job_does_no_harm(system, commands):
+    commands("squeue", '[ -z "$DRMAA_JOB_ID" ] && touch asking && sleep 1; exec $real "$@"')
+    with system.cell.full():
+        maker = system.driver("DRMAACluster.detached('night', {}, n_workers=1)")
+        wait_until(Path("asking").exists)
+        keeper = keeper_of(maker)
+        maker.kill()
+        wait_until(lambda: not is_alive(keeper))
+    with DRMAACluster.from_name("night") as cluster:
+        cluster.wait_for_workers(1, timeout=90)
+        assert set(cluster.workers) == set(system.queue())
 
 
 @pytest.mark.parametrize("by", ["us", "others"])

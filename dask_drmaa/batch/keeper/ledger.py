@@ -23,6 +23,8 @@ class Ledger:
     live: set[str] = field(default_factory=set)
     #: Whether a submission has lately gone unanswered, so that its jobs may yet appear.
     expects_jobs: bool = False
+    #: Whether the jobs and files are another process's, and must outlive this keeper's driver.
+    only_looks: bool = False
 
     @property
     def has_jobs(self) -> bool:

@@ -190,6 +190,8 @@ def main() -> NoReturn:
     tunables = restore_environment()
     if driver_pid:
         _serve(keeper, driver_pid, driver, Connection(side))
+    if keeper.ledger.only_looks:
+        os._exit(0)
     keeper.ledger.remove_files()
     sweeper = threading.Thread(target=keeper.sweep)
     sweeper.start()
