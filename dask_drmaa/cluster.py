@@ -36,7 +36,8 @@ class DRMAACluster(ClusterView):
     Every keyword is optional, and has a default under ``drmaa:`` in Dask's configuration.
 
     Size of a job
-        cores, processes, memory, walltime, gpus, and job_cpu, job_mem to request other amounts
+        nodes, walltime, and for each node cores, processes, memory, gpus; job_cpu and job_mem
+        request other amounts
     Placement
         queue, account, project, job_name, resource_spec, job_extra_directives,
         job_directives_skip, job_arrays, and for Grid Engine parallel_environment,

@@ -120,7 +120,7 @@ class Pool:
                 if bound == "maximum" and 0 < jobs < 1:
                     raise ValueError(f"Bad {name}={given!r}: one job has more than that.")
                 rounded = math.ceil(jobs) if bound == "minimum" else math.floor(jobs)
-                keywords[bound] = rounded * spec.processes
+                keywords[bound] = rounded * spec.workers
         return keywords
 
 

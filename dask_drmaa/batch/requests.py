@@ -20,6 +20,8 @@ class Site:
     library: str = ""
     #: Grid Engine's parallel environments that keep a job on one host. None if unknown.
     environments: tuple[str, ...] | None = None
+    #: Those in which a job can start tasks on further hosts, each with its ``allocation_rule``.
+    wide_environments: Mapping[str, str] = field(default_factory=dict)
     #: Grid Engine's requestable resources, and whether each is consumable: YES, JOB or NO.
     resources: Mapping[str, str] = field(default_factory=dict)
     #: What the user should hear about how the backend was chosen.
@@ -53,6 +55,8 @@ class ClusterTag:
 class JobRequest:
     """The keywords that a batch system gets to see. Sizes are bytes and times are seconds."""
 
+    nodes: Annotated[int, checks.positive] = 1
+    #: These, and ``gpus``, are for each node.
     cores: Annotated[int, checks.positive] = 1
     processes: Annotated[int, checks.positive] = 1
     memory: Annotated[int | None, units.size] = None

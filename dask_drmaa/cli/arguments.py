@@ -24,11 +24,12 @@ _COMMANDS = [name for name in _DESCRIPTIONS if name != "serve"]
 _MAKE_A_CLUSTER = ("serve", "demo", "doctor", "start")
 _TAKE_A_NAME = ("start", "status", "scale", "logs", "stop")
 _SINGLE = {
-    "cores": "cores of each job",
-    "processes": "workers in each job",
-    "memory": "memory of each job, such as 8GiB",
+    "nodes": "nodes of each job (default: 1)",
+    "cores": "cores on each node",
+    "processes": "workers on each node",
+    "memory": "memory on each node, such as 8GiB",
     "walltime": "time limit of each job, such as 2h or 01:30:00",
-    "gpus": "GPUs of each job",
+    "gpus": "GPUs on each node",
     "queue": "queue or partition",
     "account": "account to charge",
     "project": "Grid Engine's project; elsewhere, the account",
@@ -43,7 +44,7 @@ _SINGLE = {
     "death-timeout": "how long a worker tries to reach the scheduler",
     "start-timeout": "how long a started job may take to connect",
     "retry-timeout": "how long to keep trying when jobs that have worked fail (default: 30m)",
-    "backend": "auto, drmaa, slurm, htcondor, pbs, lsf or local",
+    "backend": "auto, drmaa, slurm, htcondor, pbs, lsf, allocation or local",
     "dialect": "whose options an unrecognised libdrmaa takes",
     "log-directory": "a folder that the nodes can write to",
     "name": "name of the cluster",

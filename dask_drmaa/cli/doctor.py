@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import platform
+import re
 import shlex
 import textwrap
 import time
@@ -28,6 +29,7 @@ _STEPS = (
     "submission",
     "job start",
     "shared folder",
+    "launcher",
     "connection back",
     "matching versions",
     "cancellation",
@@ -48,7 +50,8 @@ def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
         findings = _examine(stack, keywords, seconds)
         for step in _STEPS:
             try:
-                print(f"ok      {step}: {next(findings)}", flush=True)
+                if finding := next(findings):
+                    print(f"ok      {step}: {finding}", flush=True)
             except (BatchSystemError, Fault) as fault:
                 print(f"FAILED  {step}\n{textwrap.indent(str(fault), '        ')}", flush=True)
                 return 1
@@ -56,7 +59,7 @@ def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
 
 
 def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float) -> Iterator[str]:
-    """What each step found."""
+    """What each step found, or nothing if it does not apply."""
     keywords.update(n_workers=0, connection_file=None)  # whatever is configured
     try:
         cluster = stack.enter_context(DRMAACluster(**keywords))
@@ -78,6 +81,7 @@ def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float
     yield f"job {job_id}"
     yield _start(job, queue)
     yield _shared_folder(job)
+    yield _launcher(cluster, job) if job.status.array.nodes > 1 else ""
     yield _connection(cluster, job)
     yield _versions(cluster)
     yield _cancellation(cluster, job)
@@ -110,15 +114,34 @@ def _shared_folder(job: JobRecord) -> str:
     return f"the job read its script and wrote {job.stderr}"
 
 
+def _launcher(cluster: DRMAACluster, job: JobRecord) -> str:
+    program = DIALECTS[cluster.controller.snapshot().site.dialect].launcher.program or "bash"
+    paths = [job.node_log(node) for node in range(job.status.array.nodes)]
+
+    def hosts() -> list[str]:
+        texts = "\n".join(logs.tail(path, 10_000) or "" for path in paths)
+        return re.findall(rf"Job {re.escape(job.job_id)} started on (\S+)", texts)
+
+    # The cluster gives up on a node that does not start, so this needs no deadline of its own.
+    _until(lambda: len(hosts()) == len(paths) or bool(job.status.departure), float("inf"))
+    if len(found := hosts()) < len(paths):
+        raise Fault(
+            f"{program} has started {len(found)} of {len(paths)} nodes. {failures.summary(job)}\n"
+            f"{logs.excerpt(job.stderr)}"
+        )
+    return f"{program} has started {', '.join(found)}"
+
+
 def _connection(cluster: DRMAACluster, job: JobRecord) -> str:
-    address = cluster.controller.snapshot().address
+    address, nodes = cluster.controller.snapshot().address, job.status.array.nodes
     # The cluster ends a job that does not connect, so this needs no deadline of its own.
-    _until(lambda: bool(job.status.addresses or job.reason), float("inf"))
-    if not (workers := job.status.addresses):
-        log = textwrap.indent(logs.tail(job.stderr, 15) or "", "    ")
-        ended = job.exit_status is not None
+    _until(lambda: _nodes_up(cluster) == nodes or bool(job.status.departure), float("inf"))
+    if _nodes_up(cluster) < nodes:
+        log = textwrap.indent(logs.tail(cluster.sync(failures.log_of, job), 15) or "", "    ")
+        ended = job.exit_status is not None or job.status.failed_node is not None
         fix = "Mend what the log shows." if ended else connection_advice(address)
         raise Fault(f"{failures.summary(job)} End of its log:\n{log}\n{fix}")
+    workers = job.status.addresses
     if _mismatches(cluster):  # a task could fail for that reason alone
         return f"a worker reached {address}"
     with cluster.get_client() as client:
@@ -131,6 +154,10 @@ def _connection(cluster: DRMAACluster, job: JobRecord) -> str:
                 "--worker-extra-args=--worker-port=9000:9100."
             ) from None
     return f"a worker reached {address}, and ran a task"
+
+
+def _nodes_up(cluster: DRMAACluster) -> int:
+    return len({each.extra["job_node"] for each in list(cluster.scheduler.workers.values())})
 
 
 def _mismatches(cluster: DRMAACluster) -> list[str]:

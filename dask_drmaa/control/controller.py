@@ -14,6 +14,7 @@ from distributed import Scheduler, SchedulerPlugin
 from ..errors import ClosedError
 from ..scheduling import backlog, connection, credentials, network, threads
 from ..scheduling.news import News
+from ..spec import places
 from ..spec.job import JobSpec, resolve
 from ..spec.options import ClusterOptions, JobOptions
 from ..state.cluster import ClusterState
@@ -46,7 +47,7 @@ class Controller:
             "args": [],
             **copy.deepcopy(dict(options.template)),
         }
-        self._state = ClusterState(template, options.max_jobs)
+        self._state = ClusterState(template, options.max_jobs, options.room)
         self._state.add_pool(DEFAULT_POOL, job)
         self._runtime: Runtime | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -133,20 +134,26 @@ class Controller:
         self.require_open()
         state = self._state.pools[pool]
         spec = resolve(state.base.options.changed(overrides), self.template)
-        self._state.check_size(workers / spec.processes, instead_of=state.sets)
+        if self._options.room:
+            most = {name: getattr(self._job, name) or 0 for name in places.GRANTED}
+            places.check(vars(spec), most, "in this allocation, each of the cluster's jobs has")
+        self._state.check_size(workers / spec.workers, instead_of=state.sets)
         if self._runtime:
             self._runtime.builder.build(spec)
         elif spec.script:
             self._files.read_script(spec.script)
 
     def job_script(self) -> str:
-        return self._started.builder.describe(self._next_spec())
+        return self._started.builder.describe(self._next_spec(), self._first_place())
 
     def script_path(self) -> str:
-        job = self._started.builder.build(self._next_spec())
+        job = self._started.builder.build(self._next_spec(), place=self._first_place())
         if not self._state.closed:
             self._files.store(job.files)
         return job.program
+
+    def _first_place(self) -> places.Place | None:
+        return next(iter(self._options.room or ()), None)
 
     def _next_spec(self) -> JobSpec:
         retries = self._state.pools[DEFAULT_POOL].base.retries

@@ -5,6 +5,7 @@ import contextlib
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
+from time import monotonic
 
 from .. import causes, units
 from ..batch import logs
@@ -21,6 +22,7 @@ from ..state.job_set import JobSet
 from ..state.jobs import Job
 from ..state.retries import TRIES, Retries, Streak
 from ..submit.builder import JobBuilder
+from . import nodes
 from .history import JobRecord
 
 #: A file system that hangs must not hold up cancellations.
@@ -30,9 +32,15 @@ _AFTER_SIGKILL = 137
 _AFTER_CRASH = [128 + number for number in causes.CRASHES]
 
 
-async def log_of(job: JobRecord) -> str:
-    """Finding it takes the file system, which must not hold up the event loop."""
-    return await asyncio.to_thread(lambda: job.stderr)
+async def log_of(job: JobRecord, node: int | None = None) -> str:
+    """That of ``node`` or else of a failed one, if the job has several and that has written."""
+    node = job.status.failed_node if node is None else node
+
+    def find() -> str:
+        own = job.node_log(node) if node is not None else ""
+        return own if os.path.exists(own) else job.stderr
+
+    return await asyncio.to_thread(find)  # the file system must not hold up the event loop
 
 
 async def recall_endings(jobs: Sequence[Job], reports: list[Report | None]) -> None:
@@ -73,8 +81,10 @@ async def _cause(job_set: JobSet, job: Job, status: int) -> str:
     if job.connected_at is not None:
         has_died = not job_set.spec.nanny and status != _AFTER_SIGKILL
         return f"A worker has died. {causes.exited(status, 0)}" if has_died else ""
+    if job.array.nodes > 1 and (found := await asyncio.to_thread(nodes.failed_node, job_set, job)):
+        job_set.node_failed(job, *found, monotonic())
     log = await log_of(JobRecord(job.job_id, job))
-    cause = await asyncio.to_thread(logs.cause, log, job_set.spec.login_shell)
+    cause = job.fault or await asyncio.to_thread(logs.cause, log, job_set.spec.login_shell)
     if NOT_REACHED in cause and job.array.submitted_at < job_set.stalled_at:
         return "It gave up on the scheduler, whose process was stopped or stalled."
     return cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")
@@ -82,6 +92,8 @@ async def _cause(job_set: JobSet, job: Job, status: int) -> str:
 
 def summary(job: JobRecord) -> str:
     """How a job ended, and why if it has said so."""
+    if job.reason is None and job.status.failed_node is not None:
+        return f"Job {job.job_id} works without all its nodes. {job.status.fault}"
     where = f" on {job.host}" if job.host else ""
     facts = [f"exit status {job.exit_status}" if job.exit_status is not None else ""]
     more = "; ".join(filter(None, [*facts, job.status.detail]))
@@ -112,7 +124,8 @@ async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystem
         return SubmissionError(f"{cause}\n{advice}"), cause
 
     if (starts := retries.failed_starts).is_over(TRIES):
-        what = f"{starts.count} submissions in a row ended before a worker connected"
+        how = "had a node that failed" if job.connected_at else "ended before a worker connected"
+        what = f"{starts.count} submissions in a row {how}"
     else:
         what = f"The jobs of {retries.short_lives.count} submissions in a row ended early"
     record = JobRecord(job.job_id, job)

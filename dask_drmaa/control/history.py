@@ -5,7 +5,7 @@ from collections import deque
 from operator import attrgetter
 
 from ..state.events import Change, Event, JobEvent, ScalingEvent, WarningEvent
-from ..state.jobs import JobStatus, log_path
+from ..state.jobs import ID, JobStatus, log_path
 
 _ENDED_KEPT = 200
 _PUBLIC = ("job_id", "pool", "state", "host", "exit_status", "reason", "detail")
@@ -37,6 +37,10 @@ class JobRecord:
         path, link = (log_path(each, self.job_id) for each in (array.stderr, array.stderr_link))
         moved = path == link or not os.path.isfile(path)
         return os.readlink(link) if moved and os.path.islink(link) else path
+
+    def node_log(self, node: int) -> str:
+        """In a job of several nodes."""
+        return log_path(self.status.array.node_log, self.job_id).replace(f"{ID}node", str(node))
 
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{name}={getattr(self, name)!r}' for name in _PUBLIC)})"

@@ -8,7 +8,7 @@ from distributed import Scheduler
 
 from .. import units
 from ..batch.jobs import Reason
-from ..errors import SubmissionError
+from ..errors import SubmissionError, WorkerStartError
 from ..scheduling import backlog
 from ..scheduling.census import Census, fail_stranded
 from ..spec.job import Needs
@@ -47,9 +47,12 @@ class Monitor:
     async def running_workers(self, awaited: int, waited: float) -> int:
         if (running := len(self._scheduler.running)) >= awaited:
             return running
+        widest, places = max(each.spec.workers for each in self._state.sets), self._state.places
+        if places is not None and awaited > widest * len(places):
+            raise WorkerStartError(f"{awaited} workers cannot come. {self._state.describe_room()}")
         stuck = [each for each in self._state.sets if each.stuck()]
         wanted = sum(pool.wanted("workers") for pool in self._state.pools.values())
-        lacking = sum(each.missing() * each.spec.processes for each in stuck)
+        lacking = sum(each.missing() * each.spec.workers for each in stuck)
         if stuck and wanted - lacking < awaited:
             raise (await failures.why_paused(stuck[0].retries, self._builder))[0]
         if wanted < awaited and waited > _HINT_SECONDS:
@@ -82,7 +85,10 @@ class Monitor:
             )
 
     def _note_failed_job(self, event: Event) -> None:
-        if isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
+        if isinstance(event, JobEvent) and event.change is Change.NODE_FAILED:
+            job = JobRecord(event.job_ids[0], event.status)
+            self._failed.setdefault(job.job_id, (job, "\nA successor is asked for.", never))
+        elif isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
             job, array = JobRecord(event.job_ids[0], event.status), event.status.array
             # Warn once for each array whose jobs had connected, and once for all failed starts,
             # or for each spell of them if such jobs have worked.

@@ -5,11 +5,13 @@ import logging
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
 
 from distributed import Security
+from distributed.scheduler import WorkerState
 
 from .. import tls
 from ..batch.dialects import DIALECTS
@@ -38,7 +40,8 @@ from ..state.jobs import Job
 from ..state.pool import DEFAULT_POOL
 from ..submit.builder import JobBuilder
 from ..submit.files import ClusterFiles
-from . import failures
+from . import failures, nodes
+from .allocation import AllocationWatch
 from .calls import Calls
 from .history import JobRecord
 from .monitor import Monitor
@@ -74,6 +77,8 @@ class Runtime:
         cleanup.callback(self._release_keeper)
         files.create()
         self.site = await self._keeper.open()
+        if options.granted:
+            self.site = replace(self.site, system=str(options.granted))
         for warning in filter(None, [*options.warnings, self.site.warning]):
             state.events.warn(warning)
 
@@ -112,7 +117,10 @@ class Runtime:
             Ticker(FrozenJobs(self.scheduler, state, self._stalls).run, 3),
             Ticker(self._edits.run, 2),
             Ticker(removal.Announcements(self.scheduler).deliver, 0.25),
+            Ticker(partial(nodes.watch, state), 1),
         ]
+        if options.granted:
+            self._observers.append(Ticker(AllocationWatch(state, options.granted).run, 0.5))
         cleanup.callback(self._cancel_tasks)
         self.wake()
 
@@ -237,8 +245,8 @@ class Runtime:
         return tasks
 
 
-async def _log_of(job: Job) -> str:
-    return await failures.log_of(JobRecord(job.job_id, job))
+async def _log_of(job: Job, worker: WorkerState) -> str:
+    return await failures.log_of(JobRecord(job.job_id, job), worker.extra.get("job_node"))
 
 
 def _left_behind(left: Ledger, cancel_command: str) -> str:

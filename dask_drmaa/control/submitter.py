@@ -76,9 +76,9 @@ class Submitter:
 
     async def run(self) -> bool:
         """One submission for each set that needs one. True if there was any."""
-        sets = [each for each in self._state.sets if each.to_submit(monotonic())]
+        sets = [s for s in self._state.sets if s.to_submit(monotonic()) and self._has_room()]
         for job_set in sets:
-            if not self.busy:
+            if not self.busy and self._has_room():
                 await self._submit(job_set)
         for job_set in [each for each in self._waiters if not each.missing()]:
             self._answer(job_set)
@@ -87,6 +87,9 @@ class Submitter:
             with contextlib.suppress(OSError):  # if it lasts, the jobs fail and tell why
                 await asyncio.to_thread(self._builder.files.store, {})
         return bool(sets) and not self.busy
+
+    def _has_room(self) -> bool:
+        return self._state.places is None or bool(self._state.free_place())
 
     async def _submit(self, job_set: JobSet) -> None:
         try:
@@ -110,7 +113,8 @@ class Submitter:
         files = self._builder.files
         job_set.spec = resolve(job_set.options, dict(self._state.template))
         spec = job_set.retries.as_submitted(job_set.spec)
-        job = await asyncio.to_thread(self._builder.build, spec)
+        place = self._state.free_place() if self._state.places else None
+        job = await asyncio.to_thread(self._builder.build, spec, place=place)
         await asyncio.to_thread(files.store, job.files)
         for warning in job.warnings:
             self._warn(warning)

@@ -49,6 +49,10 @@ class ClusterView(BaseCluster):
             silent = not job.status.addresses and not job.status.waits
             if silent and (text := await asyncio.to_thread(tail, await log_of(job), 1000)):
                 logs[job.job_id] = Log(text)
+            nodes = range(job.status.array.nodes) if silent and job.status.array.node_log else ()
+            for node in {*nodes, job.status.failed_node} - {None}:
+                if text := await asyncio.to_thread(tail, job.node_log(node or 0), 1000):
+                    logs[f"{job.job_id} node {node}"] = Log(text)
         return logs
 
     def __repr__(self) -> str:

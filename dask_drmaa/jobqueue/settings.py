@@ -20,6 +20,7 @@ NO_LIMIT = ("0", "infinite", "infinity", "unlimited")
 LIKE_BASH = ("zsh", "ksh", "mksh")
 #: They decide what is booked, so where dask-jobqueue leaves them out, ``drmaa:`` does not add them.
 BOOKING = (
+    "nodes",
     "queue",
     "account",
     "project",

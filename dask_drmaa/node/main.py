@@ -1,4 +1,4 @@
-"""A job's Python, which gets ``JOB_ID STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``.
+"""A job's Python, which gets ``JOB_ID NODE/NODES STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``.
 
 The arguments are those of ``dask worker``, and standard input holds the Dask configuration,
 credentials included. Unlike that command, this keeps a name such as ``123_4`` as text, imports
@@ -47,9 +47,11 @@ def _configure(settings: dict[str, Any]) -> None:
 
 
 def main() -> int:
-    job_id, started, signal_file, memory, gpus, *arguments = sys.argv[1:]
+    job_id, which, started, signal_file, memory, gpus, *arguments = sys.argv[1:]
+    node, nodes = which.split("/")
     # A wrapper may have dropped the environment.
     os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
+    os.environ.update(DRMAA_NODE=node)
     processes.start_reaper()
     faulthandler.enable()
     tls.install()
@@ -60,6 +62,6 @@ def main() -> int:
 
     from .servers import serve
 
-    job = serve(job_id, memory, gpus.split(",") if gpus else [], arguments)
+    job = serve(job_id, int(nodes), memory, gpus.split(",") if gpus else [], arguments)
     status: int = asyncio_run(job, loop_factory=get_loop_factory())
     return status

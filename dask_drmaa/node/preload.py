@@ -35,7 +35,8 @@ async def dask_setup(worker: Worker) -> None:
     job_id, started = os.environ["DRMAA_JOB_ID"], float(os.environ["DRMAA_JOB_START"])
     worker.startup_information.update(
         job_id=lambda _: job_id,
-        job_host=lambda _: socket.gethostname(),
+        job_node=lambda _: int(os.environ.get("DRMAA_NODE", 0)),
+        job_host=lambda _: os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
         job_age=lambda _: time.time() - started,  # unlike a time, right on any host's clock
         mark=lambda _: os.environ[processes.MARK],
         dask_drmaa=lambda _: __version__,

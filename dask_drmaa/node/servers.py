@@ -15,20 +15,24 @@ from distributed.versions import get_versions
 from .. import causes
 from ..errors import connection_advice
 from ..spec import worker_args
+from ..spec.places import share_of
 from . import memory, processes, reports, signals
 from .nanny import JobNanny
 
 
-def share_of(gpus: list[str], index: int, count: int) -> list[str]:
-    """A process's own GPUs. Where there are too few, processes take them in turn."""
-    return gpus[index::count] or [gpus[index % len(gpus)]]
+def _names(job_id: str, nodes: int, count: int) -> list[str]:
+    """Of this node's workers."""
+    first = int(os.environ["DRMAA_NODE"]) * count
+    return [f"{job_id}-{first + n}" for n in range(count)] if nodes * count > 1 else [job_id]
 
 
-def _servers(job_id: str, granted: str, gpus: list[str], keywords: dict[str, Any]) -> list[Any]:
+def _servers(
+    names: list[str], granted: str, gpus: list[str], keywords: dict[str, Any]
+) -> list[Any]:
     for unused in ("name", "pid_file", "tls_ca_file", "tls_cert", "tls_key", "dashboard_prefix"):
         keywords.pop(unused, None)
     address = keywords.pop("scheduler")
-    count = int(keywords.pop("n_workers"))
+    count = len(names)
     keywords["memory_limit"] = memory.limit(keywords["memory_limit"], granted, count)
     worker_class = import_term(keywords.pop("worker_class"))
     keywords["resources"] = worker_args.read_resources(keywords["resources"] or "")
@@ -38,22 +42,24 @@ def _servers(job_id: str, granted: str, gpus: list[str], keywords: dict[str, Any
     if not keywords.pop("nanny"):
         keywords["port"] = keywords.pop("worker_port")
         del keywords["preload_nanny"], keywords["listen_address"]
-        return [worker_class(address, name=job_id, **keywords)]
+        return [worker_class(address, name=names[0], **keywords)]
     nannies = []
-    for index in range(count):
-        name = f"{job_id}-{index}" if count > 1 else job_id
+    for index, name in enumerate(names):
         env = {"CUDA_VISIBLE_DEVICES": ",".join(share_of(gpus, index, count))} if gpus else {}
         nannies.append(JobNanny(address, name=name, env=env, worker_class=worker_class, **keywords))
     return nannies
 
 
-async def serve(job_id: str, granted: str, gpus: list[str], arguments: list[str]) -> int:
+async def serve(
+    job_id: str, nodes: int, granted: str, gpus: list[str], arguments: list[str]
+) -> int:
     """The job's exit status."""
     signals.record_signals()
     keywords = worker_args.parse(arguments)
     address, scratch = keywords["scheduler"], keywords["local_directory"]
+    names = _names(job_id, nodes, int(keywords.pop("n_workers")))
     try:
-        servers = _servers(job_id, granted, gpus, keywords)
+        servers = _servers(names, granted, gpus, keywords)
     except Exception as error:
         return _failed_start(error, address, scratch)
     running = asyncio.ensure_future(_run(servers, address, scratch))

@@ -18,7 +18,7 @@ from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from . import tasks
 from .cancellations import Cancellations, Held
-from .presence import job_of
+from .presence import host_of, job_of
 
 #: For a nanny or the batch system to tell the cause. Until then the task's error is held back.
 _CAUSE_SECONDS = 15
@@ -27,6 +27,10 @@ _SILENT = (
     "It sent no heartbeat for Dask's distributed.scheduler.worker-ttl, as when a task holds "
     "Python's lock. Raise that setting."
 )
+
+
+#: Finds the log of a job's worker.
+LogOf = Callable[[Job, WorkerState], Awaitable[str]]
 
 
 @functools.cache
@@ -48,9 +52,7 @@ class _Life:
 
 
 class Deaths(SchedulerPlugin):
-    def __init__(
-        self, scheduler: Scheduler, state: ClusterState, log_of: Callable[[Job], Awaitable[str]]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, state: ClusterState, log_of: LogOf) -> None:
         self._scheduler, self._state, self._log_of = scheduler, state, log_of
         self._lives: dict[WorkerState, _Life] = {}
         self._cancellations = Cancellations(scheduler)
@@ -73,7 +75,7 @@ class Deaths(SchedulerPlugin):
             worker = self._scheduler.workers.get(msg["worker"])
             if worker and (job := job_of(worker, self._state)):
                 worker.extra["spill_error"] = msg["cause"]
-                self._tell(job, "keeps all its data in memory", msg["cause"])
+                self._tell(job, worker, "keeps all its data in memory", msg["cause"])
         elif topic == "scheduler" and msg.get("action") == "worker-ttl-timed-out":
             for life in self._find(lambda worker: worker.address in msg["workers"]):
                 self._died(life, _SILENT)
@@ -93,14 +95,14 @@ class Deaths(SchedulerPlugin):
         """The first report knows best. A nanny's last one tells only how the process ended."""
         if not life.cause:
             life.cause = cause
-            self._tell(life.job, "has died", cause)
+            self._tell(life.job, life.worker, "has died", cause)
 
-    def _tell(self, job: Job, what: str, cause: str) -> None:
+    def _tell(self, job: Job, worker: WorkerState, what: str, cause: str) -> None:
         self._state.note_fault(job, f"A worker {what}. {cause}")
 
         async def warn() -> None:
-            text = f"A worker of job {job.job_id} on {job.host} {what}. {cause}"
-            log = await self._log_of(job)
+            text = f"A worker of job {job.job_id} on {host_of(worker)} {what}. {cause}"
+            log = await self._log_of(job, worker)
             self._state.events.warn(f"{text} Its log is {log}", topic=(job.array.pool, cause))
 
         if not self._state.closed:
@@ -140,9 +142,9 @@ class Deaths(SchedulerPlugin):
         while not (life.cause or job.state is State.ENDED) and monotonic() < deadline:
             await asyncio.sleep(0.05)
         lines = [
-            f"was in job {job.job_id} on {job.host}. {life.cause or _end_of_job(life)}",
+            f"was in job {job.job_id} on {host_of(life.worker)}. {life.cause or _end_of_job(life)}",
             other_versions(life.worker),
-            f"Its log is {await self._log_of(job)}",
+            f"Its log is {await self._log_of(job, life.worker)}",
         ]
         return "\n".join(filter(None, lines))
 

@@ -20,6 +20,7 @@ from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
 from .network import NO_ANSWER
+from .presence import host_of
 from .retirement import set_status
 from .stalls import Stalls
 
@@ -57,11 +58,13 @@ class FrozenJobs:
             if not (stopped and self._is_silent(address)):
                 return
             self._since[address] = monotonic()
-            job_set.froze(job, monotonic())
+            job_set.froze(job, monotonic(), host_of(worker))
             self._take_work(worker)
 
         patience, what = job_set.spec.retry_timeout, "suspended" if job.suspended else "frozen"
-        text = f"Job {job.job_id} is {what}, so its work goes to other workers."
+        whole = job.suspended or job.array.nodes == 1
+        who = f"Job {job.job_id}" if whole else f"The node {host_of(worker)} of job {job.job_id}"
+        text = f"{who} is {what}, so its work goes to other workers."
         kept = _irreplaceable(self._scheduler, worker)
         if kept and monotonic() < self._since[address] + patience:
             # Dask would give up on it after its own worker-ttl.
@@ -72,7 +75,7 @@ class FrozenJobs:
             )
         else:
             await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
-        self._state.events.warn(text, topic=(job.job_id, _STIMULUS))
+        self._state.events.warn(text, topic=(who, _STIMULUS))
 
     async def _has_stopped(self, job: Job, worker: WorkerState) -> bool:
         if not worker.nanny:

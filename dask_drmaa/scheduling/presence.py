@@ -23,13 +23,18 @@ def job_of(worker: WorkerState, state: ClusterState) -> Job | None:
     return found[1] if found else None
 
 
+def host_of(worker: WorkerState) -> str:
+    return str(worker.extra.get("job_host", worker.host))
+
+
 class Presence(SchedulerPlugin):
     def __init__(
         self, scheduler: Scheduler, state: ClusterState, on_loss: Callable[[], None]
     ) -> None:
         self._scheduler, self._state, self._on_loss = scheduler, state, on_loss
-        #: Both by worker address.
+        #: All by worker address.
         self._job_ids: dict[str, str] = {}
+        self._hosts: dict[str, str] = {}
         self._nannies: dict[str, str | None] = {}
         #: By worker address: when it connected, ahead of the answer to its submission.
         self._early: dict[str, float] = {}
@@ -51,14 +56,15 @@ class Presence(SchedulerPlugin):
             age = worker.extra.get("job_age", 0) + now - self._early.pop(worker.address)
             self._job_ids[worker.address] = job.job_id
             self._nannies[worker.address] = worker.nanny
-            host = worker.extra.get("job_host", worker.host)
-            job_set.connected(job, worker.address, host, age, now)
+            host = self._hosts[worker.address] = host_of(worker)
+            job_set.connected(job, worker.address, host, age, now, worker.extra.get("job_node", 0))
 
     def remove_worker(
         self, scheduler: Scheduler, worker: str, *, stimulus_id: str = "", **_: Any
     ) -> None:
         self._early.pop(worker, None)
         job_id, nanny = self._job_ids.pop(worker, ""), self._nannies.pop(worker, None)
+        host = self._hosts.pop(worker, "")
         if not (found := self._state.find(job_id)):
             return
         job_set, job = found
@@ -68,11 +74,11 @@ class Presence(SchedulerPlugin):
         job_set.disconnected(job, worker, monotonic())
         self._on_loss()
         if job.reason is None and not retired:
-            check = asyncio.ensure_future(self._look_for_restart(job, nanny))
+            check = asyncio.ensure_future(self._look_for_restart(job, nanny, host))
             self._checks.add(check)
             check.add_done_callback(self._checks.discard)
 
-    async def _look_for_restart(self, job: Job, nanny: str | None) -> None:
+    async def _look_for_restart(self, job: Job, nanny: str | None, host: str) -> None:
         """A batch system can take minutes to notice a dead node. A nanny answers at once."""
         while nanny and await self._answers(nanny):
             await asyncio.sleep(1)
@@ -81,7 +87,7 @@ class Presence(SchedulerPlugin):
         if job.addresses:
             await asyncio.sleep(SILENCE_SECONDS)  # its other workers may be about to follow
         if found := self._state.find(job.job_id):
-            found[0].silent(job, monotonic())
+            found[0].silent(job, monotonic(), host)
 
     async def _answers(self, address: str) -> bool:
         try:

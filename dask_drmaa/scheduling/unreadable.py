@@ -1,6 +1,5 @@
 """Tasks that a worker cannot unpickle: try them on workers that differ, and then fail them."""
 
-from collections.abc import Awaitable, Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,10 +8,9 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ..node import reports
 from ..state.cluster import ClusterState
-from ..state.jobs import Job
 from . import tasks
-from .deaths import other_versions
-from .presence import job_of
+from .deaths import LogOf, other_versions
+from .presence import host_of, job_of
 
 _STIMULUS = "drmaa-unreadable"
 _MODULE_ADVICE = (
@@ -25,9 +23,7 @@ _OTHER_ADVICE = (
 
 
 class UnreadableTasks(SchedulerPlugin):
-    def __init__(
-        self, scheduler: Scheduler, state: ClusterState, log_of: Callable[[Job], Awaitable[str]]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, state: ClusterState, log_of: LogOf) -> None:
         self._scheduler, self._state, self._log_of = scheduler, state, log_of
         #: For each task: the kind and host of each job that could not read it.
         self._refusals: WeakKeyDictionary[TaskState, set[tuple[int, object]]] = WeakKeyDictionary()
@@ -39,7 +35,7 @@ class UnreadableTasks(SchedulerPlugin):
     async def _refused(self, key: Any, worker: str, error: str) -> None:
         refuser = self._scheduler.workers.get(worker)
         job = job_of(refuser, self._state) if refuser else None
-        log = await self._log_of(job) if job else ""
+        log = await self._log_of(job, refuser) if job and refuser else ""
         task = self._scheduler.tasks.get(key)
         if not (refuser and task and task.processing_on is refuser):
             return
@@ -52,7 +48,7 @@ class UnreadableTasks(SchedulerPlugin):
             self._scheduler._reschedule(key, worker, stimulus_id=_STIMULUS)
             restore()
             return
-        where = f"job {job.job_id} on {job.host}" if job else worker
+        where = f"job {job.job_id} on {host_of(refuser)}" if job else worker
         advice = _MODULE_ADVICE if error.startswith("ModuleNotFoundError") else _OTHER_ADVICE
         lines = [
             f"The task {key!r} cannot be unpickled in {where}: {error}",
@@ -72,4 +68,4 @@ class UnreadableTasks(SchedulerPlugin):
 
     def _place(self, worker: WorkerState) -> tuple[int, object]:
         job = job_of(worker, self._state)
-        return (job.array.kind, job.host) if job else (0, worker.host)
+        return job.array.kind if job else 0, host_of(worker)

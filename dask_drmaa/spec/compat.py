@@ -51,7 +51,7 @@ LACKING = {
     **{name: f"use {ours}=" for name, ours in OF_SBATCH.items()},
     **{name: f'use job_extra_directives=["{option}"]' for name, option in NATIVE.items()},
     **dict.fromkeys(_SYSTEMS, "remove that level, and give its keys directly"),
-    **dict.fromkeys(["nodes", "array"], "a job has one node; use scale(jobs=) for more"),
+    "array": "use scale(jobs=)",
     "select": 'use cores= and memory=, or resource_spec="select=..."',
     "job_time": "use walltime=",
     "host": "use host in scheduler_options=",

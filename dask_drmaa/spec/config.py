@@ -13,7 +13,7 @@ import dask.config
 
 from .. import checks
 from ..errors import suggestion
-from . import compat, options, template
+from . import compat, options, places, template
 
 #: Meaningless or harmful on a worker.
 _DRIVER_ONLY = {"drmaa", "scheduler", "scheduler-address", "tls", "require-encryption"}
@@ -25,6 +25,8 @@ _EXPANDED = {"log_directory", "connection_file", "python", "script"}
 def parse(keywords: Mapping[str, Any]) -> tuple[options.ClusterOptions, options.JobOptions]:
     """From a cluster's keywords, in any spelling, and from the configuration."""
     keywords = compat.cluster_keywords(keywords)
+    if keywords.get("backend") == "allocation":  # configured sizes are those of submitted jobs
+        keywords = {**dict.fromkeys(["n_workers", "processes", *places.GRANTED]), **keywords}
     combined = combine({name: it for name, it in keywords.items() if name != "template" or it})
     of_cluster, of_jobs = options.parse(combined)
     return replace(of_cluster, warnings=tuple(compat.doubts(combined))), of_jobs

@@ -11,6 +11,7 @@ from .. import checks
 from ..batch.requests import JobRequest
 from . import template, worker_args
 from .options import JobOptions
+from .places import Place
 
 #: The Dask resources that a task asks for.
 Needs = tuple[tuple[str, float], ...]
@@ -22,12 +23,30 @@ class JobSpec(JobOptions):
 
     #: Of each worker.
     threads: int = 1
+    #: Where in an allocation it runs.
+    place: Place | None = None
+
+    def at(self, place: Place) -> "JobSpec":
+        """One job, with no more than that place has."""
+        gpus = place.gpus[: self.gpus]
+        return replace(
+            self,
+            place=place._replace(gpus=gpus),
+            job_arrays=False,
+            threads=min(self.threads, max(1, place.cores // self.processes)),
+            memory=min(filter(None, [self.memory, place.memory]), default=None),
+            gpus=len(gpus),
+        )
 
     @property
     def request(self) -> JobRequest:
         """What to ask the batch system for, which need not be what the workers use."""
         cores, memory = self.job_cpu or self.cores, self.job_mem or self.memory
         return replace(self, cores=cores, memory=memory, processes=min(self.processes, cores))
+
+    @property
+    def workers(self) -> int:
+        return self.nodes * self.processes
 
     @property
     def specialised(self) -> bool:
@@ -64,14 +83,14 @@ class JobSpec(JobOptions):
         if any(name not in self.resources for name, _ in needs):
             return 0
         fits = [math.floor(self.resources[name] / amount) for name, amount in needs if amount > 0]
-        return self.processes * min([self.threads, *fits])
+        return self.workers * min([self.threads, *fits])
 
     def size(self, unit: str) -> int:
         """How many workers, jobs, cores or bytes of memory one job is."""
-        sizes = {"workers": self.processes, "jobs": 1, "cores": self.cores, "memory": self.memory}
-        if (size := sizes[unit]) is None:
+        of_node = {"workers": self.processes, "cores": self.cores, "memory": self.memory}
+        if (size := of_node.get(unit, 1)) is None:
             raise ValueError("To scale by memory, say how much one job has, with memory=.")
-        return size
+        return 1 if unit == "jobs" else self.nodes * size
 
 
 def resolve(options: JobOptions, stored: Mapping[str, Any]) -> JobSpec:

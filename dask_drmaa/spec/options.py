@@ -11,10 +11,11 @@ from typing import Annotated, Any, get_type_hints
 from distributed import Scheduler, Security
 
 from .. import checks, units
+from ..batch import allocation
 from ..batch.dialects import DIALECTS
 from ..batch.requests import JobRequest
 from ..batch.sessions import BACKENDS
-from . import compat, template, worker_args
+from . import compat, places, template, worker_args
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,9 @@ class ClusterOptions:
     fits_large_tasks: bool = False
     #: What to add when a submission fails.
     submit_advice: str = ""
+    #: With ``backend="allocation"``: the job that this process runs in, and its room for ours.
+    granted: allocation.Allocation | None = None
+    room: tuple[places.Place, ...] | None = None
     #: Tells the cluster's jobs and folders from those of all others.
     token: str = field(default_factory=lambda: secrets.token_hex(4))
 
@@ -146,6 +150,11 @@ CHECKS = JOB_CHECKS | _checks_of(ClusterOptions)
 def parse(keywords: Mapping[str, Any]) -> tuple[ClusterOptions, JobOptions]:
     """Check a cluster's keywords, and sort them into its own and those of its jobs."""
     values = _without_none(checks.apply(CHECKS, keywords, advice=compat.LACKING))
+    if values.get("backend") == "allocation":
+        if "scheduler_job" in values:
+            raise ValueError('Bad scheduler_job: backend="allocation" submits no job.')
+        room, values = places.divide(granted := allocation.read(), values)
+        values = _without_none({**values, "granted": granted, "room": tuple(room)})
     of_jobs = {name: values.pop(name) for name in JOB_CHECKS if name in values}
     return ClusterOptions(**values), JobOptions(**of_jobs)
 

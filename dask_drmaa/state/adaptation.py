@@ -121,15 +121,15 @@ def _bounds(
     pool: PoolState, job_set: JobSet, settings: AdaptiveSettings, has_work: bool
 ) -> tuple[int, float]:
     """In jobs of this set. All sets of a pool share its minimum and maximum."""
-    processes, is_base, most = job_set.spec.processes, job_set is pool.base, settings.maximum
-    taken = pool.wanted("workers") - job_set.wanted * processes
-    minimum = math.ceil(max(0, settings.minimum - taken) / processes) if is_base else 0
+    size, is_base, most = job_set.spec.workers, job_set is pool.base, settings.maximum
+    taken = pool.wanted("workers") - job_set.wanted * size
+    minimum = math.ceil(max(0, settings.minimum - taken) / size) if is_base else 0
     if most == math.inf:
         return minimum, math.inf
 
     def room(workers: int) -> int:
         # One job may have more workers than a maximum allows, and is better than none.
-        return max(int(most - workers) // processes, int(most > workers))
+        return max(int(most - workers) // size, int(most > workers))
 
     # Tasks that only an added set can run get a job even at the maximum. Another job is released
     # only once this one connects, so that its data can move there.

@@ -4,11 +4,12 @@ import contextlib
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from ..spec.job import Needs, resolve
 from ..spec.options import JobOptions
+from ..spec.places import Place
 from .events import EventStream
 from .job_set import JobSet, Load
 from .jobs import Job
@@ -16,12 +17,17 @@ from .pool import PoolState
 
 
 class ClusterState:
-    def __init__(self, template: dict[str, Any], max_jobs: int) -> None:
+    def __init__(
+        self, template: dict[str, Any], max_jobs: int, places: Sequence[Place] | None = None
+    ) -> None:
         #: The user may change this at any time, from any thread.
         self.template = template
         self.events = EventStream()
         self.pools: dict[str, PoolState] = {}
         self.closed = False
+        #: In an allocation: where jobs can run now, the best first, and why not on other hosts.
+        self.places = places
+        self.unused_hosts: dict[str, str] = {}
         self._max_jobs = max_jobs
         self._resolved_template = ""
 
@@ -58,11 +64,30 @@ class ClusterState:
 
     def check_size(self, jobs: float, instead_of: Collection[JobSet] = ()) -> None:
         total = math.ceil(jobs) + sum(each.wanted for each in self.sets if each not in instead_of)
+        if self.places is not None and total > len(self.places):
+            raise ValueError(f"That would be {total:,} jobs. {self.describe_room()}")
         if total > self._max_jobs:
             raise ValueError(
                 f"That would be {total:,} jobs, and max_jobs is {self._max_jobs:,}. "
                 "If you mean it, raise max_jobs=."
             )
+
+    def describe_room(self) -> str:
+        spec, jobs = next(iter(self.pools.values())).base.spec, len(self.places or ())
+        room = (
+            f"The allocation has room for {jobs:,} job(s), which is {jobs * spec.workers:,} "
+            f"worker(s) with cores={spec.cores} and processes={spec.processes}."
+        )
+        advice = "For more workers, make the cluster with more processes= or fewer cores=."
+        return "\n".join([room, *(self.unused_hosts.values() or [advice])])
+
+    def free_place(self) -> Place | None:
+        """A successor may share the place of a job that leaves, to take over its data."""
+        jobs = self.jobs()
+        taken = {job.array.place for job in jobs if not job.departure}
+        shared = {job.array.place for job in jobs}
+        free = (place for place in self.places or () if place not in taken)
+        return min(free, key=shared.__contains__, default=None)
 
     # Pools and their sets
 
@@ -109,8 +134,9 @@ class ClusterState:
             self.resize(each, jobs, by_policy)
 
     def resize(self, job_set: JobSet, jobs: int, by_policy: bool) -> None:
-        """Growth ends at ``max_jobs``."""
-        room = self._max_jobs - sum(each.wanted for each in self.sets)
+        """Growth ends at ``max_jobs``, or when the allocation is full."""
+        most = self._max_jobs if self.places is None else min(self._max_jobs, len(self.places))
+        room = most - sum(each.wanted for each in self.sets)
         job_set.resize(min(jobs, job_set.wanted + max(0, room)), by_policy)
 
     def stop(

@@ -14,6 +14,8 @@ class Change(str, Enum):
     SUBMITTED = "submitted"
     STARTED = "started"
     CONNECTED = "connected"
+    #: One of its nodes has failed to start, and others have not.
+    NODE_FAILED = "node failed"
     LEAVING = "leaving"
     ENDED = "ended"
     #: Any other, such as a hold, a new reason for waiting, or the loss of a worker.

@@ -198,12 +198,15 @@ class JobSet:
 
     # What has happened to jobs and their workers
 
-    def connected(self, job: Job, address: str, host: str, age: float, now: float) -> None:
+    def connected(
+        self, job: Job, address: str, host: str, age: float, now: float, node: int = 0
+    ) -> None:
         """A worker of a job that started ``age`` seconds ago has connected."""
         job.addresses += (address,)
         job.state = State.DRAINING if job.reason else State.RUNNING
         job.started_at = min(now - age, now if job.started_at is None else job.started_at)
-        job.host, job.detail, job.connect_by = host, "", math.inf
+        job.host, job.connect_by = job.host if node and job.nodes_up else host, math.inf
+        job.detail = job.detail if job.array.nodes > 1 and job.departure else ""
         if (departure := job.departure) and departure.stage is Stage.LEAVING:
             if departure.deadline <= now:  # the request to terminate it may be under way
                 departure = Departure(departure.reason)
@@ -211,7 +214,10 @@ class JobSet:
         if job.connected_at is None:
             job.connected_at = now
             self._last_wait = now - job.array.submitted_at
-            self.retries.connected(job)
+        if node not in job.nodes_up:
+            job.nodes_up |= {node}
+            if job.is_complete:
+                self.retries.connected(job)
         self.emit(Change.CONNECTED, job)
 
     def disconnected(self, job: Job, address: str, now: float) -> None:
@@ -227,13 +233,25 @@ class JobSet:
         """Its workers are being retired, so it is too late to take it back for more work."""
         job.departure = job.departure and job.departure._replace(surplus=False)
 
-    def silent(self, job: Job, now: float) -> None:
+    def silent(self, job: Job, now: float, host: str = "") -> None:
         """The nanny of a lost worker does not answer, so no restart is under way."""
         if job.connect_by < math.inf:
             job.connect_by = min(job.connect_by, now + SILENCE_SECONDS)
-        elif job.departure is None and 0 < len(job.addresses) < job.array.processes:
+        elif job.array.nodes > 1 and job.addresses:
+            self._lost_node(job, host, "gone", now)
+        elif job.departure is None and 0 < len(job.addresses) < job.array.workers:
             job.detail = "one of its workers is gone"
             self._ask_for_successor(job, Reason.LOST, now)
+
+    def node_failed(self, job: Job, node: int, fault: str, now: float) -> None:
+        """It counts as a failed start, but other nodes work until a successor is complete."""
+        if job.departure or node in job.nodes_up:
+            return
+        job.failed_node, job.fault = node, fault
+        if job.addresses:
+            job.departure = Departure(Reason.LOST, Stage.AWAITING_SUCCESSOR)
+            self.retries.failed_start(job, now)
+            self.emit(Change.NODE_FAILED, job)
 
     def told_to_go(self, job: Job, reason: Reason, detail: str, grace: float, now: float) -> None:
         """The batch system will kill a job that has had a worker, in ``grace`` seconds or more."""
@@ -241,9 +259,12 @@ class JobSet:
         expired = now >= walltime.last_call(job)
         self._replace_at_once(job, Reason.WALLTIME if expired else reason, detail, now)
 
-    def froze(self, job: Job, now: float) -> None:
-        job.frozen = True
-        self._replace_at_once(job, Reason.LOST, "suspended" if job.suspended else "frozen", now)
+    def froze(self, job: Job, now: float, host: str = "") -> None:
+        job.frozen, what = True, "suspended" if job.suspended else "frozen"
+        if job.array.nodes > 1 and not job.suspended:
+            self._lost_node(job, host, what, now)
+        else:
+            self._replace_at_once(job, Reason.LOST, what, now)
 
     def note_fault(self, job: Job, fault: str) -> None:
         job.fault = fault
@@ -284,8 +305,19 @@ class JobSet:
     # Steps
 
     def _add(self, job_ids: Sequence[str], array: JobArray) -> None:
-        self.jobs.update((job_id, Job(array, job_id=job_id)) for job_id in job_ids)
-        self._events.emit(JobEvent(Change.SUBMITTED, job_ids, JobStatus(array)))
+        host = array.place.host if array.place else None
+        self.jobs.update((job_id, Job(array, host=host, job_id=job_id)) for job_id in job_ids)
+        self._events.emit(JobEvent(Change.SUBMITTED, job_ids, JobStatus(array, host=host)))
+
+    def _lost_node(self, job: Job, host: str, how: str, now: float) -> None:
+        if job.reason is None:
+            self._events.warn(
+                f"Job {job.job_id} has lost workers on its node {host}, which are {how}. The "
+                "others keep their data, and work on until a successor is up."
+            )
+        if job.departure is None:
+            job.detail = f"workers on {host} are {how}"
+            self._ask_for_successor(job, Reason.LOST, now)
 
     def _replace_at_once(self, job: Job, reason: Reason, detail: str, now: float) -> None:
         if job.reason is None:
@@ -311,7 +343,7 @@ class JobSet:
     def _release_replaced(self, now: float) -> None:
         """Jobs that await a successor leave when there are enough connected jobs without them."""
         if awaiting := [job for job in self.jobs.values() if job.departure and not job.reason]:
-            present = sum(bool(job.addresses) for job in self.counted()) + len(awaiting)
+            present = len(awaiting) + sum(it.is_complete for it in self.counted() if it.addresses)
             awaiting.sort(key=lambda job: job.limit_at or 0)
             for job in awaiting[: max(0, present - self.wanted)]:
                 reason = job.departure.reason if job.departure and self.wanted else Reason.STOPPED

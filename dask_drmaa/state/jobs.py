@@ -9,8 +9,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..batch.jobs import WAITING, Reason, State, split_id
+from ..spec.places import Place
 
-#: In a log path, this comes before "job", "array" or "index". No path can contain it.
+#: In a log path, this comes before "job", "array", "index" or "node". No path can contain it.
 ID = "\0"
 
 
@@ -19,7 +20,7 @@ class JobArray(NamedTuple):
 
     number: int = 0
     pool: str = ""
-    processes: int = 1
+    workers: int = 1
     walltime: float | None = None
     stdout: str = ""
     stderr: str = ""
@@ -30,11 +31,16 @@ class JobArray(NamedTuple):
     kind: int = 0
     #: Where the job script leaves a link to its real error log, if that is somewhere else.
     stderr_link: str = ""
+    nodes: int = 1
+    #: The error log of each, if there are several.
+    node_log: str = ""
+    #: In an allocation.
+    place: Place | None = None
 
     def worker_names(self, job_id: str) -> list[str]:
-        if self.processes == 1:
+        if self.workers == 1:
             return [job_id]
-        return [f"{job_id}-{number}" for number in range(self.processes)]
+        return [f"{job_id}-{number}" for number in range(self.workers)]
 
 
 def log_path(pattern: str, job_id: str) -> str:
@@ -92,6 +98,8 @@ class JobStatus:
     granted: float | None = None
     #: The last thing that has gone wrong inside it, and what to change.
     fault: str = ""
+    #: The number of a node that has failed to start.
+    failed_node: int | None = None
 
     @property
     def details(self) -> str:
@@ -156,6 +164,12 @@ class Job(JobStatus):
     suspended: bool = False
     #: One of its workers has in fact stopped.
     frozen: bool = False
+    #: The numbers of the nodes that have had a worker.
+    nodes_up: frozenset[int] = frozenset()
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.nodes_up) >= self.array.nodes
 
     def is_due(self, now: float) -> bool:
         """Whether we have terminated it, or are about to."""

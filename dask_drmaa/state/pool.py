@@ -52,7 +52,7 @@ class PoolState:
         return sum(each.wanted * each.spec.size(unit) for each in self.sets)
 
     def status(self) -> PoolStatus:
-        unsubmitted = sum(each.missing() * each.spec.processes for each in self.sets)
+        unsubmitted = sum(each.missing() * each.spec.workers for each in self.sets)
         stuck = any(each.stuck() for each in self.sets)
         wanted = self.wanted("workers")
         return PoolStatus(self.base.spec, wanted, unsubmitted, stuck, self.adapts, self.settings)

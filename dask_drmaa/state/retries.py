@@ -139,6 +139,9 @@ class Retries:
 
     def connected(self, job: Job) -> None:
         self._worked.add(job.array.kind)
+        self.excuse_failed_starts()
+
+    def excuse_failed_starts(self) -> None:
         self.failed_starts = Streak()
         if not self.short_lives.is_over(SHORT_LIVES):
             self._resume(Job)

@@ -20,8 +20,9 @@ from ..node import modules
 from ..scheduling.deaths import versions
 from ..spec import config, template, worker_args
 from ..spec.job import JobSpec
+from ..spec.places import Place
 from ..state.jobs import ID, JobArray
-from . import script
+from . import launch, script
 from .files import ClusterFiles
 
 _SBATCH_BYTES = 4 * 2**20
@@ -41,6 +42,8 @@ class PreparedJob:
     #: What the session is given. Its one argument is the job script.
     template: Mapping[str, Any]
     script: str
+    #: What that has the launcher start on each node, if it uses one.
+    node_script: str
     #: The path of the user's own program, or else of the job script.
     program: str
     #: For the private folder. A name follows from the content, so equal jobs share files.
@@ -65,9 +68,9 @@ class JobBuilder:
         job_id = (self.dialect.log_id if is_array else self.dialect.plain_log_id) or "$DRMAA_JOB_ID"
         return {name: f":{self._log}.{job_id}.{end}" for name, end in _LOGS.values()}
 
-    def describe(self, spec: JobSpec) -> str:
+    def describe(self, spec: JobSpec, place: Place | None) -> str:
         """The job script, headed by the request as the batch system and as DRMAA spell it."""
-        job = self.build(spec)
+        job = self.build(spec, place=place)
         first, rest = job.script.split("\n", 1)
         submission = Submission(job.template, 1, "", is_array=job.is_array)
         notes = [*self.dialect.remarks, *(f"{name}: {it!r}" for name, it in job.template.items())]
@@ -77,12 +80,18 @@ class JobBuilder:
             "",
             *(f"# {it}" for it in notes),
         ]
+        if job.node_script:
+            rest += f"\n# The launcher runs this second script on each node.\n{job.node_script}"
         index = self.dialect.log_index
         return "\n".join([*(line.replace("$drmaa_incr_ph$", index) for line in head), "", rest])
 
-    def build(self, spec: JobSpec, service: Sequence[str] = ()) -> PreparedJob:
+    def build(
+        self, spec: JobSpec, service: Sequence[str] = (), place: Place | None = None
+    ) -> PreparedJob:
         """``service`` is the command of a scheduler, to run in the place of workers."""
         request = self.dialect.translate(spec.request)
+        warnings = (*request.warnings, *spec.doubts(request.walltime))
+        spec = spec.at(place) if place else spec
         attributes = {**self._defaults, **spec.attributes, **template.checked(request.attributes)}
         self.dialect.check_name(attributes["jobName"])
         directory = attributes["workingDirectory"]
@@ -108,9 +117,13 @@ class JobBuilder:
             run = script.our_workers(spec, self.dialect, self.address, memory, name)
         private = None if self.dialect.transfers_files else str(self.files.private)
         link = f"{self._log}.{ID}job.err" if private and 2 not in redirects else ""
-        opening = script.open_logs(redirects, link)
         job_id = self.dialect.job_id if is_array else self.dialect.plain_job_id
-        text = script.job_script(spec, job_id, private, opening, run)
+        opening = [*script.heading(job_id, private), *script.open_logs(redirects, link)]
+        body, node_text = script.body(spec, bool(private), run), ""
+        of_nodes = {fd: f"{self._log}.{ID}job.node{ID}node.{end}" for fd, (_, end) in _LOGS.items()}
+        if spec.place or spec.nodes > 1:
+            body, node_text = self._launching(spec, body, logs if spec.place else of_nodes, files)
+        text = script.whole(spec, opening, body)
         encoded = os.fsencode(text)
         if self.dialect.site.backend == "slurm" and len(encoded) >= _SBATCH_BYTES:
             raise ValueError(
@@ -126,15 +139,29 @@ class JobBuilder:
             workingDirectory=directory if self._is_plain(directory) else "/",
         )
         array = JobArray(
-            processes=spec.processes,
+            workers=spec.workers,
             walltime=request.walltime,
             stdout=logs[1],
             stderr=logs[2],
             stderr_link=link,
+            nodes=spec.nodes,
+            node_log=of_nodes[2] if spec.nodes > 1 else "",
+            place=place,
         )
-        warnings = (*request.warnings, *spec.doubts(request.walltime))
-        program = program or path
-        return PreparedJob(attributes, text, program, files, array, is_array, request, warnings)
+        return PreparedJob(
+            attributes, text, node_text, program or path, files, array, is_array, request, warnings
+        )
+
+    def _launching(
+        self, spec: JobSpec, body: list[str], logs: dict[int, str], files: dict[str, bytes]
+    ) -> tuple[list[str], str]:
+        """The lines that have the launcher run ``body``, and the script that it is then in."""
+        opening = launch.node_opening(str(self.files.private), logs, spec.place)
+        text = script.whole(spec, opening, body)
+        name = _add(files, "node.sh", os.fsencode(text))
+        if spec.place:
+            return launch.on_one_node(spec.place, name, logs[2]), text
+        return launch.on_every_node(self.dialect.launcher, spec.nodes, name, logs[2]), text
 
     def _own_program(
         self, spec: JobSpec, path: str, settings: dict[str, Any], files: dict[str, bytes]
@@ -177,7 +204,7 @@ class JobBuilder:
                     redirects[fd] = paths[fd]
             else:
                 paths[fd] = _expanded(given, attributes["workingDirectory"])
-                if self.dialect.site.backend == "local":
+                if self.dialect.site.dialect == "local":
                     redirects[fd] = paths[fd] = re.sub(f"{ID}(array|index)", f"{ID}job", paths[fd])
         for fd, (name, _) in _LOGS.items():
             path = "/dev/null" if fd in redirects else attributes[name]

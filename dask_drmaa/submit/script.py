@@ -12,10 +12,10 @@ from ..spec.job import JobSpec
 from ..state.jobs import ID
 
 #: With these, batch systems say that a job must go.
-_SIGNALS = "INT TERM USR1 USR2"
+SIGNALS = "INT TERM USR1 USR2"
 _AS_LOGIN_SHELL = 'shopt -q login_shell || exec /bin/bash --login "$0" "$@"'
 #: A signal that has a trap cuts a wait short.
-_WAIT = "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done"
+WAIT = "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done"
 #: With ``python -m``, any file in the working folder would come before Python's own modules.
 MAIN = (
     "import sys; sys.path.sort(key=lambda folder: not folder); "
@@ -23,33 +23,45 @@ MAIN = (
 )
 
 
-def job_script(
-    spec: JobSpec, job_id: str, private: str | None, logs: list[str], run: list[str]
-) -> str:
-    """``job_id`` is as a shell in the job spells it, and ``run`` sets ``drmaa_status``.
+def heading(job_id: str, private: str | None) -> list[str]:
+    """``job_id`` is as a shell in the job spells it.
 
     Without a ``private`` folder, the job starts in one with copies of its files.
     """
-    enter = f"cd -- {quote(spec.attributes['workingDirectory'])}"
-    lines = [
+    return [
         "#!/bin/bash",
-        f'export DRMAA_JOB_ID="{job_id}" DRMAA_JOB_START=$(date +%s)',
+        f'export DRMAA_JOB_ID="{job_id}" DRMAA_NODE=0 DRMAA_JOB_START=$(date +%s)',
         f"drmaa_private={quote(private) if private else '$PWD'}",
-        *logs,
+    ]
+
+
+def whole(spec: JobSpec, opening: list[str], rest: list[str]) -> str:
+    """``opening`` ends when the logs are open."""
+    lines = [
+        *opening,
         *([_AS_LOGIN_SHELL] if spec.login_shell else []),
-        'echo "Job $DRMAA_JOB_ID started on $HOSTNAME" >&2',
+        'echo "Job $DRMAA_JOB_ID started on ${SLURMD_NODENAME:-$HOSTNAME}" >&2',
         f'drmaa_ended() {{ echo "Job $DRMAA_JOB_ID {causes.LOG_ENDING}$1" >&2; }}',
+        *rest,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def body(spec: JobSpec, shares_folders: bool, run: list[str]) -> list[str]:
+    """What happens on a node. ``run`` sets ``drmaa_status``."""
+    enter = f"cd -- {quote(spec.attributes['workingDirectory'])}"
+    return [
         'export PATH TMPDIR="${TMPDIR:-/tmp}"',
         "# Under a limit on address space, each thread would otherwise reserve much of it.",
         '[ "$(ulimit -v)" = unlimited ] || { ulimit -Ss 8192; export MALLOC_ARENA_MAX=2; }',
         *(f"export {name}={quote(value)}" for name, value in spec.env.items()),
         *(['mapfile -t -O 1 drmaa_lines < "$0"'] if spec.job_script_prologue else []),
-        f"{enter} || {{ drmaa_ended 1; exit 1; }}" if private else f"{enter} 2>/dev/null",
+        f"{enter} || {{ drmaa_ended 1; exit 1; }}" if shares_folders else f"{enter} 2>/dev/null",
         *_prologue(spec.job_script_prologue),
         f"drmaa_scratch={_expanding(spec.local_directory)}",
         'drmaa_made=$(mkdir -p -- "$drmaa_scratch" 2>&1 &&',
         '    mktemp -d -- "$drmaa_scratch/dask-XXXXXX" 2>&1) || {',
-        f"    {_say_cause(causes.full_scratch('$drmaa_scratch', '$drmaa_made'))}",
+        f"    {say_cause(causes.full_scratch('$drmaa_scratch', '$drmaa_made'))}",
         "    drmaa_ended 1; exit 1",
         "}",
         "drmaa_scratch=$drmaa_made",
@@ -58,14 +70,13 @@ def job_script(
         *spec.job_script_epilogue,
         'exit "$drmaa_status"',
     ]
-    return "\n".join(lines) + "\n"
 
 
 def open_logs(redirects: Mapping[int, str], stderr_link: str) -> list[str]:
     """``redirects`` are the logs that the script opens itself, by file descriptor."""
-    lines = [f"exec {fd}>>{_with_id(path)} || exit" for fd, path in redirects.items()]
+    lines = [f"exec {fd}>>{with_id(path)} || exit" for fd, path in redirects.items()]
     if stderr_link:
-        link = _with_id(stderr_link)
+        link = with_id(stderr_link)
         lines += [
             "# If options have put the error log somewhere else, leave a link to it.",
             f"[ {link} -ef /proc/$$/fd/2 ] || [ ! -f /proc/$$/fd/2 ] ||",
@@ -92,23 +103,24 @@ def our_workers(
     own_limit, _ = worker_args.take(spec.worker_extra_args, "--memory-limit")
     every_gpu = ",".join(map(str, range(spec.gpus))) if spec.processes > 1 else ""
     asked_gpus = f"${{CUDA_VISIBLE_DEVICES:-{every_gpu}}}" if spec.gpus else ""
+    granted = "ulimit" if spec.place else dialect.granted_memory
     return [
-        f'drmaa_memory="{"" if own_limit else dialect.granted_memory}" drmaa_gpus=',
+        f'drmaa_memory="{"" if own_limit else granted}" drmaa_gpus=',
         *dialect.granted_gpus(spec),
         '[ -z "$drmaa_gpus" ] || export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-$drmaa_gpus}',
         "drmaa_gpus=${drmaa_gpus:+$CUDA_VISIBLE_DEVICES} drmaa_signal=$drmaa_scratch/signal",
         "# The workers hand over after these signals, so the shell only notes them and waits.",
-        f"for drmaa_name in {_SIGNALS}; do",
+        f"for drmaa_name in {SIGNALS}; do",
         '    [ -n "$(trap -p $drmaa_name)" ] ||',
         """        trap "echo SIG$drmaa_name > "'"$drmaa_signal"' $drmaa_name""",
         "done",
-        f"(trap '' {_SIGNALS}; {shlex.join(spec.python)} \\",
+        f"(trap '' {SIGNALS}; {shlex.join(spec.python)} \\",
         f"    -c {quote(MAIN.format('node'))} \\",
-        '    "$DRMAA_JOB_ID" "$DRMAA_JOB_START" "$drmaa_signal" "$drmaa_memory" \\',
-        f'    "${{drmaa_gpus:-{asked_gpus}}}" {quote(address)} \\',
+        f'    "$DRMAA_JOB_ID" "$DRMAA_NODE/{spec.nodes}" "$DRMAA_JOB_START" "$drmaa_signal" \\',
+        f'    "$drmaa_memory" "${{drmaa_gpus:-{asked_gpus}}}" {quote(address)} \\',
         '    --local-directory="$drmaa_scratch" \\',
         f'    {shlex.join([*arguments, *spec.worker_extra_args])} < "$drmaa_private/{settings}") &',
-        _WAIT,
+        WAIT,
         '[ ! -e "$drmaa_signal" ] || exit "$drmaa_status"',
     ]
 
@@ -126,7 +138,7 @@ def own_program(program: str, address: str, settings: str, extra: Sequence[str])
 def service(command: Sequence[str]) -> list[str]:
     """A batch system may signal only the shell. With USR1 it merely announces a suspension."""
     start = f'{shlex.join(command)} "$DRMAA_JOB_ID" "$DRMAA_JOB_START" &'
-    return [start, "trap 'kill $!' INT TERM USR2; trap : USR1", _WAIT]
+    return [start, "trap 'kill $!' INT TERM USR2; trap : USR1", WAIT]
 
 
 def wrapper(python: Sequence[str], module: str) -> bytes:
@@ -139,7 +151,7 @@ def _prologue(lines: Sequence[str]) -> list[str]:
         return []
     return [
         "drmaa_failed() {",
-        f"    {_say_cause('The prologue ended with status $1 at: $2')}; drmaa_ended $1",
+        f"    {say_cause('The prologue ended with status $1 at: $2')}; drmaa_ended $1",
         "}",
         # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
         """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || { trap - EXIT; """
@@ -154,13 +166,15 @@ def _prologue(lines: Sequence[str]) -> list[str]:
     ]
 
 
-def _say_cause(text: str) -> str:
+def say_cause(text: str) -> str:
     """Variables in ``text`` expand. The driver finds this line in the log."""
     return f'echo "{causes.LOG_PREFIX}{text}" >&2'
 
 
-def _with_id(path: str) -> str:
-    return '"$DRMAA_JOB_ID"'.join(map(quote, path.split(f"{ID}job")))
+def with_id(path: str) -> str:
+    """The path as a word of bash."""
+    ids = {f"{ID}job": '"$DRMAA_JOB_ID"', f"{ID}node": '"$DRMAA_NODE"', f"{ID}any": "*"}
+    return "".join(ids.get(part) or quote(part) for part in re.split(f"({'|'.join(ids)})", path))
 
 
 def _expanding(path: str) -> str:

@@ -1,4 +1,4 @@
-"""A private Slurm cluster of one node, with its own munge daemon."""
+"""A private Slurm cluster, with its own munge daemon. Only ``wide.q`` has several nodes."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from .base import SLOTS, Cell, free_ports, wait_until
 
 class Slurm(Cell):
     programs = ("slurmctld", "slurmd", "munged", "sbatch")
+    nodes = ("node", "node2", "node3")
 
     def __init__(self, job_submit="", **settings):
         """``job_submit`` is the text of a Lua plug-in."""
@@ -32,20 +33,24 @@ class Slurm(Cell):
         )
         wait_until((root / "munge").exists)
 
-        controller_port, node_port = free_ports(2)
+        controller_port, *node_ports = free_ports(1 + len(self.nodes))
+        nodes = "\n".join(
+            f"NodeName={name} NodeHostname={self.host.split('.')[0]} NodeAddr=127.0.0.1 "
+            f"Port={port} CPUs={SLOTS} RealMemory=64000 Gres=gpu:4"
+            for name, port in zip(self.nodes, node_ports, strict=True)
+        )
         settings = "\n".join(f"{key}={value}" for key, value in self.settings.items())
         (root / "slurm.conf").write_text(f"""
             ClusterName=private
             SlurmctldHost={self.host.split(".")[0]}(127.0.0.1)
             SlurmctldPort={controller_port}
-            SlurmdPort={node_port}
             SlurmUser={self.user}
             SlurmdUser={self.user}
             AuthInfo=socket={root}/munge
             StateSaveLocation={root}/state
-            SlurmdSpoolDir={root}/spool
+            SlurmdSpoolDir={root}/spool-%n
             SlurmctldPidFile={root}/controller.pid
-            SlurmdPidFile={root}/node.pid
+            SlurmdPidFile={root}/%n.pid
             ProctrackType=proctrack/linuxproc
             TaskPlugin=task/none
             MpiDefault=none
@@ -58,9 +63,10 @@ class Slurm(Cell):
             {settings}
             ReturnToService=2
             GresTypes=gpu
-            NodeName=node NodeAddr=127.0.0.1 CPUs={SLOTS} RealMemory=64000 Gres=gpu:4
+            {nodes}
             PartitionName=all.q Nodes=node Default=YES
             PartitionName=other.q Nodes=node
+            PartitionName=wide.q Nodes=ALL
             PreemptType=preempt/partition_prio
             PreemptMode=CANCEL
             PartitionName=urgent.q Nodes=node PriorityTier=2
@@ -71,8 +77,13 @@ class Slurm(Cell):
         (root / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
         (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self._is_new() else "")
         self.start_controller()
-        self.spawn("node", "slurmd", "-D", "-N", "node")
-        wait_until(lambda: self.run("sinfo", "-h", "-o", "%T", check=False).strip() == "idle")
+        self.start_nodes()
+
+    def start_nodes(self):
+        for name in [name for name in self.nodes if name not in self.daemons]:
+            self.spawn(name, "slurmd", "-D", "-N", name)
+        idle = ("sinfo", "-hN", "-pwide.q", "-o%T")
+        wait_until(lambda: set(self.run(*idle, check=False).split()) == {"idle"})
 
     def _is_new(self):
         return int(self.run("slurmd", "-V").split()[1].split(".")[0]) >= 24

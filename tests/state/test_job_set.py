@@ -56,7 +56,7 @@ def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restar
 def test_a_job_that_is_kept_still_awaits_the_successor_that_it_asked_for():
     job_set, _ = bare_job_set()
     job_set.resize(1)
-    job_set.submitted(["1.1"], JobArray(processes=2))
+    job_set.submitted(["1.1"], JobArray(workers=2))
     job = job_set.jobs["1.1"]
     job_set.connected(job, "tls://the-other-is-lost", "node", age=0, now=0)
     job_set.silent(job, 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...errors import SubmissionError
+from .. import launchers
 from ..requests import JobRequest, Site, Submission
 
 #: Refusals that speak of arrays, and those that a site's rule gives without naming a cause.
@@ -65,6 +66,7 @@ class Dialect:
     #: Whether the job's files travel with it.
     transfers_files: ClassVar[bool] = False
     cancel_command: ClassVar[str]
+    launcher: ClassVar[launchers.Launcher]
     #: Options without which a job is killed with no signal that it could act on.
     signal_before_kill: ClassVar[tuple[str, ...]] = ()
     #: The MiB that a job was granted, as a shell in it spells them, or "ulimit" to take its limits.
@@ -108,10 +110,10 @@ class Dialect:
         generated = [line for line in self.generate(job, given) if not job.skips(line)]
         options = {**self._by_key(generated), **given}
         warnings = list(self.doubts(given, job))
-        if self.spans_nodes(options):
+        if job.nodes == 1 and self.spans_nodes(options):
             warnings.append(
                 "The native options ask for several nodes, but a job's workers use only the "
-                "first. Ask for one node, and scale to more jobs."
+                "first. To use them all, give their number in nodes=."
             )
         return NativeRequest(
             self.render(options.values()),
@@ -153,7 +155,7 @@ class Dialect:
         return None
 
     def memory(self, given: Options, job: JobRequest) -> int | None:
-        """Bytes for the whole job, if the ``given`` options ask for memory."""
+        """Bytes for each node, if the ``given`` options ask for memory."""
         return None
 
     def doubts(self, given: Options, job: JobRequest) -> Iterator[str]:
@@ -250,6 +252,7 @@ class Local(Dialect):
 
     job_id = plain_job_id = "$$"
     cancel_command = "kill"
+    launcher = launchers.Here()
     granted_memory = "0"
 
     def parse(self, line: str) -> Iterator[Option]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ... import units
+from .. import launchers
 from ..requests import JobRequest, Submission, spare_address_space
 from .base import Dialect, Option, Options, read_clock, setting
 
@@ -26,6 +27,7 @@ class GridEngine(Dialect):
     log_index = "$TASK_ID"
     directive = "#$"
     cancel_command = "qdel"
+    launcher = launchers.Qrsh()
     signal_before_kill = ("-notify",)
     retryable = r"try again later"
     at_limit = r"jobs are allowed"
@@ -50,7 +52,9 @@ class GridEngine(Dialect):
             yield f"-l h_rt={units.clock(job.walltime)}"
 
         slots = _job_slots(job, given)
-        if slots > 1 and "-pe" not in given:
+        if job.nodes > 1 and "-pe" not in given:
+            yield f"-pe {self._wide_environment(job)} {job.nodes * slots}"
+        elif slots > 1 and "-pe" not in given:
             yield f"-pe {self._environment(job)} {slots}"
         if job.gpus and not self._among(given, job.gpu_resource, _GPU):
             name = job.gpu_resource or self._gpu_resource()
@@ -87,6 +91,24 @@ class GridEngine(Dialect):
         raise ValueError(
             f"cores={job.cores} needs a parallel environment that keeps a job on one host, and "
             f"this site has no clear one ({seen}). Name it with parallel_environment=."
+        )
+
+    def _wide_environment(self, job: JobRequest) -> str:
+        """Only a fixed allocation rule makes sure that each host gets ``cores`` slots."""
+        wide, named = self.site.wide_environments, job.parallel_environment
+        if named and (self.site.environments is None or "*" in named):
+            return named
+        fixed = [name for name, rule in wide.items() if rule == str(job.cores)]
+        if named and (named in fixed or wide.get(named, "").startswith("$")):
+            return named
+        if len(fixed) == 1 and not named:
+            return fixed[0]
+        found = _listed(f"{name} with {rule}" for name, rule in wide.items())
+        raise ValueError(
+            f"nodes={job.nodes} needs a parallel environment with control_slaves TRUE that gives "
+            f"each host cores={job.cores} slots. {f'{named} is none' if named else 'None is clear'}"
+            f" (for several hosts, qconf shows {found}). Name one with parallel_environment=, or "
+            "choose cores= to match."
         )
 
     def _memory_resource(self) -> str:
@@ -176,8 +198,9 @@ def _slots(options: Options) -> int | None:
 
 
 def _job_slots(job: JobRequest, given: Options) -> int:
+    """On each node."""
     if "-pe" in given:
-        return _slots(given) or 1
+        return (_slots(given) or 1) // job.nodes or 1
     return 1 if any(text.strip() == "-pe" for text in job.job_directives_skip) else job.cores
 
 

@@ -27,6 +27,11 @@ class HTCondor(Dialect):
     aliases = {f"request{name}": f"request_{name}" for name in ("cpus", "memory", "disk", "gpus")}
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        if job.nodes > 1:
+            raise ValueError(
+                f"Bad nodes={job.nodes}: HTCondor has no launcher that starts a job on further "
+                "nodes. Leave it out, and scale to more jobs."
+            )
         if job.queue:
             raise ValueError(
                 f"Bad queue={job.queue!r}: HTCondor has no queues. Choose machines with "

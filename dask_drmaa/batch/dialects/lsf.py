@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from ... import units
+from .. import launchers
 from ..requests import JobRequest, Submission
 from .base import Dialect, Options, read_clock, value
 
@@ -18,6 +19,7 @@ class LSF(Dialect):
     log_index = "%I"
     directive = "#BSUB"
     cancel_command = "bkill"
+    launcher = launchers.Blaunch()
     retryable = r"LSF is down|Connection refused|queue has been closed"
     at_limit = r"Pending job threshold|enough job slots"
     too_large = r"array index too large"
@@ -34,8 +36,8 @@ class LSF(Dialect):
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield "-rn"
-        yield f"-n {job.cores}"
-        yield "-R span[hosts=1]"
+        yield f"-n {job.nodes * job.cores}"
+        yield f"-R span[ptile={job.cores}]" if job.nodes > 1 else "-R span[hosts=1]"
         if job.queue:
             yield f"-q {job.queue}"
         if account := job.account_or_project:

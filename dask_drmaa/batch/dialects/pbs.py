@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from ... import units
+from .. import launchers
 from ..requests import JobRequest, Submission
 from .base import Dialect, NativeRequest, Options, read_clock, setting, unquoted
 
@@ -19,6 +20,7 @@ class PBS(Dialect):
         "The script opens its own logs, for PBS would deliver them only at the end.",
     )
     cancel_command = "qdel"
+    launcher = launchers.Pbsdsh()
     retryable = r"Could not connect|Connection refused|Queue is not enabled"
     at_limit = r"would exceed|Maximum number of jobs"
     too_large = r"Array job exceeds"
@@ -54,8 +56,9 @@ class PBS(Dialect):
 
     def memory(self, given: Options, job: JobRequest) -> int | None:
         match = re.search(r":mem=(\w+)", setting(given, "-l select"))
-        # PBS's gb is binary.
-        return units.read_size((match[1] if match else setting(given, "-l mem")).rstrip("Bb"))
+        # PBS's gb is binary. Outside a select statement, mem is for all nodes together.
+        size = units.read_size((match[1] if match else setting(given, "-l mem")).rstrip("Bb"))
+        return size if match or not size else size // job.nodes
 
     def spans_nodes(self, options: Options) -> bool:
         chunks = setting(options, "-l select") or setting(options, "-l nodes")
@@ -79,7 +82,11 @@ class PBSPro(PBS):
         if not given.keys() & {"-l nodes", "-l ncpus", "-l mem"}:
             memory = f":mem={units.mebibytes(job.memory)}mb" if job.memory else ""
             gpus = f":ngpus={job.gpus}" if job.gpus else ""
-            yield f"-l select=1:ncpus={job.cores}{memory}{gpus}"
+            yield f"-l select={job.nodes}:ncpus={job.cores}{memory}{gpus}"
+            if job.nodes > 1:
+                yield "-l place=scatter"
+        if job.nodes > 1 and self.site.backend != "drmaa":
+            yield "-W tolerate_node_failures=all"
 
 
 class Torque(PBS):
@@ -87,9 +94,9 @@ class Torque(PBS):
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield from super().generate(job, given)
-        yield f"-l nodes=1:ppn={job.cores}" + (f":gpus={job.gpus}" if job.gpus else "")
+        yield f"-l nodes={job.nodes}:ppn={job.cores}" + (f":gpus={job.gpus}" if job.gpus else "")
         if job.memory:
-            yield f"-l mem={units.mebibytes(job.memory)}mb"
+            yield f"-l mem={units.mebibytes(job.nodes * job.memory)}mb"
 
     def translate(self, job: JobRequest) -> NativeRequest:
         request = super().translate(job)

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from ... import units
+from .. import launchers
 from ..requests import JobRequest, Submission
 from .base import Dialect, Options, read_clock, unquoted, value
 
@@ -19,6 +20,7 @@ class Slurm(Dialect):
     log_index = "%a"
     directive = "#SBATCH"
     cancel_command = "scancel"
+    launcher = launchers.Srun()
     granted_memory = (
         "${SLURM_MEM_PER_NODE:-$(( ${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-0}"
         " + ${SLURM_MEM_PER_GPU:-0} * ${SLURM_GPUS_ON_NODE:-0} ))}"
@@ -48,6 +50,7 @@ class Slurm(Dialect):
         "-a": "--array",
         "-c": "--cpus-per-task",
         "-e": "--error",
+        "-k": "--no-kill",
         "-n": "--ntasks",
         "-o": "--output",
         "-p": "--partition",
@@ -68,7 +71,11 @@ class Slurm(Dialect):
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield "--no-requeue"
-        if not given.keys() & {"--nodes", "--ntasks-per-node"}:
+        if job.nodes > 1:
+            yield f"--nodes={job.nodes}"
+            yield "--ntasks-per-node=1"
+            yield "--no-kill"  # when one of its nodes fails
+        elif not given.keys() & {"--nodes", "--ntasks-per-node"}:
             yield "--ntasks=1"
         yield f"--cpus-per-task={job.cores}"
         if job.queue:

@@ -42,7 +42,7 @@ class KeeperClient:
         self._busy = False
         self._closed = False
         # A later keeper must reach the same batch system, whatever os.environ has become.
-        self._environ = child_environment({**os.environ, **environ})
+        self._environ = child_environment({**os.environ, **environ}, ledger.backend == "allocation")
 
     @property
     def alive(self) -> bool:

@@ -18,13 +18,14 @@ def site_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in _OF_SITE if name in os.environ}
 
 
-def child_environment(environ: Mapping[str, str]) -> dict[str, str]:
+def child_environment(environ: Mapping[str, str], in_our_job: bool = False) -> dict[str, str]:
+    """``in_our_job`` is for steps. Slurm's variables would shape those like our own step."""
     result = dict(environ)
     if any(mark in environ for mark in _JOB_MARKS):
         # We are in a job ourselves. What describes it is wrong for the jobs that we submit.
         for name in environ:
             of_slurm = name.startswith(("SLURM_", "SLURMD_")) and name not in _SLURM_SETTINGS
-            if of_slurm or name in ("TMPDIR", "CUDA_VISIBLE_DEVICES"):
+            if of_slurm or (name in ("TMPDIR", "CUDA_VISIBLE_DEVICES") and not in_our_job):
                 del result[name]
     result["GLIBC_TUNABLES"] = ":".join(filter(None, [_TUNABLES, environ.get("GLIBC_TUNABLES")]))
     # LSF's library would otherwise retry a refused submission for ever.

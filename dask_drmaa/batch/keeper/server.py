@@ -27,7 +27,7 @@ from ..requests import Site, Submission
 from ..sessions.base import Session
 from ..sessions.htcondor import HTCondorSession
 from ..sessions.libdrmaa import DrmaaSession
-from ..sessions.local import LocalSession
+from ..sessions.local import AllocationSession, LocalSession
 from ..sessions.lsf import LSFSession
 from ..sessions.pbs import PBSSession
 from ..sessions.slurm import SlurmSession
@@ -173,7 +173,13 @@ def _open(ledger: Ledger) -> Session:
         return DrmaaSession(ledger.dialect)
     if ledger.backend == "htcondor":
         return HTCondorSession(ledger.tag.private_folder)
-    others = {"slurm": SlurmSession, "pbs": PBSSession, "lsf": LSFSession, "local": LocalSession}
+    others = {
+        "slurm": SlurmSession,
+        "pbs": PBSSession,
+        "lsf": LSFSession,
+        "allocation": AllocationSession,
+        "local": LocalSession,
+    }
     return others[ledger.backend]()
 
 

@@ -8,4 +8,4 @@ BATCH_BACKENDS = {
     "pbs": "pbsnodes",
     "lsf": "bjobs",
 }
-BACKENDS = (*BATCH_BACKENDS, "local")
+BACKENDS = (*BATCH_BACKENDS, "allocation", "local")

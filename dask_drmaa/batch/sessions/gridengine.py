@@ -57,11 +57,15 @@ class GridEngineSession(CommandSession):
             shown = run("qconf", *(word for name in names for word in ("-sp", name))).stdout
         except UnreachableError:
             return  # the dialect then asks the user for what it needs
-        rules = re.findall(r"pe_name\s+(\S+).*?allocation_rule\s+(\S+)", shown, re.DOTALL)
+        fields = r"pe_name\s+(\S+).*?allocation_rule\s+(\S+).*?control_slaves\s+(\S+)"
+        rules = re.findall(fields, shown, re.DOTALL)
         rows = [row for row in rows if len(row) > 5 and not row[0].startswith("#")]
         resources = {row[0]: row[5] for row in rows if row[4] != "NO"}
-        environments = tuple(name for name, rule in rules if rule == "$pe_slots")
-        self.site = replace(self.site, environments=environments, resources=resources)
+        narrow = tuple(name for name, rule, _ in rules if rule == "$pe_slots")
+        wide = {name: rule for name, rule, tasks in rules if tasks == "TRUE" and name not in narrow}
+        self.site = replace(
+            self.site, environments=narrow, wide_environments=wide, resources=resources
+        )
 
     def tag_option(self, submission: Submission) -> str:
         return f"-ac dask_drmaa={submission.tag}"

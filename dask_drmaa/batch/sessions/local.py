@@ -18,6 +18,8 @@ _GRACE_SECONDS = 2
 
 class LocalSession(Session):
     site = Site("local", "local", "local processes")
+    #: With which a job is asked to go, each in its turn, before it is killed.
+    requests: tuple[int, ...] = (signal.SIGTERM,)
 
     def __init__(self) -> None:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -64,13 +66,22 @@ class LocalSession(Session):
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         ours = [job_id for job_id in job_ids if job_id in self._processes or self._is_alive(job_id)]
-        for job_id in ours:
-            _signal_group(job_id, signal.SIGTERM)
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while any(map(self._is_alive, ours)) and time.monotonic() < deadline:
-            time.sleep(0.02)
+        for number in self.requests:
+            for job_id in ours:
+                _signal_group(job_id, number)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while any(map(self._is_alive, ours)) and time.monotonic() < deadline:
+                time.sleep(0.02)
         for job_id in ours:
             _signal_group(job_id, signal.SIGKILL)
+
+
+class AllocationSession(LocalSession):
+    """Each process group holds a launcher, which runs the job on a node of the allocation."""
+
+    site = Site("allocation", "local", "an allocation")
+    # srun passes the first on, so that the node can clean up. At the second it kills the step.
+    requests = (signal.SIGUSR2, signal.SIGTERM)
 
 
 def _signal_group(job_id: str, number: int) -> None:

@@ -36,7 +36,7 @@ class PBSSession(CommandSession):
                 'need backend="drmaa".'
             )
         try:
-            [server] = _records(ask("qstat", "-Bf"), "Server").values()
+            [server] = records(ask("qstat", "-Bf"), "Server").values()
         except (UnreachableError, ValueError) as error:
             raise UnreachableError(f"{error} Check that qstat -B works on this host.") from None
         self.array_limit = int(server.get("max_array_size", 10_000))
@@ -87,15 +87,15 @@ class PBSSession(CommandSession):
         self._foreign &= named
         arrays = sorted(known.keys() | named - self._foreign)
         answer = self._status([*arrays, *_ranges(self._started.intersection(job_ids))])
-        records = answer or {}
-        gone = [array for array in arrays if array not in records]
+        found = answer or {}
+        gone = [array for array in arrays if array not in found]
         if answer is not None and self._status(gone) is not None:
             gone = []  # the answer may have been cut short
 
         listing, self._started = Listing({}, {}), set()
         listing.reports.update((id, FORGOTTEN) for array in gone for id in known.get(array, ()))
         with_queues = functools.cache(self.with_queues)
-        for array, record in [(array, records[array]) for array in arrays if array in records]:
+        for array, record in [(array, found[array]) for array in arrays if array in found]:
             if mark := tag.find(record.get("argument_list", "") + record.get("Variable_List", "")):
                 listing.marks[array] = mark
             elif array not in known:
@@ -110,8 +110,8 @@ class PBSSession(CommandSession):
             if "[]" in array:
                 self._started |= _started(array, record, known.get(array, set()), set(waiting))
 
-        records |= self._status(_ranges(self._started - records.keys())) or {}
-        listing.reports.update((id, _report(records[id])) for id in self._started & records.keys())
+        found |= self._status(_ranges(self._started - found.keys())) or {}
+        listing.reports.update((id, _report(found[id])) for id in self._started & found.keys())
         return listing
 
     def _status(self, job_ids: Sequence[str]) -> dict[str, _Record] | None:
@@ -124,13 +124,13 @@ class PBSSession(CommandSession):
         if self._has_history and "not configured to maintain job history" in output.stderr:
             self._has_history = False
             return self._status(job_ids)
-        records = _records(output.stdout, "Job Id")
+        found = records(output.stdout, "Job Id")
         if output.returncode:
             if re.search(self.no_answer, output.stderr) or not re.search(_GONE, output.stderr):
                 raise unanswered(output)
-            if not records:
+            if not found:
                 return None
-        return {id: record for id, record in records.items() if "job_state" in record}
+        return {id: record for id, record in found.items() if "job_state" in record}
 
     def queues(self) -> dict[str, str]:
         """A node that names no queue serves all."""
@@ -139,7 +139,7 @@ class PBSSession(CommandSession):
             for node in ask("pbsnodes", "-a").split("\n\n")
         ]
         queues = {}
-        for name, queue in _records(ask("qstat", "-Qf"), "Queue").items():
+        for name, queue in records(ask("qstat", "-Qf"), "Queue").items():
             own = [node for node in nodes if node.get("queue", name) == name]
             node = max(own, key=lambda node: int(node.get("ncpus", 0)), default={})
             limits = [f"{key}={node[key]}" for key in ("ncpus", "mem", "ngpus") if key in node]
@@ -152,7 +152,7 @@ def _select(job_name: str) -> list[str]:
     return re.findall(r"(?m)^\d+(?:\[\])?\.\S+$", ask("qselect", "-u", user(), "-N", job_name))
 
 
-def _records(text: str, title: str) -> dict[str, _Record]:
+def records(text: str, title: str) -> dict[str, _Record]:
     """qstat's full listing, where long values go on in lines that start with a tab."""
     blocks = re.split(rf"(?m)^{title}: ", text.replace("\n\t", ""))[1:]
     return {it.split()[0]: dict(re.findall(r"(?m)^    (\S+) = (.*)", it)) for it in blocks}

@@ -1,0 +1,94 @@
+"""Look after the allocation that a cluster lives in: the nodes that work, and the time left."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import Counter
+from time import monotonic
+
+from .. import units
+from ..batch import allocation
+from ..batch.jobs import Reason
+from ..errors import BatchSystemError
+from ..state import walltime
+from ..state.cluster import ClusterState
+from ..state.events import Change, Event, JobEvent
+from ..state.retries import LONGEST_PAUSE, TRIES
+from . import failures
+from .history import JobRecord
+
+#: Between two questions to the batch system: at most, and at least.
+_USUAL_SECONDS, _SOONEST_SECONDS = 300, 5
+
+
+class AllocationWatch:
+    def __init__(self, state: ClusterState, granted: allocation.Allocation) -> None:
+        self._state, self._granted, self._places = state, granted, list(state.places or ())
+        self._read_at, self._in_doubt = monotonic(), False
+        #: By host: failed starts in a row, and until when no job is placed there.
+        self._failures: Counter[str] = Counter()
+        self._unused_until: dict[str, float] = {}
+        self._failed: list[JobRecord] = []
+        self._warned_of = math.inf
+        state.events.subscribe(self._note)
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, JobEvent) and (place := event.status.array.place):
+            if event.change is Change.CONNECTED:
+                del self._failures[place.host]
+            elif event.change is Change.ENDED and event.status.failed:
+                self._in_doubt = True
+                if event.status.reason is Reason.NEVER_CONNECTED:
+                    self._failed.append(JobRecord(event.job_ids[0], event.status))
+
+    async def run(self) -> None:
+        failed, self._failed = self._failed, []
+        for job in failed:
+            await self._count(job)
+        # The time limit may have been raised.
+        soon = self._in_doubt or self._is_ending()
+        if monotonic() > self._read_at + (_SOONEST_SECONDS if soon else _USUAL_SECONDS):
+            await self._read()
+        if self._is_ending():
+            self._warned_of = self._granted.ends
+            self._state.events.warn(
+                f"The allocation, {self._granted}, runs out of time in "
+                f"{units.clock(max(0, self._granted.ends - time.time()))}. Its workers are then "
+                "killed, with all their results. Save what you need."
+            )
+        for host in [host for host, until in self._unused_until.items() if until < monotonic()]:
+            del self._unused_until[host], self._state.unused_hosts[host]
+        usable = [place for place in self._places if place.host not in self._unused_until]
+        self._state.places = sorted(usable, key=lambda place: self._failures[place.host])
+
+    def _is_ending(self) -> bool:
+        granted = self._granted
+        near = time.time() > granted.ends - walltime.margin(granted.walltime or 0)
+        return near and granted.ends != self._warned_of
+
+    async def _read(self) -> None:
+        self._read_at, self._in_doubt = monotonic(), False
+        with contextlib.suppress(BatchSystemError):  # then the last answer stands
+            self._granted = await asyncio.to_thread(allocation.read)
+        left = {node.name for node in self._granted.nodes}
+        for host in {place.host for place in self._places} - left:
+            self._leave_out(host, math.inf, f"The allocation has lost its node {host}.")
+
+    async def _count(self, job: JobRecord) -> None:
+        """If no node works, the cause is not one node's, and submission pauses as usual."""
+        self._failures[job.host] += 1
+        if self._failures[job.host] >= TRIES and any(it.addresses for it in self._state.jobs()):
+            why = f"Workers keep failing to start on the node {job.host}. {failures.summary(job)}"
+            self._leave_out(
+                job.host, LONGEST_PAUSE, f"{why} Its log is {await failures.log_of(job)}"
+            )
+
+    def _leave_out(self, host: str, seconds: float, why: str) -> None:
+        if self._unused_until.get(host) == math.inf:
+            return
+        self._unused_until[host], self._state.unused_hosts[host] = monotonic() + seconds, why
+        for each in self._state.sets:
+            each.retries.excuse_failed_starts()
+        again = f" It is tried again every {units.clock(seconds)}." if seconds < math.inf else ""
+        self._state.events.warn(f"{why}\nThe other nodes work on.{again}", (host, seconds))

@@ -1,0 +1,74 @@
+"""The script of a job that uses a launcher. It only starts the usual script on each node."""
+
+from collections.abc import Mapping
+from shlex import quote
+
+from .. import causes
+from ..batch.launchers import Launcher
+from ..spec.places import Place
+from ..state.jobs import ID
+from . import script
+
+#: The first node's shell writes its process id here. It shares a host with the job's shell.
+_PID_FILE = '"$drmaa_private/$DRMAA_JOB_ID.$HOSTNAME"'
+
+
+def node_opening(private: str, logs: Mapping[int, str], place: Place | None) -> list[str]:
+    """The start of a node's script, which opens these ``logs``."""
+    lines = [
+        "#!/bin/bash",
+        'export DRMAA_JOB_ID="$1" DRMAA_NODE="${2-$SLURM_NODEID}" DRMAA_JOB_START=$(date +%s)',
+        f"drmaa_private={quote(private)}",
+        *script.open_logs(logs, ""),
+    ]
+    if not place:
+        lines += [f'[ "$DRMAA_NODE" != 0 ] || echo $$ > {_PID_FILE}']
+    elif place.gpus_of_node:
+        usual = ",".join(map(str, range(place.gpus_of_node)))
+        own = ",".join(f"${{drmaa_gpus[{position}]}}" for position in place.gpus)
+        lines += [
+            f'IFS=, read -ra drmaa_gpus <<< "${{CUDA_VISIBLE_DEVICES:-{usual}}}"',
+            f"export CUDA_VISIBLE_DEVICES={own}; unset drmaa_gpus",
+        ]
+    return lines
+
+
+def on_every_node(launcher: Launcher, nodes: int, node_script: str, log: str) -> list[str]:
+    granted = "The job has ${#drmaa_hosts[@]} node(s), and not nodes=$drmaa_nodes. See its request."
+    return [
+        f"drmaa_nodes={nodes}",
+        *launcher.find_hosts(),
+        '[ "${#drmaa_hosts[@]}" = "$drmaa_nodes" ] || {',
+        f"    {script.say_cause(granted)}",
+        "    drmaa_ended 1; exit 1",
+        "}",
+        "# A signal may reach only this shell. The first node then has all workers hand over.",
+        "drmaa_pass() {",
+        f"    read -r drmaa_pid < {_PID_FILE} &&",
+        '        grep -qF "$drmaa_private" /proc/$drmaa_pid/cmdline && kill -$1 $drmaa_pid',
+        "} 2>/dev/null",
+        f'for drmaa_name in {script.SIGNALS}; do trap "drmaa_pass $drmaa_name" $drmaa_name; done',
+        *_run(node_script, launcher.on_every_node(), log),
+        f"rm -f {_PID_FILE}",
+        'exit "$drmaa_status"',
+    ]
+
+
+def on_one_node(place: Place, node_script: str, log: str) -> list[str]:
+    start = place.launcher.on_one_node(place.host, place.allocation_id)
+    return [f"trap : {script.SIGNALS}", *_run(node_script, start, log), 'exit "$drmaa_status"']
+
+
+def _run(node_script: str, start: list[str], log: str) -> list[str]:
+    logs = script.with_id(log.replace(f"{ID}node", f"{ID}any"))
+    return [
+        f'drmaa_command=(/bin/bash "$drmaa_private/{node_script}" "$DRMAA_JOB_ID")',
+        *start,
+        script.WAIT,
+        "until wait; do :; done",
+        "# Not each launcher tells that a node has failed.",
+        f"drmaa_statuses=$(tail -qn 5 {logs} 2>/dev/null |",
+        f"    sed -n 's/^Job .* {causes.LOG_ENDING}//p')",
+        "drmaa_status=$(printf '%s\\n' $drmaa_status $drmaa_statuses | sort -n | tail -n 1)",
+        "drmaa_ended $drmaa_status",
+    ]
