@@ -13,7 +13,18 @@ import zlib
 import dask.config
 import psutil
 import pytest
-from cells import PBS, GridEngine, HTCondor, Local, Slurm, pbs, wait_until
+from cells import (
+    PBS,
+    GridEngine,
+    HTCondor,
+    Local,
+    Slurm,
+    TwoHostGridEngine,
+    TwoHostPBS,
+    network,
+    pbs,
+    wait_until,
+)
 from cells.gridengine import PROGRAMS
 from helpers import KEEPER, ON_LOOPBACK, keepers, write_module
 
@@ -33,6 +44,8 @@ SYSTEMS = {
     "pbs-drmaa": (PBS, "drmaa"),
     "local": (Local, "local"),
 }
+#: Each must be chosen alone, and runs only the tests that name it.
+TWO_HOSTS = {"two-gridengine": (TwoHostGridEngine, "drmaa"), "two-pbs": (TwoHostPBS, "pbs")}
 #: After a system's name and a plus sign: where the scheduler of a detached cluster runs.
 SCHEDULER_JOBS = {"process": None, "job": {}}
 GROUPS = {
@@ -41,6 +54,7 @@ GROUPS = {
     "pbs-commands": ["pbs", "pbs-history"],
     "pbses": ["pbs", "pbs-history", "pbs-drmaa"],
     "slurms": ["slurm", "slurm-drmaa"],
+    "wide": ["slurm", *TWO_HOSTS],
     "scheduler-jobs": ["gridengine+job", "slurm+job", "htcondor+job", "pbs+job"],
     "detached": ["gridengine+process", "slurm+job", "htcondor+job", "pbs+job"],
 }
@@ -63,14 +77,16 @@ def pytest_addoption(parser):
     built = [name for name, variable in LIBRARIES.items() if variable in os.environ]
     built += ["pbs", "pbs-history"] * ("TEST_OPENPBS" in os.environ)
     usual = ",".join(["gridengine", "slurm", "local", *built])
-    parser.addoption("--systems", default=usual, help=f"of {', '.join(SYSTEMS)}; default: {usual}")
+    known = ", ".join(SYSTEMS | TWO_HOSTS)
+    parser.addoption("--systems", default=usual, help=f"of {known}; default: {usual}")
 
 
 def pytest_configure(config):
     os.environ.update(THRIFTY)
     dask.config.refresh()
-    if "pbs" in config.getoption("systems") and not PBS.missing():
-        pbs.leave_the_network()
+    chosen = config.getoption("systems")
+    if "two-" in chosen or ("pbs" in chosen and not PBS.missing()):
+        network.leave()
 
 
 def pytest_generate_tests(metafunc):
@@ -84,12 +100,12 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("systems").split(",")
-    if unknown := set(chosen) - set(SYSTEMS):
+    if unknown := set(chosen) - set(SYSTEMS | TWO_HOSTS):
         raise pytest.UsageError(f"--systems has no {unknown}")
 
     def is_chosen(item):
         if "system" not in item.fixturenames:
-            return True
+            return chosen[0] not in TWO_HOSTS
         return item.callspec.params["system"].partition("+")[0] in chosen
 
     config.hook.pytest_deselected(items=[item for item in items if not is_chosen(item)])
@@ -174,19 +190,20 @@ class System:
 @pytest.fixture
 def system(request, cells, monkeypatch):
     name = request.param.partition("+")[0]
-    kind, backend = SYSTEMS[name]
+    kind, backend = (SYSTEMS | TWO_HOSTS)[name]
     cell = cells(kind)
     env = {**cell.env, "DASK_DRMAA__BACKEND": backend}
-    env["DASK_DRMAA__SCHEDULER_OPTIONS"] = repr(ON_LOOPBACK)
+    listening = {**ON_LOOPBACK, "host": network.ADDRESS} if name in TWO_HOSTS else ON_LOOPBACK
+    env["DASK_DRMAA__SCHEDULER_OPTIONS"] = repr(listening)
     if variable := LIBRARIES.get(name):
         env["DRMAA_LIBRARY_PATH"] = os.environ.get(variable) or pytest.fail(f"Set {variable}.")
-    if kind is PBS:
+    if issubclass(kind, PBS):
         cell.manage(f"set server job_history_enable={name == 'pbs-history'}")
         # Grid Engine has commands of the same names. Any of the test's own stay in front.
         monkeypatch.setenv("PATH", os.environ["PATH"].replace(str(PROGRAMS), str(pbs.PROGRAMS)))
     for name, value in env.items():
         monkeypatch.setenv(name, value)
-    settings = {"drmaa": {"backend": backend, "scheduler_options": dict(ON_LOOPBACK)}}
+    settings = {"drmaa": {"backend": backend, "scheduler_options": dict(listening)}}
     with dask.config.set(settings), contextlib.ExitStack() as stack:
         yield System(request.param, cell, stack)
     try:

@@ -91,6 +91,13 @@ def job_processes(client, address):
     return [ours[-1], *ours[-1].children(recursive=True)]
 
 
+def node_processes(pid):
+    """Of the node that has the worker with this process id, from its script's shell down."""
+    shells = [each for each in psutil.Process(pid).parents() if "node.sh" in str(each.cmdline())]
+    top = next(each for each in reversed(shells) if each.cmdline()[0] == "/bin/bash")
+    return [top, *top.children(recursive=True)]
+
+
 @contextlib.contextmanager
 def stopped(processes):
     for each in processes:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
-from time import monotonic
 
 from .. import causes, units
 from ..batch import logs
@@ -69,6 +68,8 @@ async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | 
     async def note() -> None:
         for job, report in listed:
             if report and report.exit_status and not job.reason and (at := state.find(job.job_id)):
+                if job.array.nodes > 1 and job.connected_at is None and not report.reason:
+                    await nodes.examine(at[0], job)
                 cause = job.fault or await _cause(at[0], job, report.exit_status)
                 if cause:
                     state.note_fault(job, cause)
@@ -81,10 +82,8 @@ async def _cause(job_set: JobSet, job: Job, status: int) -> str:
     if job.connected_at is not None:
         has_died = not job_set.spec.nanny and status != _AFTER_SIGKILL
         return f"A worker has died. {causes.exited(status, 0)}" if has_died else ""
-    if job.array.nodes > 1 and (found := await asyncio.to_thread(nodes.failed_node, job_set, job)):
-        job_set.node_failed(job, *found, monotonic())
     log = await log_of(JobRecord(job.job_id, job))
-    cause = job.fault or await asyncio.to_thread(logs.cause, log, job_set.spec.login_shell)
+    cause = await asyncio.to_thread(logs.cause, log, job_set.spec.login_shell)
     if NOT_REACHED in cause and job.array.submitted_at < job_set.stalled_at:
         return "It gave up on the scheduler, whose process was stopped or stalled."
     return cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")

@@ -17,14 +17,17 @@ async def watch(state: ClusterState) -> None:
     """Look at the jobs of which some nodes have connected, and others not yet."""
     for job_set in state.sets:
         for job in job_set.counted() if job_set.spec.nodes > 1 else ():
-            if job.connected_at is None or job.is_complete or not job.addresses:
-                continue
-            overdue = monotonic() > job.connected_at + job_set.spec.start_timeout
-            if found := await asyncio.to_thread(failed_node, job_set, job, overdue):
-                job_set.node_failed(job, *found, monotonic())
+            if job.addresses and not job.is_complete:
+                due = (job.connected_at or 0) + job_set.spec.start_timeout
+                await examine(job_set, job, overdue=monotonic() > due)
 
 
-def failed_node(job_set: JobSet, job: Job, overdue: bool = False) -> tuple[int, str] | None:
+async def examine(job_set: JobSet, job: Job, overdue: bool = False) -> None:
+    if found := await asyncio.to_thread(_failed_node, job_set, job, overdue):
+        job_set.node_failed(job, *found, monotonic())
+
+
+def _failed_node(job_set: JobSet, job: Job, overdue: bool) -> tuple[int, str] | None:
     """The number of the first node that has failed, and a sentence with its name and the cause."""
     record = JobRecord(job.job_id, job)
     hosts, ended = launchers.read_log(logs.tail(record.stderr, _LOG_LINES, _LOG_BYTES) or "")

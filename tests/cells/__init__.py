@@ -1,10 +1,19 @@
 """Private, real batch systems for tests and benchmarks."""
 
 from .base import wait_until
-from .gridengine import GridEngine
+from .gridengine import GridEngine, TwoHostGridEngine
 from .htcondor import HTCondor
 from .local import Local
-from .pbs import PBS
+from .pbs import PBS, TwoHostPBS
 from .slurm import Slurm
 
-__all__ = ["PBS", "GridEngine", "HTCondor", "Local", "Slurm", "wait_until"]
+__all__ = [
+    "PBS",
+    "GridEngine",
+    "HTCondor",
+    "Local",
+    "Slurm",
+    "TwoHostGridEngine",
+    "TwoHostPBS",
+    "wait_until",
+]

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+from . import network
 from .base import SLOTS, Cell, free_ports, wait_until
 
 #: The commands on the PATH are wrappers around these, and take ten times as long.
@@ -119,11 +120,11 @@ class GridEngine(Cell):
         finally:
             self.run("qconf", "-Mconf", self._file("global", before))
 
-    def add_environment(self, name, allocation_rule):
+    def add_environment(self, name, allocation_rule, control_slaves="FALSE"):
         text = (
             f"pe_name {name}\nslots 9999\nuser_lists NONE\nxuser_lists NONE\n"
             f"start_proc_args NONE\nstop_proc_args NONE\nallocation_rule {allocation_rule}\n"
-            "control_slaves FALSE\njob_is_first_task TRUE\nurgency_slots min\n"
+            f"control_slaves {control_slaves}\njob_is_first_task TRUE\nurgency_slots min\n"
             "accounting_summary FALSE\nqsort_args NONE\n"
         )
         self.run("qconf", "-Ap", self._file("environment", text))
@@ -195,3 +196,30 @@ class GridEngine(Cell):
 
     def describe(self, job_id):
         return self.run("qstat", "-j", job_id.split(".")[0])
+
+
+class TwoHostGridEngine(GridEngine):
+    wide = {"nodes": 2}
+
+    def start(self):
+        super().start()
+        self.nodes = self.host, network.SECOND_HOST
+        for slots in (1, 2, 4):
+            self.add_environment(f"each{slots}", slots, control_slaves="TRUE")
+            self.run("qconf", "-aattr", "queue", "pe_list", f"each{slots}", "all.q")
+        self.run("qconf", "-ah", network.SECOND_HOST)
+        self.run("qconf", "-as", network.SECOND_HOST)
+        self.run("qconf", "-aattr", "queue", "hostlist", network.SECOND_HOST, "all.q")
+        # The hosts share their processes' table and their disk.
+        first_group = 50_000 + os.getpid() % 200 * 200
+        own = self._file(network.SECOND_HOST, f"gid_range {first_group}-{first_group + 199}\n")
+        self.run("qconf", "-Aconf", own)
+        (self.root / "scratch2").mkdir()
+        self.run("qconf", "-mattr", "queue", "tmpdir", self.root / "scratch2", "all.q@second")
+        enter = network.add_second_host(self)
+        self.spawn("second node", *enter, "env", "SGE_ND=1", PROGRAMS / "sge_execd")
+        wait_until(lambda: len(re.findall(r"all\.q@.* lx-\S+ *\n", self.run("qstat", "-f"))) == 2)
+
+    def allocate(self, script, seconds):
+        request = f"-pe each4 8 -l h_rt={seconds},h_rss=2G -o /dev/null -e /dev/null -S /bin/bash"
+        return self.run("qsub", "-terse", "-V", *request.split(), script).strip()

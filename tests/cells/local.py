@@ -10,6 +10,8 @@ from .base import Cell
 
 
 class Local(Cell):
+    wide = {"nodes": 2}
+
     def start(self):
         self.env = {"LOCAL_CELL": str(self.root)}
 

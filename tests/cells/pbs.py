@@ -1,47 +1,27 @@
-"""A private OpenPBS of one node, from the installation that TEST_OPENPBS names."""
+"""A private OpenPBS, from the installation that TEST_OPENPBS names.
+
+It refuses loopback and listens on all addresses, so it runs in the tests' own network.
+"""
 
 import contextlib
-import ctypes
 import os
 import re
 import shutil
-import socket
-import subprocess
 import tempfile
 from pathlib import Path
 
+from . import network
 from .base import SLOTS, Cell, wait_until
 
 INSTALLATION = Path(os.environ.get("TEST_OPENPBS", "TEST_OPENPBS"))
 PROGRAMS = INSTALLATION / "bin"
-_NEW_MOUNTS, _NEW_NETWORK = 0x20000, 0x40000000
-
-
-def leave_the_network():
-    """OpenPBS refuses loopback and listens on all addresses, so it gets a network of its own.
-
-    This moves the calling thread there, with all that it starts later. It needs root.
-    """
-    if ctypes.CDLL(None, use_errno=True).unshare(_NEW_MOUNTS | _NEW_NETWORK):
-        raise OSError(ctypes.get_errno(), "The PBS tests need root, to make namespaces")
-    script = f"""
-        mount --make-rprivate /
-        mount -t tmpfs -o mode=755 none /run
-        install -d -o postgres /run/postgresql
-        ip link set lo up
-        ip address add 192.0.2.1/32 dev lo
-        ip route add default dev lo
-        printf '127.0.0.1 localhost\\n192.0.2.1 {socket.gethostname()}\\n' > /run/hosts
-        mount --bind /run/hosts /etc/hosts
-        mount --bind /dev/null /etc/resolv.conf
-    """
-    subprocess.run(["bash", "-ec", script], check=True)
 
 
 class PBS(Cell):
     programs = (INSTALLATION / "sbin/pbs_server", "psql")
 
     def start(self):
+        self.run("install", "-d", "-o", "postgres", "/run/postgresql")
         # It refuses a home below a folder that others can write to.
         self.home = Path(tempfile.mkdtemp(dir="/run"))
         self.home.chmod(0o755)
@@ -133,3 +113,28 @@ class PBS(Cell):
 
     def describe(self, job_id):
         return self.run("qstat", "-fw", job_id)
+
+
+class TwoHostPBS(PBS):
+    wide = {"nodes": 2}
+
+    def start(self):
+        super().start()
+        self.nodes = self.host, network.SECOND_HOST
+        home = self.home / "second"
+        (self.root / "second.conf").write_text(
+            f"PBS_SERVER={self.host}\nPBS_EXEC={INSTALLATION}\nPBS_HOME={home}\nPBS_START_MOM=1\n"
+        )
+        enter = *network.add_second_host(self), "env", f"PBS_CONF_FILE={self.root}/second.conf"
+        self.run(*enter, INSTALLATION / "libexec/pbs_habitat")
+        shutil.copy(self.home / "mom_priv/config", home / "mom_priv")
+        self.spawn("second node", *enter, INSTALLATION / "sbin/pbs_mom", "-N")
+        self.manage(
+            f"create node second resources_available.ncpus={SLOTS}",
+            "set node second resources_available.mem=64000mb, resources_available.ngpus=4",
+        )
+        wait_until(lambda: self.run("pbsnodes", "-a").count("state = free") == 2)
+
+    def allocate(self, script, seconds):
+        request = f"-lselect=2:ncpus=4:mem=8gb:ngpus=2,place=scatter,walltime={seconds}"
+        return self.run("qsub", "-V", request, "-o/dev/null", "-e/dev/null", script).strip()

@@ -3,12 +3,16 @@
 import contextlib
 import os
 
+import psutil
+
 from .base import SLOTS, Cell, free_ports, wait_until
 
 
 class Slurm(Cell):
     programs = ("slurmctld", "slurmd", "munged", "sbatch")
     nodes = ("node", "node2", "node3")
+    #: The keywords of a job that has them all.
+    wide = {"nodes": 3, "queue": "wide.q"}
 
     def __init__(self, job_submit="", **settings):
         """``job_submit`` is the text of a Lua plug-in."""
@@ -77,13 +81,30 @@ class Slurm(Cell):
         (root / "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n")
         (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n" if self._is_new() else "")
         self.start_controller()
-        self.start_nodes()
-
-    def start_nodes(self):
-        for name in [name for name in self.nodes if name not in self.daemons]:
+        for name in self.nodes:
             self.spawn(name, "slurmd", "-D", "-N", name)
         idle = ("sinfo", "-hN", "-pwide.q", "-o%T")
         wait_until(lambda: set(self.run(*idle, check=False).split()) == {"idle"})
+
+    @contextlib.contextmanager
+    def node_down(self, name, processes):
+        """As after a power cut, which Slurm has noticed. ``processes`` are the job's there."""
+        self.kill(name)
+        for each in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.kill()
+        self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=test")
+        try:
+            yield
+        finally:
+            self.spawn(name, "slurmd", "-D", "-N", name)
+            self.run("scontrol", "update", f"NodeName={name}", "State=RESUME", check=False)
+            wait_until(lambda: self.run("sinfo", "-h", f"-n{name}", "-o%T").strip().isalpha())
+
+    def allocate(self, script, seconds):
+        """A job of four cores and 8 GiB on each node."""
+        request = f"-pwide.q -N3 -c4 --mem=8G --gres=gpu:2 --no-kill -t0:{seconds} -o/dev/null"
+        return self.run("sbatch", "--parsable", *request.split(), script).strip()
 
     def _is_new(self):
         return int(self.run("slurmd", "-V").split()[1].split(".")[0]) >= 24
