@@ -48,7 +48,7 @@ class Script:
     def __init__(self, system, code, seconds=600, before=""):
         Path("analysis.py").write_text(PREAMBLE + textwrap.dedent(code))
         Path("batch.sh").write_text(
-            f"#!/bin/bash\ncd {os.getcwd()}; uname -n > first_host\n"
+            f"#!/bin/bash\ncd {os.getcwd()}\n"
             f"{before} {sys.executable} analysis.py > output 2>&1\n"
             "echo $? > exiting; mv exiting status; sleep 300\n"
         )

@@ -16,7 +16,7 @@ from . import launchers
 from .dialects.base import read_clock
 from .dialects.slurm import read_time
 from .jobs import indices
-from .requests import JobRequest
+from .requests import ClusterTag, JobRequest
 from .sessions.commands import ask
 from .sessions.gridengine import GridEngineSession
 from .sessions.pbs import records
@@ -139,21 +139,24 @@ def _of_grid_engine(env: Mapping[str, str]) -> Allocation:
     for host, count in re.findall(r"(?m)^(\S+) (\d+)", lines or f"{env['HOSTNAME']} 1"):
         slots[host] += int(count)
 
+    job_id, walltime = env["JOB_ID"], None
     memory: dict[int, int | None] = {}
     with contextlib.suppress(UnreachableError):  # only submit hosts may ask
-        asked = re.findall(r"hard resource_list: *(\S+)", ask("qstat", "-j", env["JOB_ID"]))
-        dialect = GridEngineSession().dialect
+        session = GridEngineSession()
+        listed = re.findall(r"hard resource_list: *(\S+)", ask("qstat", "-j", job_id))
+        asked = [f"-l {each}" for each in listed]
         for count in set(slots.values()):
-            native = f"-pe any {count}", *(f"-l {it}" for it in asked)
-            memory[count] = dialect.translate(JobRequest(job_extra_directives=native)).memory
+            request = JobRequest(job_extra_directives=(f"-pe any {count}", *asked))
+            memory[count] = session.dialect.translate(request).memory
+        reports = session.survey([job_id], ClusterTag("", Path())).reports
+        own = reports.get(f"{job_id}.{env.get('SGE_TASK_ID')}") or reports.get(job_id)
+        walltime = own.walltime if own else None
     nodes = [
         Node(host, count, memory.get(count), _gpus_here(), not number)
         for number, (host, count) in enumerate(slots.items())
     ]
-    config = Path(env["SGE_JOB_SPOOL_DIR"], "config")  # with the queue's limits, too
-    limits = map(read_clock, re.findall(r"(?m)^[hs]_rt=(.*)", config.read_text(errors="replace")))
-    walltime, started = min(filter(None, limits), default=None), config.stat().st_mtime
-    return Allocation("Grid Engine", env["JOB_ID"], launchers.Qrsh(), nodes, walltime, started)
+    started = Path(env["SGE_JOB_SPOOL_DIR"], "config").stat().st_mtime
+    return Allocation("Grid Engine", job_id, launchers.Qrsh(), nodes, walltime, started)
 
 
 def _gpus_here() -> int:
@@ -163,4 +166,4 @@ def _gpus_here() -> int:
 
 def _ask_beside(launcher: launchers.Launcher, command: str) -> str:
     """A job's PATH may lack the batch system's commands."""
-    return ask("/bin/bash", "-c", f"PATH=$PATH:{launcher.folder}; {command}")
+    return ask("/bin/bash", "-c", f"PATH={launcher.folder}:$PATH; {command}")

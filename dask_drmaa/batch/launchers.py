@@ -90,9 +90,13 @@ class Pbsdsh(Launcher):
 
 class Qrsh(Launcher):
     program = "qrsh"
-    folder = "$SGE_BINARY_PATH"
+    folder = "${SGE_BINARY_PATH:-/usr/bin}"
     hosts = """awk '!seen[$1]++ { print $1 }' "${PE_HOSTFILE:-/dev/stdin}" <<< "$HOSTNAME\""""
-    prefix = 'qrsh -inherit -nostdin -noshell "$drmaa_host"'
+    # Grid Engine kills the whole job when one of its tasks is killed, so a shell stands between.
+    prefix = (
+        'qrsh -inherit -nostdin -noshell "$drmaa_host" '
+        """/bin/sh -c 'trap : INT TERM USR1 USR2; "$@"; exit $(( $? > 0 ))' sh"""
+    )
 
     def _run(self, before: str = "") -> str:
         """The first host needs no launcher, and the job script may hold its only slot."""
@@ -104,7 +108,7 @@ class Blaunch(Launcher):
     """Written from IBM's manuals, and not run."""
 
     program = "blaunch"
-    folder = "$LSF_BINDIR"
+    folder = "${LSF_BINDIR:-/usr/bin}"
     hosts = """printf '%s %s\\n' $LSB_MCPU_HOSTS | awk '!seen[$1]++ { print $1 }'"""
     prefix = 'blaunch -no-shell -z "$drmaa_host"'
 

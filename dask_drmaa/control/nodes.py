@@ -38,7 +38,7 @@ def _failed_node(job_set: JobSet, job: Job, overdue: bool) -> tuple[int, str] | 
     others = f" (as did {', '.join(names[1:10])}{', ...' * (len(names) > 10)})" * (len(names) > 1)
     log = record.node_log(failed[0])
     if not os.path.exists(log):
-        cause = f"It wrote nothing to {log}. Can it read and write that folder?"
+        cause = f"It wrote nothing to {log}: either the launcher failed, or it lacks that folder."
     elif failed[0] in ended:
         cause = logs.cause(log, job_set.spec.login_shell)
     else:

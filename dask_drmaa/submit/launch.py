@@ -1,5 +1,7 @@
 """The script of a job that uses a launcher. It only starts the usual script on each node."""
 
+import os
+import shutil
 from collections.abc import Mapping
 from shlex import quote
 
@@ -34,9 +36,11 @@ def node_opening(private: str, logs: Mapping[int, str], place: Place | None) -> 
 
 
 def on_every_node(launcher: Launcher, nodes: int, node_script: str, log: str) -> list[str]:
+    here = shutil.which(launcher.program)  # the nodes are likely to have it in the same place
     granted = "The job has ${#drmaa_hosts[@]} node(s), and not nodes=$drmaa_nodes. See its request."
     return [
         f"drmaa_nodes={nodes}",
+        *([f"PATH=$PATH:{quote(os.path.dirname(here))}"] if here else []),
         *launcher.find_hosts(),
         '[ "${#drmaa_hosts[@]}" = "$drmaa_nodes" ] || {',
         f"    {script.say_cause(granted)}",

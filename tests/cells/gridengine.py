@@ -221,5 +221,5 @@ class TwoHostGridEngine(GridEngine):
         wait_until(lambda: len(re.findall(r"all\.q@.* lx-\S+ *\n", self.run("qstat", "-f"))) == 2)
 
     def allocate(self, script, seconds):
-        request = f"-pe each4 8 -l h_rt={seconds},h_rss=2G -o /dev/null -e /dev/null -S /bin/bash"
+        request = f"-pe each4 8 -l h_rt={seconds},mem_free=8G -o /dev/null -j y -S /bin/bash"
         return self.run("qsub", "-terse", "-V", *request.split(), script).strip()

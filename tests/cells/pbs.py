@@ -7,6 +7,7 @@ import contextlib
 import os
 import re
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -129,6 +130,9 @@ class TwoHostPBS(PBS):
         self.run(*enter, INSTALLATION / "libexec/pbs_habitat")
         shutil.copy(self.home / "mom_priv/config", home / "mom_priv")
         self.spawn("second node", *enter, INSTALLATION / "sbin/pbs_mom", "-N")
+        config = self.home / "sched_priv/sched_config"
+        config.write_text(config.read_text().replace('\nresources: "', '\nresources: "ngpus, '))
+        self.daemons["sched"].send_signal(signal.SIGHUP)
         self.manage(
             f"create node second resources_available.ncpus={SLOTS}",
             "set node second resources_available.mem=64000mb, resources_available.ngpus=4",
