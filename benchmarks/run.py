@@ -42,6 +42,7 @@ class Trial(NamedTuple):
 TRIALS = [
     Trial("starting.first_result 1"),
     Trial("starting.first_result 8"),
+    Trial("starting.wide", OURS, SLURM),
     Trial("starting.adaptive"),
     Trial("detaching.clusters 20", OURS),
     Trial("computing.transfer", BOTH, SLURM),

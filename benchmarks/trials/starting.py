@@ -34,6 +34,29 @@ def first_result(processes):
     }
 
 
+def _on_three_nodes(nodes):
+    began = at_random_phase()
+    # A node takes only one job that is exclusive, so both sorts run on the same three.
+    with cluster_with(nodes=nodes, queue="wide.q", job_extra_directives="--exclusive") as cluster:
+        cluster.scale(3)
+        with Client(cluster) as client:
+            client.submit(abs, -1).result()
+            first = perf_counter() - began
+            cluster.wait_for_workers(3)
+            return first, perf_counter() - began
+
+
+def wide():
+    runs = [(*_on_three_nodes(3), *_on_three_nodes(1)) for _ in range(6)][1:]
+    first, all_up, narrow_first, narrow_all_up = map(statistics.mean, zip(*runs, strict=True))
+    return {
+        "constructor to first result, one job of 3 nodes, s": first,
+        "  three jobs of one node, s": narrow_first,
+        "until all are up, one job of 3 nodes, s": all_up,
+        "  and three jobs of one node, s": narrow_all_up,
+    }
+
+
 def adaptive():
     with cluster_with() as cluster, Client(cluster) as client:
         cluster.adapt(minimum=0, maximum=8)

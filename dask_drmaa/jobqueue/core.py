@@ -141,7 +141,12 @@ def missing_name(name: str) -> NoReturn:
     """For the names in dask-jobqueue's modules that are not in ours."""
     if name.endswith("Job"):
         raise ImportError(f"Cannot import {name}. {_NO_JOB_CLASS}")
-    if name.endswith(("Cluster", "Runner")):
+    if name.endswith("Runner"):
+        raise ImportError(
+            f"There is no {name} here. Start your program once, without srun, and have it make "
+            'a dask_drmaa.DRMAACluster(backend="allocation").'
+        )
+    if name.endswith("Cluster"):
         raise ImportError(
             f"There is no {name} here. Use dask_drmaa.DRMAACluster, which reaches Torque and "
             'other systems through libdrmaa, and this machine with backend="local".'
