@@ -5,6 +5,7 @@ import os
 from time import monotonic
 
 from ..batch import launchers, logs
+from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
@@ -24,7 +25,7 @@ async def watch(state: ClusterState) -> None:
 
 async def examine(job_set: JobSet, job: Job, overdue: bool = False) -> None:
     if found := await asyncio.to_thread(_failed_node, job_set, job, overdue):
-        job_set.node_failed(job, *found, monotonic())
+        workers.node_failed(job_set, job, *found, monotonic())
 
 
 def _failed_node(job_set: JobSet, job: Job, overdue: bool) -> tuple[int, str] | None:

@@ -35,6 +35,7 @@ from ..scheduling.stalls import Stalls
 from ..scheduling.unreadable import UnreadableTasks
 from ..spec.job import resolve
 from ..spec.options import ClusterOptions
+from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..state.pool import DEFAULT_POOL
@@ -192,7 +193,7 @@ class Runtime:
             return 0
         cancelled = signal in ("SIGINT", "SIGTERM", "SIGUSR2")
         detail = f"{'cancelled' if cancelled else 'warned'} with {signal}"
-        found[0].told_to_go(found[1], Reason.KILLED, detail, 0, now)
+        workers.told_to_go(found[0], found[1], Reason.KILLED, detail, 0, now)
         self.wake()
         return _WARNING_SECONDS if signal.startswith("SIGUSR") else self.site.grace - _EXIT_SECONDS
 

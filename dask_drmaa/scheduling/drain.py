@@ -16,7 +16,7 @@ from distributed.scheduler import WorkerState
 
 from ..batch.jobs import Reason, State
 from ..node import preload
-from ..state import walltime
+from ..state import walltime, workers
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from . import backlog
@@ -140,8 +140,7 @@ class Drain:
 
     async def _retire(self) -> None:
         """A worker tries for ever to fetch a result that cannot be pickled, and says nothing."""
-        if found := self._state.find(self._job.job_id):
-            found[0].retiring(self._job)
+        workers.retiring(self._job)
         self._end_actors()
         retiring = asyncio.ensure_future(self._retirement.retire(self._job.addresses))
         try:

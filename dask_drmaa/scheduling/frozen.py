@@ -16,6 +16,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from .. import units
 from ..node import preload
+from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
@@ -58,7 +59,7 @@ class FrozenJobs:
             if not (stopped and self._is_silent(address)):
                 return
             self._since[address] = monotonic()
-            job_set.froze(job, monotonic(), host_of(worker))
+            workers.froze(job_set, job, monotonic(), host_of(worker))
             self._take_work(worker)
 
         patience, what = job_set.spec.retry_timeout, "suspended" if job.suspended else "frozen"

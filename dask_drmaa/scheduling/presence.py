@@ -9,8 +9,8 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import WorkerState
 
+from ..state import workers
 from ..state.cluster import ClusterState
-from ..state.job_set import SILENCE_SECONDS
 from ..state.jobs import Job
 from . import retirement
 from .network import NO_ANSWER
@@ -57,7 +57,9 @@ class Presence(SchedulerPlugin):
             self._job_ids[worker.address] = job.job_id
             self._nannies[worker.address] = worker.nanny
             host = self._hosts[worker.address] = host_of(worker)
-            job_set.connected(job, worker.address, host, age, now, worker.extra.get("job_node", 0))
+            workers.connected(
+                job_set, job, worker.address, host, age, now, worker.extra.get("job_node", 0)
+            )
 
     def remove_worker(
         self, scheduler: Scheduler, worker: str, *, stimulus_id: str = "", **_: Any
@@ -71,7 +73,7 @@ class Presence(SchedulerPlugin):
         retired = stimulus_id.startswith(retirement.STIMULUS)  # on purpose, so it is not replaced
         if retired and job.addresses == (worker,):
             job_set.stop([job], monotonic())
-        job_set.disconnected(job, worker, monotonic())
+        workers.disconnected(job_set, job, worker, monotonic())
         self._on_loss()
         if job.reason is None and not retired:
             check = asyncio.ensure_future(self._look_for_restart(job, nanny, host))
@@ -85,9 +87,9 @@ class Presence(SchedulerPlugin):
             if job.reason or nanny in self._nannies.values():
                 return
         if job.addresses:
-            await asyncio.sleep(SILENCE_SECONDS)  # its other workers may be about to follow
+            await asyncio.sleep(workers.SILENCE_SECONDS)  # its other workers may be about to follow
         if found := self._state.find(job.job_id):
-            found[0].silent(job, monotonic(), host)
+            workers.silent(found[0], job, monotonic(), host)
 
     async def _answers(self, address: str) -> bool:
         try:

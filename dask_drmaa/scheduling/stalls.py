@@ -8,6 +8,7 @@ from time import monotonic
 from distributed import Scheduler
 from distributed.metrics import time
 
+from ..state import workers
 from ..state.cluster import ClusterState
 
 #: ``make_up`` is called several times a second, so a longer gap is a stall.
@@ -28,7 +29,7 @@ class Stalls:
             for worker in self._scheduler.workers.values():
                 worker.last_seen = min(worker.last_seen + seconds, time())
             for job_set in self._state.sets:
-                job_set.stalled(seconds, self._ran_at)
+                workers.stalled(job_set, seconds, self._ran_at)
 
     async def _check_worker_ttl(self) -> None:
         self.make_up()

@@ -10,6 +10,7 @@ from typing import Any
 from ..spec.job import Needs, resolve
 from ..spec.options import JobOptions
 from ..spec.places import Place
+from . import workers
 from .events import EventStream
 from .job_set import JobSet, Load
 from .jobs import Job
@@ -51,7 +52,7 @@ class ClusterState:
     def note_fault(self, job: Job, fault: str) -> None:
         """The job may have ended meanwhile, and then its record stays as it is."""
         if found := self.find(job.job_id):
-            found[0].note_fault(job, fault)
+            workers.note_fault(found[0], job, fault)
 
     def able(self, every_need: Iterable[Needs]) -> dict[Needs, list[JobSet]]:
         """For each, the sets whose jobs can run a task that has it."""

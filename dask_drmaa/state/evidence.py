@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from ..batch.jobs import VANISHED, WAITING, Reason, Report, State
 from ..errors import SubmissionError
+from . import workers
 from .events import Change
 from .job_set import LINGER_SECONDS, JobSet
 from .jobs import Departure, Job, Stage
@@ -68,7 +69,7 @@ def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | N
         return None  # the listing is older than the job's start
     elif job.connected_at is not None and (report.reason or not report.alive):
         reason = Reason.WALLTIME if report.reason is Reason.WALLTIME else Reason.KILLED
-        job_set.told_to_go(job, reason, report.detail, report.time_left or 0, now)
+        workers.told_to_go(job_set, job, reason, report.detail, report.time_left or 0, now)
         if report.state in WAITING and job.departure and not job.addresses:
             job.departure = job.departure._replace(deadline=now)  # or it would run again
     elif not job.addresses and job.reason is None:  # one with a worker runs, whatever is listed

@@ -1,7 +1,7 @@
 """Wanted against actual, for jobs of one description.
 
-The controller tells a set what happened and when, and asks it what to submit, drain and
-terminate.
+The controller asks a set what to submit, drain and terminate. It says what has happened, and when,
+through ``evidence`` for the batch system and ``workers`` for the scheduler.
 """
 
 import functools
@@ -9,7 +9,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from .. import units
 from ..batch.jobs import WAITING, Reason, State
 from ..errors import SubmissionError
 from ..spec.job import JobSpec
@@ -21,8 +20,6 @@ from .retries import Retries, Streak
 
 #: Time for a job whose workers have closed to end by itself, with its epilogue and exit status.
 EXIT_SECONDS = 30
-#: Time for the batch system to say why a job went silent, before we end it as lost.
-SILENCE_SECONDS = 4
 #: Time for a job that the batch system is ending to leave the queue. On a dead node it may never.
 LINGER_SECONDS = 30
 #: Cancellations of one job after which a warning says that they have no effect.
@@ -46,10 +43,10 @@ class JobSet:
         self.retries = Retries(spec)
         #: When the scheduler last came back from a stall that was longer than a job waits.
         self.stalled_at = -math.inf
-        self._events = events
+        self.events = events
         self._wanted = 0
         self._by_policy = False
-        self._last_wait = 0.0
+        self.last_wait = 0.0
         #: When the current wave of submissions began, and how many of its jobs are yet to come.
         self._wave_at, self._wave_left = 0.0, 0
 
@@ -89,7 +86,7 @@ class JobSet:
     def queue_wait(self, now: float) -> float:
         """Seconds from submission to a worker: the last seen, or longer if a job waits longer."""
         oldest = next((job for job in self.jobs.values() if job.state is State.QUEUED), None)
-        return max(self._last_wait, now - oldest.array.submitted_at if oldest else 0)
+        return max(self.last_wait, now - oldest.array.submitted_at if oldest else 0)
 
     # What is wanted
 
@@ -114,7 +111,7 @@ class JobSet:
         awaiting = sum(job.departure is not None for job in working)
         coming = sum(job.departure is None and not job.addresses for job in working)
         self.resize(self.wanted - len(working) + min(awaiting, coming))
-        self._leave(working, Departure(Reason.STOPPED, optional=by_policy), now)
+        self.leave(working, Departure(Reason.STOPPED, optional=by_policy), now)
         # After a person's stop, even a job that was already leaving cannot be taken back.
         for job in () if by_policy else jobs:
             if job.connected_at is not None and (it := job.departure) and it.stage is Stage.LEAVING:
@@ -180,7 +177,7 @@ class JobSet:
     def strayed(self, job_ids: Sequence[str], array: JobArray, now: float) -> None:
         """Jobs of ours that nobody wants are in the queue. Any of their workers attach at once."""
         self._add(job_ids, array)
-        self._leave([self.jobs[job_id] for job_id in job_ids], Departure(Reason.STOPPED), now + 1)
+        self.leave([self.jobs[job_id] for job_id in job_ids], Departure(Reason.STOPPED), now + 1)
 
     def terminated(self, job_ids: Iterable[str], now: float, confirmed: bool = False) -> None:
         """They end when the batch system says so. One that was queued may just have started."""
@@ -194,92 +191,26 @@ class JobSet:
             job.departure = shared(reason, stage, deadline, cancellations=count)
             if count == _CANCELLATIONS:
                 text = f"Job {job.job_id} is still listed after {count} cancellations, which go on."
-                self._events.warn(text, ("cancellations", job.array.number))
+                self.events.warn(text, ("cancellations", job.array.number))
 
-    # What has happened to jobs and their workers
+    # Leaving and ending
 
-    def connected(
-        self, job: Job, address: str, host: str, age: float, now: float, node: int = 0
-    ) -> None:
-        """A worker of a job that started ``age`` seconds ago has connected."""
-        job.addresses += (address,)
-        job.state = State.DRAINING if job.reason else State.RUNNING
-        job.started_at = min(now - age, now if job.started_at is None else job.started_at)
-        job.host, job.connect_by = job.host if node and job.nodes_up else host, math.inf
-        job.detail = job.detail if job.array.nodes > 1 and job.departure else ""
-        if (departure := job.departure) and departure.stage is Stage.LEAVING:
-            if departure.deadline <= now:  # the request to terminate it may be under way
-                departure = Departure(departure.reason)
-            job.departure = departure._replace(deadline=math.inf)
-        if job.connected_at is None:
-            job.connected_at = now
-            self._last_wait = now - job.array.submitted_at
-        if node not in job.nodes_up:
-            job.nodes_up |= {node}
-            if job.is_complete:
-                self.retries.connected(job)
-        self.emit(Change.CONNECTED, job)
-
-    def disconnected(self, job: Job, address: str, now: float) -> None:
-        job.addresses = tuple(other for other in job.addresses if other != address)
-        if not job.addresses and job.reason is None:  # its nanny may be restarting it
-            job.state, job.connect_by = State.STARTING, now + self.spec.start_timeout
-        elif not job.addresses and job.departure and not job.terminated:
-            deadline = min(job.departure.deadline, now if job.frozen else now + EXIT_SECONDS)
-            job.departure = job.departure._replace(deadline=deadline)
+    def ask_for_successor(self, job: Job, reason: Reason, now: float) -> None:
+        job.departure = Departure(reason, Stage.AWAITING_SUCCESSOR)
+        self.retries.gone(job, now, expired=reason is Reason.WALLTIME)
         self.emit(Change.UPDATED, job)
 
-    def retiring(self, job: Job) -> None:
-        """Its workers are being retired, so it is too late to take it back for more work."""
-        job.departure = job.departure and job.departure._replace(surplus=False)
-
-    def silent(self, job: Job, now: float, host: str = "") -> None:
-        """The nanny of a lost worker does not answer, so no restart is under way."""
-        if job.connect_by < math.inf:
-            job.connect_by = min(job.connect_by, now + SILENCE_SECONDS)
-        elif job.array.nodes > 1 and job.addresses:
-            self._lost_node(job, host, "gone", now)
-        elif job.departure is None and 0 < len(job.addresses) < job.array.workers:
-            job.detail = "one of its workers is gone"
-            self._ask_for_successor(job, Reason.LOST, now)
-
-    def node_failed(self, job: Job, node: int, fault: str, now: float) -> None:
-        """It counts as a failed start, but other nodes work until a successor is complete."""
-        if job.departure or node in job.nodes_up:
-            return
-        job.failed_node, job.fault = node, fault
-        if job.addresses:
-            job.departure = Departure(Reason.LOST, Stage.AWAITING_SUCCESSOR)
-            self.retries.failed_start(job, now)
-            self.emit(Change.NODE_FAILED, job)
-
-    def told_to_go(self, job: Job, reason: Reason, detail: str, grace: float, now: float) -> None:
-        """The batch system will kill a job that has had a worker, in ``grace`` seconds or more."""
-        job.hurry_at = min(job.hurry_at, now + grace / 2)
-        expired = now >= walltime.last_call(job)
-        self._replace_at_once(job, Reason.WALLTIME if expired else reason, detail, now)
-
-    def froze(self, job: Job, now: float, host: str = "") -> None:
-        job.frozen, what = True, "suspended" if job.suspended else "frozen"
-        if job.array.nodes > 1 and not job.suspended:
-            self._lost_node(job, host, what, now)
-        else:
-            self._replace_at_once(job, Reason.LOST, what, now)
-
-    def note_fault(self, job: Job, fault: str) -> None:
-        job.fault = fault
-        self.emit(Change.UPDATED, job)
-
-    def stalled(self, seconds: float, now: float) -> None:
-        """The scheduler has not run for this long."""
-        for job in self.jobs.values():
-            job.connect_by += seconds
-        if seconds > self.spec.death_timeout and any(not job.addresses for job in self.counted()):
-            self.stalled_at = now
-            self._events.warn(
-                f"The scheduler's process did not run for {units.clock(seconds)}. Any job that has "
-                "given up on it meanwhile is replaced. With a longer death_timeout= it would wait."
-            )
+    def leave(self, jobs: Sequence[Job], departure: Departure, now: float) -> None:
+        at_once = Departure(departure.reason, deadline=now)
+        for job in jobs:
+            if job.connected_at is None:
+                job.departure = at_once
+            else:
+                deadline = math.inf if job.addresses else now + EXIT_SECONDS
+                job.state = State.DRAINING
+                job.departure = departure._replace(deadline=deadline, previous=job.departure)
+            job.connect_by = math.inf
+        self.emit(Change.LEAVING, *jobs)
 
     def failed(
         self, job: Job, reason: Reason, now: float, refusal: SubmissionError | None = None
@@ -300,34 +231,14 @@ class JobSet:
     def emit(self, change: Change, *jobs: Job) -> None:
         """Thousands of queued jobs change alike, and then share one event."""
         for status, alike in itertools.groupby(jobs, status_fields):
-            self._events.emit(JobEvent(change, [job.job_id for job in alike], JobStatus(*status)))
+            self.events.emit(JobEvent(change, [job.job_id for job in alike], JobStatus(*status)))
 
     # Steps
 
     def _add(self, job_ids: Sequence[str], array: JobArray) -> None:
         host = array.place.host if array.place else None
         self.jobs.update((job_id, Job(array, host=host, job_id=job_id)) for job_id in job_ids)
-        self._events.emit(JobEvent(Change.SUBMITTED, job_ids, JobStatus(array, host=host)))
-
-    def _lost_node(self, job: Job, host: str, how: str, now: float) -> None:
-        if job.reason is None:
-            self._events.warn(
-                f"Job {job.job_id} has lost workers on its node {host}, which are {how}. The "
-                "others keep their data, and work on until a successor is up."
-            )
-        if job.departure is None:
-            job.detail = f"workers on {host} are {how}"
-            self._ask_for_successor(job, Reason.LOST, now)
-
-    def _replace_at_once(self, job: Job, reason: Reason, detail: str, now: float) -> None:
-        if job.reason is None:
-            if job.departure is None:
-                self.retries.try_now()
-                self.retries.gone(job, now, expired=reason is Reason.WALLTIME)
-            job.detail = detail
-            self._leave([job], Departure(reason), now)
-        elif job.departure and (job.departure.surplus or job.departure.optional):
-            job.departure = job.departure._replace(surplus=False, optional=False)
+        self.events.emit(JobEvent(Change.SUBMITTED, job_ids, JobStatus(array, host=host)))
 
     def _match_wanted(self, now: float, load: Load) -> None:
         # Reuse a draining job rather than submit one, which might have to wait for that job's slot.
@@ -338,7 +249,7 @@ class JobSet:
         if (surplus := len(newest_first) - self.wanted) > 0:
             ranked = sorted(newest_first, key=lambda job: cost_of_losing(job, load))
             departure = Departure(Reason.STOPPED, surplus=True, optional=self._by_policy)
-            self._leave(ranked[:surplus], departure, now)
+            self.leave(ranked[:surplus], departure, now)
 
     def _release_replaced(self, now: float) -> None:
         """Jobs that await a successor leave when there are enough connected jobs without them."""
@@ -347,30 +258,13 @@ class JobSet:
             awaiting.sort(key=lambda job: job.limit_at or 0)
             for job in awaiting[: max(0, present - self.wanted)]:
                 reason = job.departure.reason if job.departure and self.wanted else Reason.STOPPED
-                self._leave([job], Departure(reason), now)
+                self.leave([job], Departure(reason), now)
 
     def _watch_walltime(self, job: Job, plan: walltime.Handover | None, now: float) -> None:
         if plan and now >= plan.request_at and job.departure is None:
-            self._ask_for_successor(job, Reason.WALLTIME, now)
+            self.ask_for_successor(job, Reason.WALLTIME, now)
         if plan and now >= plan.drain_at:
-            self._leave([job], Departure(Reason.WALLTIME), now)
-
-    def _ask_for_successor(self, job: Job, reason: Reason, now: float) -> None:
-        job.departure = Departure(reason, Stage.AWAITING_SUCCESSOR)
-        self.retries.gone(job, now, expired=reason is Reason.WALLTIME)
-        self.emit(Change.UPDATED, job)
-
-    def _leave(self, jobs: Sequence[Job], departure: Departure, now: float) -> None:
-        at_once = Departure(departure.reason, deadline=now)
-        for job in jobs:
-            if job.connected_at is None:
-                job.departure = at_once
-            else:
-                deadline = math.inf if job.addresses else now + EXIT_SECONDS
-                job.state = State.DRAINING
-                job.departure = departure._replace(deadline=deadline, previous=job.departure)
-            job.connect_by = math.inf
-        self.emit(Change.LEAVING, *jobs)
+            self.leave([job], Departure(Reason.WALLTIME), now)
 
     def _take_back(self, job: Job) -> None:
         job.state, job.departure = State.RUNNING, job.departure and job.departure.previous

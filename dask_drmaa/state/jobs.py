@@ -151,7 +151,7 @@ class JobStatus:
 
 @dataclass(eq=False, slots=True)
 class Job(JobStatus):
-    """Only its ``JobSet`` changes it. Others get a copy of its status with each change."""
+    """Only this package changes it. Others get a copy of its status with each change."""
 
     job_id: str = ""
     #: We give up on it unless a worker connects by then.

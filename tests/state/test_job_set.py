@@ -4,14 +4,14 @@ import pytest
 from helpers import bare_job_set, no_load
 
 from dask_drmaa.batch.jobs import Report, State, hopeless
-from dask_drmaa.state import evidence
+from dask_drmaa.state import evidence, workers
 from dask_drmaa.state.jobs import JobArray
 
 
 def submit(job_set, job_id, walltime=None, connects=True):
     job_set.submitted([job_id], JobArray(walltime=walltime))
     if connects:
-        job_set.connected(job_set.jobs[job_id], f"tls://{job_id}", "node", age=0, now=0)
+        workers.connected(job_set, job_set.jobs[job_id], f"tls://{job_id}", "node", age=0, now=0)
     return job_set.jobs[job_id]
 
 
@@ -39,7 +39,7 @@ def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restar
     job_set, _ = bare_job_set()
     job_set.resize(1)
     job = submit(job_set, "1.1", connects=restarting)
-    job_set.disconnected(job, "tls://1.1", 0)
+    workers.disconnected(job_set, job, "tls://1.1", 0)
     evidence.weigh(job_set, [("1.1", Report(State.RUNNING))], 0)
     job_set.resize(0)
     job_set.review(1, no_load)
@@ -47,7 +47,7 @@ def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restar
 
     if answered == "before it connects":
         job_set.terminated(["1.1"], 40)
-    job_set.connected(job, "tls://1.1", "node", age=1, now=41)
+    workers.connected(job_set, job, "tls://1.1", "node", age=1, now=41)
     job_set.resize(1)
     job_set.review(41, no_load)
     assert (job.state, job_set.counted(), job_set.to_submit(41)) == ("draining", [], 1)
@@ -58,8 +58,8 @@ def test_a_job_that_is_kept_still_awaits_the_successor_that_it_asked_for():
     job_set.resize(1)
     job_set.submitted(["1.1"], JobArray(workers=2))
     job = job_set.jobs["1.1"]
-    job_set.connected(job, "tls://the-other-is-lost", "node", age=0, now=0)
-    job_set.silent(job, 1)
+    workers.connected(job_set, job, "tls://the-other-is-lost", "node", age=0, now=0)
+    workers.silent(job_set, job, 1)
     job_set.stop([job], 2, by_policy=True)
     job_set.keep(job)
     assert (job.state, job.reason, job_set.to_submit(3)) == ("running", None, 1)
@@ -82,7 +82,7 @@ def test_a_job_that_exits_when_it_is_told_to_go_was_still_killed(detail, reason)
     job_set.resize(1)
     job = submit(job_set, "1.1")
     evidence.weigh(job_set, [("1.1", Report(State.RUNNING, detail=detail, ending=True))], 1)
-    job_set.disconnected(job, "tls://1.1", 2)
+    workers.disconnected(job_set, job, "tls://1.1", 2)
     evidence.weigh(job_set, [("1.1", Report(State.ENDED, exit_status=0))], 3)
     assert (job.state, job.reason) == ("ended", reason)
 

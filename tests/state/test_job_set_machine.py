@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from dask_drmaa import SubmissionError
 from dask_drmaa.batch.jobs import Reason, Report, State
-from dask_drmaa.state import evidence
+from dask_drmaa.state import evidence, workers
 from dask_drmaa.state.jobs import JobArray
 
 picks = st.integers(0, 100)
@@ -40,11 +40,11 @@ class JobSetMachine(RuleBasedStateMachine):
 
     def connect_job(self, job_id):
         if (job := self.job_set.jobs.get(job_id)) and not job.addresses:
-            self.job_set.connected(job, job_id, "node", 0, self.now)
+            workers.connected(self.job_set, job, job_id, "node", 0, self.now)
 
     def disconnect(self, job_id):
         if (job := self.job_set.jobs.get(job_id)) and job.addresses:
-            self.job_set.disconnected(job, job_id, self.now)
+            workers.disconnected(self.job_set, job, job_id, self.now)
 
     def end(self, job_id, **how):
         self.truth[job_id] = Report(State.ENDED, **how)
@@ -81,7 +81,7 @@ class JobSetMachine(RuleBasedStateMachine):
         job_id = self.pick(self.alive(State.RUNNING), number)
         self.disconnect(job_id)
         if not nanny_answers and job_id in self.job_set.jobs:
-            self.job_set.silent(self.job_set.jobs[job_id], self.now)
+            workers.silent(self.job_set, self.job_set.jobs[job_id], self.now)
 
     @precondition(lambda self: self.alive())
     @rule(number=picks, status=st.sampled_from([None, 0, 1, 137]), cancelled=st.booleans())
@@ -116,9 +116,9 @@ class JobSetMachine(RuleBasedStateMachine):
     def interrupt(self, number, freezes):
         job = self.pick([job for job in self.job_set.jobs.values() if job.addresses], number)
         if freezes:
-            self.job_set.froze(job, self.now)
+            workers.froze(self.job_set, job, self.now)
         else:
-            self.job_set.told_to_go(job, Reason.KILLED, "preempted", 25, self.now)
+            workers.told_to_go(self.job_set, job, Reason.KILLED, "preempted", 25, self.now)
         assert job not in self.job_set.counted()
 
     # The reconciler

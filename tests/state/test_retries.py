@@ -8,7 +8,7 @@ from helpers import bare_job_set, no_load
 from dask_drmaa import SubmissionError
 from dask_drmaa.batch.dialects import DIALECTS
 from dask_drmaa.batch.jobs import Report, State, hopeless
-from dask_drmaa.state import evidence
+from dask_drmaa.state import evidence, workers
 from dask_drmaa.state.jobs import JobArray
 
 
@@ -38,8 +38,8 @@ class Site:
     def work_and_lose_the_job(self):
         self.run(2)
         [job] = self.job_set.jobs.values()
-        self.job_set.connected(job, "tls://a", "node", 0, self.now)
-        self.job_set.disconnected(job, "tls://a", self.now)
+        workers.connected(self.job_set, job, "tls://a", "node", 0, self.now)
+        workers.disconnected(self.job_set, job, "tls://a", self.now)
         evidence.weigh(self.job_set, [(job.job_id, Report(State.ENDED))], self.now)
         self.tries.clear()
 
