@@ -20,6 +20,11 @@ def out_of_memory(limit: int) -> str:
     return f"It ran out of memory, at its limit of {units.mebibytes(limit)} MiB. {_MORE_MEMORY}"
 
 
+def is_lack_of_memory(cause: str) -> bool:
+    """In our words, Slurm's or PBS's."""
+    return any(it in cause for it in ("It ran out of memory", "OUT_OF_MEMORY", "its memory limit"))
+
+
 def full_scratch(folder: str, error: str) -> str:
     return (
         f"It cannot write to the scratch folder {folder} ({error}). Make room there, or name "

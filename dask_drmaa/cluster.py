@@ -1,6 +1,7 @@
 """The cluster as users call it. It checks their input, and passes it to the controller."""
 
 import asyncio
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
@@ -14,6 +15,7 @@ from .adaptive import Adaptive
 from .control.controller import Controller
 from .control.history import History
 from .control.interface import DEFAULT_POOL, Event, WarningEvent
+from .display.dashboard import add_jobs_page
 from .display.view import ClusterView
 from .display.waiting import Wait
 from .pool import Pool
@@ -21,9 +23,11 @@ from .scheduling.policies import called_by_policy
 from .service import launch, records
 from .service.remote import RemoteController
 from .spec import compat, config
-from .spec.options import ClusterOptions, JobOptions
+from .spec.options import CHECKS, ClusterOptions, JobOptions
 
 _Self = TypeVar("_Self", bound="DRMAACluster")
+#: Those whose scheduler is in this process.
+_started: "weakref.WeakSet[DRMAACluster]" = weakref.WeakSet()
 
 
 class DRMAACluster(ClusterView):
@@ -48,6 +52,8 @@ class DRMAACluster(ClusterView):
         start_timeout
     When jobs fail
         retry_timeout
+    Limits on spending
+        max_idle, max_core_hours
     The cluster
         template, n_workers, name, backend, dialect, security, scheduler_options, log_directory,
         connection_file, max_jobs, batch_timeout, silence_logs, asynchronous, loop
@@ -122,10 +128,31 @@ class DRMAACluster(ClusterView):
         of_cluster, of_jobs = config.parse({**self._fixed, **keywords})
         return replace(of_cluster, fits_large_tasks=self._fits_large_tasks), of_jobs
 
+    async def _start(self) -> None:
+        await super()._start()
+        if isinstance(self.controller, Controller):
+            add_jobs_page(self.scheduler, self._repr_html_)
+            for other in [each for each in _started if each.history.live]:
+                self.controller.events.warn(
+                    f"The cluster {other.name!r} in this process still has "
+                    f"{len(other.history.live)} job(s).",
+                    topic=other.controller.snapshot().log_folder,
+                    remedy=" If you have lost it, as by running its cell again, call "
+                    "close_others() on the new one.",
+                )
+            _started.add(self)
+
+    def close_others(self) -> Any:
+        """Close this process's other clusters. Detached ones stay."""
+        closings = [each.close() for each in list(_started) if each is not self]
+        pending = [each for each in closings if asyncio.iscoroutine(each)]
+        return asyncio.gather(*pending) if pending or self.asynchronous else None
+
     def _release(self) -> None:
-        super()._release()
+        _started.discard(self)
         if isinstance(self.controller, RemoteController):
             self.history.live.clear()  # it would hear of their end no more
+        super()._release()
         for adaptive in filter(None, (pool.adaptive for pool in self._pools.values())):
             adaptive.stop()
 
@@ -234,6 +261,17 @@ class DRMAACluster(ClusterView):
     @template.setter
     def template(self, template: dict[str, Any]) -> None:
         self.controller.template = template
+
+    @property
+    def max_core_hours(self) -> float | None:
+        """The limit on what the jobs may cost. Raising it brings back those that it has ended."""
+        return self.controller.snapshot().max_core_hours
+
+    @max_core_hours.setter
+    def max_core_hours(self, hours: float | None) -> None:
+        self.controller.limit_spending(
+            checks.one("max_core_hours", hours, CHECKS["max_core_hours"])
+        )
 
     @property
     def pools(self) -> dict[str, Pool]:

@@ -76,6 +76,18 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
+def short_time(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
+
+
+def short_size(size: float) -> str:
+    return f"{round(size / MiB / 1024, 1):g} GiB" if size >= 1024 * MiB else f"{size / MiB:.0f} MiB"
+
+
 def mebibytes(size: float) -> int:
     """Whole MiB, rounded up."""
     return math.ceil(size / MiB)

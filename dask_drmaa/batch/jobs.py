@@ -35,6 +35,13 @@ class Reason(_Word):
     EXITED = "exited"
 
 
+class Size(NamedTuple):
+    """What a job is charged for, on all its nodes."""
+
+    cores: int = 1
+    gpus: int = 0
+
+
 @dataclass(frozen=True)
 class Report:
     """What the batch system says of a job. It knows nothing of starting or draining."""
@@ -57,6 +64,10 @@ class Report:
     unrouted: bool = False
     #: The batch system has kept no record of how it ended. Its log may tell.
     forgotten: bool = False
+    #: What it was granted, where the batch system tells. Once it has ended: its seconds.
+    cores: int | None = None
+    gpus: int | None = None
+    ran: float | None = None
 
     @property
     def alive(self) -> bool:

@@ -15,7 +15,7 @@ _DESCRIPTIONS = {
     "doctor": "Check each step from libdrmaa to a working worker, with one real job.",
     "start": "Start a cluster that outlives this command, or attach to it.",
     "list": "Show the detached clusters.",
-    "status": "Show a detached cluster's jobs and its latest warnings.",
+    "status": "Show a detached cluster's jobs, its usage and its latest warnings.",
     "scale": "Set the size of a detached cluster.",
     "logs": "Print the log of a detached cluster's scheduler.",
     "stop": "End a detached cluster and all its jobs.",
@@ -44,6 +44,8 @@ _SINGLE = {
     "death-timeout": "how long a worker tries to reach the scheduler",
     "start-timeout": "how long a started job may take to connect",
     "retry-timeout": "how long to keep trying when jobs that have worked fail (default: 30m)",
+    "max-idle": "give jobs back after this long without a task, until the next one",
+    "max-core-hours": "end the jobs when they have cost this much",
     "backend": "auto, drmaa, slurm, htcondor, pbs, lsf, allocation or local",
     "dialect": "whose options an unrecognised libdrmaa takes",
     "log-directory": "a folder that the nodes can write to",
@@ -96,7 +98,11 @@ _OF_COMMANDS = {
         "unused-timeout": "end after this long with no client, task or result (default: 1h)",
         "connection-file": "also write a file for dask_drmaa.connect()",
     },
-    "scale": {**_BOUNDS, "pool": "the pool to scale, if not the default one"},
+    "scale": {
+        **_BOUNDS,
+        "pool": "the pool to scale, if not the default one",
+        "max-core-hours": "a new limit on what the jobs may cost",
+    },
 }
 _OWN = ("cluster", "workers", "minimum", "maximum", "idle_timeout", "timeout", "pool", "as_json")
 
@@ -120,7 +126,8 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any], dict[str, Any]]:
 
     own = {key: keywords.pop(key) for key in _OWN if key in keywords}
     sizes = ("workers" in own) + bool(own.keys() & {"minimum", "maximum"})
-    if sizes > 1 or (not sizes and name in ("serve", "scale")):
+    needs_size = name == "serve" or (name == "scale" and "max_core_hours" not in keywords)
+    if sizes > 1 or (needs_size and not sizes):
         raise UsageError("give either a number of workers, or --minimum and --maximum to adapt")
     if "idle_timeout" in own and not own.keys() & {"minimum", "maximum"}:
         raise UsageError("--idle-timeout goes with --minimum and --maximum")

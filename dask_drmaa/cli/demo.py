@@ -27,10 +27,10 @@ def _cluster(keywords: dict[str, Any]) -> DRMAACluster:
     keywords["connection_file"] = None  # a configured one may be in use
     try:
         return DRMAACluster(**keywords)
-    except BatchSystemError as error:
+    except BatchSystemError:
         if keywords.get("backend", "auto") != "auto":
             raise
-        print(str(error).partition("\nTo run the workers")[0])
+        print("No batch system can be used from here; `dask-drmaa doctor` says why.")
     keywords["scheduler_options"].setdefault("host", "127.0.0.1")
     return DRMAACluster(**{**keywords, "backend": "local"})
 

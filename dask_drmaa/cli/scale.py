@@ -12,12 +12,15 @@ from .serve import hide_pause_warnings
 _SHORTEST_STAY, _LONGEST_STAY = 1, 10
 
 
-def run(_keywords: object, cluster: str, pool: str = DEFAULT_POOL, **size: Any) -> int:
+def run(keywords: dict[str, Any], cluster: str, pool: str = DEFAULT_POOL, **size: Any) -> int:
     hide_pause_warnings()
     with DRMAACluster.from_name(cluster) as handle:
         if pool not in handle.pools:
             raise ValueError(f"There is no pool {pool!r}. {suggestion(pool, handle.pools)}")
-        resize(handle, pool, **size)
+        if "max_core_hours" in keywords:
+            handle.max_core_hours = keywords["max_core_hours"]
+        if size:
+            resize(handle, pool, **size)
     return 0
 
 

@@ -26,7 +26,10 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
     sys.path.append(os.getcwd())  # the scheduler unpickles the tasks of scripts that attach
     hide_pause_warnings()
 
-    with DRMAACluster(**keywords) as cluster, contextlib.suppress(KeyboardInterrupt):
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        cluster = DRMAACluster(**keywords)
+        stack.callback(_print_usage, cluster)
+        stack.enter_context(cluster)
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         cluster.controller.subscribe(events.put)
         if workers is None:
@@ -40,6 +43,11 @@ def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> 
         print(f"Connect with:\n    {line}", flush=True)
         _follow(cluster, events)
     return 0
+
+
+def _print_usage(cluster: DRMAACluster) -> None:
+    if (usage := cluster.usage()).core_hours:
+        print(f"\n{usage}", flush=True)
 
 
 def hide_pause_warnings() -> None:
@@ -62,7 +70,10 @@ def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:
         causes = [each.text for each in news if isinstance(each, WarningEvent) and each.is_pause]
         cause = causes[-1] if causes else cause
         # Nobody can resume submission from here, so the cluster is of no use without its jobs.
-        stuck = any(pool.stuck for pool in cluster.controller.snapshot().pools.values())
+        snapshot = cluster.controller.snapshot()
+        if snapshot.over_budget and not cluster.workers:
+            raise BatchSystemError(snapshot.over_budget)
+        stuck = any(pool.stuck for pool in snapshot.pools.values())
         if cause and stuck and not cluster.workers:
             raise BatchSystemError(cause)
         if causes:

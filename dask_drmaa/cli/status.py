@@ -1,4 +1,4 @@
-"""``dask-drmaa status NAME``: a detached cluster's size, its jobs and its latest warnings."""
+"""``dask-drmaa status NAME``: a detached cluster's size, jobs, usage and latest warnings."""
 
 import json
 import logging
@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from ..cluster import DRMAACluster
 from ..control.history import JobRecord
 from ..control.interface import PoolStatus
+from ..display.usage import Usage
 from ..service import health, records
 from . import list as listing
 
@@ -23,7 +24,14 @@ def run(_keywords: object, cluster: str, as_json: bool) -> int:
     if record.ending:
         raise ValueError(health.tell(record))
     if record.state != "running":
-        known = {**listing.facts(record), "jobs": [], "pools": {}, "warnings": []}
+        lacking: Any = {
+            "jobs": [],
+            "pools": {},
+            "usage": None,
+            "max_core_hours": None,
+            "warnings": [],
+        }
+        known: dict[str, Any] = {**listing.facts(record), **lacking}
         print(json.dumps(known, indent=2) if as_json else next(heading(known)))
         return 0
     logging.getLogger("dask_drmaa").addFilter(lambda line: not hasattr(line, "drmaa_event"))
@@ -33,6 +41,8 @@ def run(_keywords: object, cluster: str, as_json: bool) -> int:
         print(json.dumps(known, indent=2))
         return 0
     print(*heading(known), "", table, sep="\n")
+    if known["usage"]["jobs"]:
+        print(f"\n{Usage(known['usage'])}")
     if known["warnings"]:
         print("\nLatest warnings:", textwrap.indent("\n".join(known["warnings"]), "  "), sep="\n")
     return 0
@@ -46,12 +56,14 @@ def facts(handle: DRMAACluster) -> dict[str, Any]:
         "dashboard": handle.dashboard_link,
         "pools": {name: _size(pool) for name, pool in handle.controller.snapshot().pools.items()},
         "jobs": [_job(job) for job in handle.jobs.values()],
+        "usage": handle.usage().to_dict(),
+        "max_core_hours": handle.max_core_hours,
         "warnings": [*warnings][-_WARNINGS:],
     }
 
 
 def _size(pool: PoolStatus) -> dict[str, Any]:
-    size: dict[str, Any] = {"wanted": pool.wanted, "adapts": pool.adapts}
+    size: dict[str, Any] = {"wanted": pool.wanted, "adapts": pool.adapts, "idle": pool.rests}
     if bounds := pool.settings:
         maximum = bounds.maximum if bounds.maximum < math.inf else None  # JSON has no infinity
         size |= {"minimum": bounds.minimum, "maximum": maximum}
@@ -76,4 +88,4 @@ def heading(known: dict[str, Any]) -> Iterator[str]:
         if "minimum" in size:
             most = "any number" if size["maximum"] is None else size["maximum"]
             line += f", and adapts from {size['minimum']} to {most}"
-        yield line
+        yield line + "; it is idle until its next task" * size["idle"]

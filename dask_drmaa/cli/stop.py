@@ -2,6 +2,8 @@
 
 import os
 
+from ..control import usage
+from ..display.usage import Usage
 from ..errors import BatchSystemError
 from ..service import health, records, stopping
 
@@ -16,6 +18,8 @@ def run(_keywords: object, cluster: str) -> int:
         print(health.tell(record))
     log = f" Its log stays in {record.log}" if os.path.exists(record.log) else ""
     print(f"The cluster {cluster!r} is gone, and none of its jobs is left.{log}")
+    if saved := usage.read(record.log_folder):
+        print(f"\n{Usage(saved)}")
     return 0
 
 

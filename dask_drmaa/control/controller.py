@@ -21,6 +21,7 @@ from ..state.cluster import ClusterState
 from ..state.events import EventStream, Listener, ScalingEvent
 from ..state.jobs import Job
 from ..submit.files import ClusterFiles
+from . import usage
 from .interface import DEFAULT_POOL, AdaptiveSettings, Snapshot
 from .runtime import Runtime
 
@@ -49,6 +50,7 @@ class Controller:
         }
         self._state = ClusterState(template, options.max_jobs, options.room)
         self._state.add_pool(DEFAULT_POOL, job)
+        self._state.limit_spending(options.max_core_hours, time.monotonic())
         self._runtime: Runtime | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
@@ -121,11 +123,26 @@ class Controller:
         self._state.events.subscribe(listener)
 
     def snapshot(self) -> Snapshot:
-        pools = {name: pool.status() for name, pool in self._state.pools.items()}
+        state = self._state
+        snapshot = Snapshot(
+            {name: pool.status() for name, pool in state.pools.items()},
+            log_folder=str(self._files.logs),
+            max_jobs=state.most_jobs,
+            max_core_hours=state.max_core_hours,
+            over_budget=state.over_budget,
+        )
         if (runtime := self._runtime) is None:
-            return Snapshot(pools)
-        link = "" if self._state.closed else network.dashboard_link(runtime.scheduler)
-        return Snapshot(pools, runtime.site, runtime.builder.address, link)
+            return snapshot
+        link = "" if state.closed else network.dashboard_link(runtime.scheduler)
+        address = runtime.builder.address
+        return snapshot._replace(site=runtime.site, address=address, dashboard_link=link)
+
+    def usage(self, fresh: bool = True) -> dict[str, Any]:
+        threads.require_process(self._pid)
+        try:
+            return threads.call(self._loop, lambda: usage.report(self._state))
+        except ClosedError:  # the loop has stopped meanwhile
+            return usage.report(self._state)
 
     def workers(self) -> dict[str, dict[str, Any]]:
         return {each.address: each.identity() for each in list(self.scheduler.workers.values())}
@@ -177,6 +194,9 @@ class Controller:
         now = time.monotonic()
         return self._change(self._state.stop, workers, by_policy, at_once, now, self._load)
 
+    def limit_spending(self, core_hours: float | None) -> None:
+        self._change(self._state.limit_spending, core_hours, time.monotonic())
+
     def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
         self._change(self._state.pools[pool].set_adaptive, adaptive, settings)
 
@@ -191,6 +211,8 @@ class Controller:
     async def submit(self, n: int, overrides: Mapping[str, Any], replace: bool = True) -> list[str]:
         self.require_open()
         self._state.check_size(n)
+        self._state.require_budget()
+        self._state.pools[DEFAULT_POOL].wake()
         added = self._state.add_set(DEFAULT_POOL, self._job.changed(overrides))
         added.resize(n)
         submitted = self._started.submitter.submitted(added)

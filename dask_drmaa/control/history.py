@@ -17,7 +17,7 @@ class JobRecord:
     __slots__ = ("job_id", "status")
 
     pool = property(attrgetter("status.array.pool"))
-    state = property(attrgetter("status.state"))
+    state = property(attrgetter("status.shown_state"))
     host = property(attrgetter("status.host"))
     exit_status = property(attrgetter("status.exit_status"))
     reason = property(attrgetter("status.reason"))
@@ -77,6 +77,9 @@ class History:
             (self._failed if status.failed else self._finished).extend(jobs)
             for job_id in job_ids:
                 del self.live[job_id]
+
+    def workers(self) -> int:
+        return sum(len(job.status.addresses) for job in self.live.copy().values())
 
     def replay(self) -> list[Event]:
         """Events that give a new history the same jobs and decisions."""

@@ -24,6 +24,11 @@ class Snapshot(NamedTuple):
     site: Site = Site(backend="", dialect="")
     address: str = ""  # at which workers and other hosts reach the scheduler
     dashboard_link: str = ""
+    log_folder: str = ""
+    max_jobs: int = 0
+    max_core_hours: float | None = None
+    #: Says so, once those are used up.
+    over_budget: str = ""
 
 
 class Control(Protocol):
@@ -49,6 +54,9 @@ class Control(Protocol):
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
         """Raise now what would fail in the background, for that many workers of such jobs."""
 
+    def usage(self, fresh: bool = True) -> dict[str, Any]:
+        """Also after the close. If not ``fresh``, it may be a second old, and costs no call."""
+
     def job_script(self) -> str: ...
 
     def script_path(self) -> str: ...
@@ -64,6 +72,8 @@ class Control(Protocol):
 
     def stop(self, workers: Sequence[str], by_policy: bool, at_once: bool = False) -> list[str]:
         """End jobs, given by id, worker name or address, and return their ids."""
+
+    def limit_spending(self, core_hours: float | None) -> None: ...
 
     def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
         """Say whether a policy sizes the pool. A new policy ends any pause in submission."""

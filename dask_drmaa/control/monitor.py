@@ -45,8 +45,13 @@ class Monitor:
         state.events.subscribe(self._note_failed_job)
 
     async def running_workers(self, awaited: int, waited: float) -> int:
+        self._state.wake()
+        return await self._running_workers(awaited, waited)
+
+    async def _running_workers(self, awaited: int, waited: float) -> int:
         if (running := len(self._scheduler.running)) >= awaited:
             return running
+        self._state.require_budget()
         widest, places = max(each.spec.workers for each in self._state.sets), self._state.places
         if places is not None and awaited > widest * len(places):
             raise WorkerStartError(f"{awaited} workers cannot come. {self._state.describe_room()}")
@@ -64,7 +69,7 @@ class Monitor:
 
     async def expects_worker(self, waited: float) -> bool:
         """For a scatter. Raises the cause if the jobs that were asked for cannot come."""
-        await self.running_workers(1, waited=0)
+        await self._running_workers(1, waited=0)
         sets = self._state.sets
         if waited > _LONG_WAIT_SECONDS:
             self._hint((), sets, waited)
@@ -74,7 +79,7 @@ class Monitor:
         await self._report_failed_jobs()
         await self._report_stuck_sets()
         stranded, awaited = await self._census.stranded()
-        await self._look_after_tasks(stranded)
+        await self._look_after_tasks(set() if self._state.over_budget else stranded)
         self._report_missing_workers(awaited)
         self._report_paused_workers()
         self._report_expiring_actors()

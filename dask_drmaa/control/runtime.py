@@ -41,12 +41,13 @@ from ..state.jobs import Job
 from ..state.pool import DEFAULT_POOL
 from ..submit.builder import JobBuilder
 from ..submit.files import ClusterFiles
-from . import failures, nodes
+from . import failures, nodes, usage
 from .allocation import AllocationWatch
 from .calls import Calls
 from .history import JobRecord
 from .monitor import Monitor
 from .scaler import Scaler
+from .spending import Spending
 from .submitter import Submitter
 from .ticker import Ticker
 from .watcher import Watcher
@@ -75,6 +76,7 @@ class Runtime:
         ledger = Ledger(options.backend, options.dialect, files.tag)
         self._keeper = KeeperClient(ledger, options.batch_timeout)
         cleanup.callback(files.remove)
+        cleanup.callback(lambda: usage.save(files.logs, usage.report(state)))
         cleanup.callback(self._release_keeper)
         files.create()
         self.site = await self._keeper.open()
@@ -106,14 +108,18 @@ class Runtime:
         census = Census(self.scheduler)
         self.monitor = Monitor(self.scheduler, state, self.builder, census)
         self._extend_scheduler()
-        scatters = Scatters(self.scheduler, self.monitor.expects_worker)
+        scatters = Scatters(self.scheduler, state, self.monitor.expects_worker)
         self.scaler = Scaler(self.scheduler, state, census, scatters)
+        self._spending = Spending(self.scheduler, state, census)
         self.news = News(self.scheduler, state.events)
         self._reconciling = Ticker(self._reconcile, 0.25)
         self._submitting, self._watching = Ticker(self._submit, 1), Ticker(self._watch, 1)
         #: These look on, and stop as soon as the cluster begins to close.
         self._observers = [
             Ticker(self.monitor.run, 0.5),
+            Ticker(self._spending.wake_for_waiting_tasks, 0.5),
+            Ticker(self._spending.enforce_limit, 0.5),
+            Ticker(lambda: asyncio.to_thread(usage.save, files.logs, usage.report(state)), 30),
             Ticker(self.news.deliver, 0.5),
             Ticker(FrozenJobs(self.scheduler, state, self._stalls).run, 3),
             Ticker(self._edits.run, 2),
@@ -166,7 +172,9 @@ class Runtime:
         longest_task = backlog.longest_task(self.scheduler)
         for job_set in state.sets:
             job_set.review(now, partial(backlog.load, self.scheduler), longest_task)
-            for job in [] if state.closed else job_set.to_drain():
+        self._spending.rest_idle_pools(now)
+        for job_set in state.sets:
+            for job in [] if state.closed or state.over_budget else job_set.to_drain():
                 if job not in self._drains:
                     drain = Drain(job, self.scheduler, state, self._overruns, self._retirement)
                     self._drains[job] = asyncio.ensure_future(drain.run())

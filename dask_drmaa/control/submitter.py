@@ -76,10 +76,13 @@ class Submitter:
 
     async def run(self) -> bool:
         """One submission for each set that needs one. True if there was any."""
-        sets = [s for s in self._state.sets if s.to_submit(monotonic()) and self._has_room()]
+        may_submit = self._state.may_submit
+        sets = [each for each in self._state.sets if each.to_submit(monotonic()) and may_submit()]
         for job_set in sets:
-            if not self.busy and self._has_room():
+            if not self.busy and may_submit():
                 await self._submit(job_set)
+        if self._state.over_budget:
+            self.fail_waiters(self._state.budget_error())
         for job_set in [each for each in self._waiters if not each.missing()]:
             self._answer(job_set)
         if monotonic() > self._files_due and any(job.waits for job in self._state.jobs()):
@@ -87,9 +90,6 @@ class Submitter:
             with contextlib.suppress(OSError):  # if it lasts, the jobs fail and tell why
                 await asyncio.to_thread(self._builder.files.store, {})
         return bool(sets) and not self.busy
-
-    def _has_room(self) -> bool:
-        return self._state.places is None or bool(self._state.free_place())
 
     async def _submit(self, job_set: JobSet) -> None:
         try:

@@ -29,4 +29,4 @@ class Changes:
 
 def _describe(job: JobStatus) -> str:
     where = f" on {job.host}" if job.host else ""
-    return ": ".join(filter(None, [f"{job.state}{where}", note(job)]))
+    return ": ".join(filter(None, [f"{job.shown_state}{where}", note(job)]))

@@ -1,16 +1,17 @@
-"""A cluster and its jobs, as text and as HTML."""
+"""A table of jobs, as text and as HTML."""
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from html import escape
+from collections.abc import Collection
 from time import monotonic
 from typing import Any
 
+from .. import units
 from ..batch.jobs import split_id
 from ..columns import aligned
 from ..control.history import JobRecord
-from ..control.interface import JobStatus, PoolStatus, State
+from ..control.interface import JobStatus, State
+from . import html
 
 _HEADINGS = ("job", "pool", "state", "host", "queued for", "time left", "note")
 _ORDER = [State.DRAINING, State.STARTING, State.HELD, State.QUEUED, State.RUNNING, State.ENDED]
@@ -28,10 +29,7 @@ class JobTable(dict[str, JobRecord]):
         printer.text(repr(self))  # IPython would print a dict
 
     def _repr_html_(self) -> str:
-        if not self:
-            return "<p>No jobs.</p>"
-        rows = [_html_row("th", _HEADINGS), *(_html_row("td", row) for row in self._rows())]
-        return f"<table>{''.join(rows)}</table>"
+        return html.table(_HEADINGS, self._rows()) if self else "<p>No jobs.</p>"
 
     def _rows(self) -> list[tuple[str, ...]]:
         groups: dict[tuple[int, bool], list[JobRecord]] = {}
@@ -61,7 +59,7 @@ def _row(jobs: list[JobRecord]) -> tuple[str, ...]:
     waited = (status.started_at or status.ended_at or now) - status.array.submitted_at
     left = status.limit_at - now if status.limit_at and job.state is not State.ENDED else None
     label = job.job_id if len(jobs) == 1 else f"{job.job_id} to {jobs[-1].job_id} ({len(jobs)})"
-    times = short_time(waited), "" if left is None else short_time(left)
+    times = units.short_time(waited), "" if left is None else units.short_time(left)
     return label, job.pool, str(job.state), job.host or "", *times, note(status)
 
 
@@ -71,44 +69,9 @@ def note(job: JobStatus) -> str:
     return "; ".join(filter(None, [str(job.reason or ""), status, " ".join(job.details.split())]))
 
 
-def short_time(seconds: float) -> str:
-    minutes, seconds = divmod(max(0, int(seconds)), 60)
-    hours, minutes = divmod(minutes, 60)
-    if hours:
-        return f"{hours}h {minutes:02}m"
-    return f"{minutes}m {seconds:02}s" if minutes else f"{seconds}s"
-
-
-def _html_row(tag: str, cells: Sequence[str]) -> str:
-    style = "text-align: left; vertical-align: top; line-height: 1.4; padding: 2px 16px 2px 0"
-    styles = [f"{style}; white-space: nowrap"] * (len(cells) - 1) + [style]  # the note may wrap
-    # Two dollar signs in a notebook's HTML would start a formula.
-    columns = (
-        f'<{tag} class="tex2jax_ignore mathjax_ignore" style="{style}">{escape(cell)}</{tag}>'
-        for cell, style in zip(cells, styles, strict=True)
-    )
-    return f"<tr>{''.join(columns)}</tr>"
-
-
 def counts(jobs: Collection[JobRecord]) -> str:
     states = Counter(job.state for job in jobs)
     queued = states[State.QUEUED] + states[State.HELD]
     running = len(jobs) - queued - states[State.ENDED]
     failed = sum(job.status.failed for job in jobs if job.state is State.ENDED)
     return f"{queued} queued, {running} running, {failed} failed"
-
-
-def scaling_html(pool: PoolStatus, workers: int) -> str:
-    mode = "Adaptive" if pool.adapts else "Manual"
-    count = workers if workers >= pool.wanted else f"{workers} / {pool.wanted}"
-    return f"<p>Scaling mode: {mode}<br>Workers: {count}</p>"
-
-
-def cluster_html(title: str, facts: Mapping[str, str], dashboard: str, jobs: JobTable) -> str:
-    lines = [f"<b>{escape(name)}:</b> {escape(text)}" for name, text in facts.items()]
-    if dashboard:
-        link, style = escape(dashboard), "text-decoration: underline"
-        anchor = f'<a href="{link}" style="{style}" target="_blank">{link}</a>'
-        lines.append(f"<b>Dashboard:</b> {anchor}")
-    body = f'<p style="line-height: 1.6">{"<br>".join(lines)}</p>'
-    return f"<div><h3>{escape(title)}</h3>{body}{jobs._repr_html_()}</div>"

@@ -1,21 +1,28 @@
-"""The part of a cluster that only shows it: its jobs, its logs, its text and its HTML."""
+"""The part of a cluster that only shows it: its jobs, logs and usage, its text and its HTML."""
 
 import asyncio
+import importlib.util
 from typing import Any
 
+from distributed import Status
 from distributed.utils import Log, Logs
+from tornado.ioloop import PeriodicCallback
 
 from ..batch.logs import tail
-from ..control.failures import log_of
-from ..control.history import History
-from ..control.interface import DEFAULT_POOL, Control
+from ..control.history import History, JobRecord
+from ..control.interface import Control
 from ..scheduling.cluster import BaseCluster
-from .table import JobTable, cluster_html, counts, scaling_html
+from .overview import overview
+from .table import JobTable, counts
+from .usage import Usage
+
+_REFRESH_SECONDS = 1
 
 
 class ClusterView(BaseCluster):
     controller: Control
     history: History
+    _live_view: Any = None
 
     @property
     def workers(self) -> JobTable:
@@ -47,35 +54,46 @@ class ClusterView(BaseCluster):
         logs.update(await super().get_logs(False, scheduler, workers))  # type: ignore[no-untyped-call]
         for job in self.jobs.values() if workers is True else ():
             silent = not job.status.addresses and not job.status.waits
-            if silent and (text := await asyncio.to_thread(tail, await log_of(job), 1000)):
-                logs[job.job_id] = Log(text)
-            nodes = range(job.status.array.nodes) if silent and job.status.array.node_log else ()
-            for node in {*nodes, job.status.failed_node} - {None}:
-                if text := await asyncio.to_thread(tail, job.node_log(node or 0), 1000):
-                    logs[f"{job.job_id} node {node}"] = Log(text)
+            if silent or job.status.failed_node is not None:
+                logs.update(await asyncio.to_thread(_logs_of, job))
         return logs
 
+    def usage(self) -> Usage:
+        """What the jobs have cost and used so far, in total and for each pool."""
+        return Usage(self.controller.usage())
+
     def __repr__(self) -> str:
+        kind = type(self).__name__
+        if self.status is Status.closed:
+            return f"{kind}({self.name!r}, closed)"
         return (
-            f"{type(self).__name__}({self.name!r}, {self.scheduler_address!r}, "
-            f"workers={self._worker_count()}, jobs: {counts(self.jobs.values())})"
+            f"{kind}({self.name!r}, {self.scheduler_address!r}, "
+            f"workers={self.history.workers()}, jobs: {counts(self.jobs.values())})"
         )
 
     def _repr_html_(self, cluster_status: object = None) -> str:
-        jobs, snapshot = self.jobs, self.controller.snapshot()
-        facts = {
-            "Batch system": snapshot.site.system or "not started",
-            "Scheduler": self.scheduler_address,
-            "Workers": str(self._worker_count()),
-            "Jobs": counts(jobs.values()),
-        }
-        title = f"{type(self).__name__} {self.name}"
-        return cluster_html(title, facts, snapshot.dashboard_link, jobs)
+        title, closed = f"{type(self).__name__} {self.name}", self.status is Status.closed
+        return overview(title, self.controller, self.history, closed)
 
-    def _scaling_status(self) -> str:
-        """Dask would know only of a policy that this handle has set."""
-        pool = self.controller.snapshot().pools[DEFAULT_POOL]
-        return scaling_html(pool, self._worker_count())
+    def _widget(self) -> Any:
+        """Dask shows this in a notebook, or else the HTML."""
+        if not self._live_view and importlib.util.find_spec("ipywidgets"):
+            from .widget import ClusterWidget
 
-    def _worker_count(self) -> int:
-        return sum(len(job.status.addresses) for job in self.workers.values())
+            self._live_view = ClusterWidget(self)
+            if self.status is not Status.closed:
+                timer = PeriodicCallback(self._live_view.update, 1000 * _REFRESH_SECONDS)
+                self.periodic_callbacks["cluster-repr"] = timer
+                self.loop.add_callback(timer.start)
+        return self._live_view and self._live_view.box
+
+    def _release(self) -> None:
+        super()._release()
+        if self._live_view:
+            self._live_view.update()
+
+
+def _logs_of(job: JobRecord) -> dict[str, Log]:
+    nodes = range(job.status.array.nodes) if job.status.array.node_log else ()
+    paths = {job.job_id: job.stderr, **{f"{job.job_id} node {n}": job.node_log(n) for n in nodes}}
+    return {name: Log(text) for name, path in paths.items() if (text := tail(path, 1000))}

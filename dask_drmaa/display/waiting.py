@@ -5,10 +5,10 @@ from collections import Counter
 
 import distributed.exceptions
 
+from .. import units
 from ..control.history import History
 from ..control.interface import Control, State
 from .progress import ProgressLine
-from .table import short_time
 
 
 class Wait:
@@ -31,7 +31,7 @@ class Wait:
     def describe(self) -> str:
         jobs = [job.status for job in self._history.live.copy().values()]
         states = Counter(job.state for job in jobs if job.state is not State.RUNNING)
-        waited = short_time(self.line.waited)
+        waited = units.short_time(self.line.waited)
         line = f"Waiting for workers: {self._running} of {self._n} after {waited}"
         line += "".join(f", {count} {state}" for state, count in states.items())
         why = next((job.detail for job in jobs if job.waits and job.detail), None)

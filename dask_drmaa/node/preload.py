@@ -12,7 +12,7 @@ import psutil
 from distributed import Nanny, Worker
 
 from .. import __version__, tls
-from . import modules, processes, reports, signals, stream
+from . import modules, peak, processes, reports, signals, stream
 
 
 async def dask_setup(worker: Worker) -> None:
@@ -32,6 +32,7 @@ async def dask_setup(worker: Worker) -> None:
     reports.watch_spilling(worker)
     reports.watch_exits(worker)
     await worker.plugin_add(plugin=reports.Imports(), name="drmaa-imports")
+    await worker.plugin_add(plugin=peak.Peak(), name="drmaa-peak")
     job_id, started = os.environ["DRMAA_JOB_ID"], float(os.environ["DRMAA_JOB_START"])
     worker.startup_information.update(
         job_id=lambda _: job_id,

@@ -16,6 +16,7 @@ from . import modules, processes
 #: The topics. A death's message has the worker's mark, and the others have its address.
 DIED = "drmaa-died"
 IMPORTED = "drmaa-imported"
+PEAK = "drmaa-peak"
 SIGNALLED = "drmaa-signalled"
 SPILL_FAILED = "drmaa-spill-failed"
 UNREADABLE = "drmaa-unreadable"

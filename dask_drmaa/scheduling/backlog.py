@@ -32,6 +32,7 @@ def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
         data=sum(each.nbytes for each in workers),
         memory=sum(each.memory_limit or math.inf for each in workers),
         unmeasured=sum(each.memory_limit - each.nbytes for each in full),
+        actors=sum(len(each.actors) for each in workers),
     )
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import chain, islice
 from time import monotonic
 
@@ -13,6 +13,7 @@ from distributed.scheduler import TaskPrefix, TaskState
 from ..spec.job import Needs
 from ..state.policy import Work
 from . import tasks
+from .activity import needs_of
 
 #: Tasks looked at in one turn of the event loop.
 _TURN = 2000
@@ -75,11 +76,21 @@ class Census:
 
 
 async def fail_stranded(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
-    """Raise ``error`` in whoever waits for a stranded task with these needs.
-
-    A task for which no connected client waits is kept, to run once the cause has been fixed.
-    """
+    """Raise ``error`` in whoever waits for a stranded task with these needs."""
     stranded = ("no-worker",) if scheduler.workers else ("no-worker", "queued")
+    await _fail(scheduler, error, lambda task: task.state in stranded and needs_of(task) == needs)
+
+
+async def fail_unfinished(scheduler: Scheduler, error: Exception) -> None:
+    if scheduler.unrunnable or scheduler.queued or scheduler.workers:
+        unfinished = "no-worker", "queued", "processing"
+        await _fail(scheduler, error, lambda task: task.state in unfinished)
+
+
+async def _fail(
+    scheduler: Scheduler, error: Exception, chosen: Callable[[TaskState], bool]
+) -> None:
+    """A task for which no connected client waits is kept, to run once the cause has been fixed."""
     clients = [scheduler.clients[id] for id in scheduler.client_comms if id in scheduler.clients]
     awaited = further = {task for client in clients for task in client.wants_what}
     while further:
@@ -90,7 +101,7 @@ async def fail_stranded(scheduler: Scheduler, error: Exception, needs: Needs) ->
         awaited |= further
     async for turn in _in_turns(awaited):
         for task in turn:
-            if task.state in stranded and _kind(task)[1] == needs:
+            if chosen(task):
                 tasks.fail(scheduler, task, error)
 
 
@@ -109,7 +120,7 @@ async def _in_turns(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]
 
 
 def _kind(task: TaskState) -> _Kind:
-    needs = tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
+    needs = needs_of(task)
     # Dask takes a name that no connected worker has for that of a host.
     if (task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions:
         places = *(task.worker_restrictions or ()), *(task.host_restrictions or ())

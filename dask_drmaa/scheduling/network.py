@@ -1,6 +1,7 @@
 """Start the scheduler, and work out the addresses at which others reach it."""
 
 import asyncio
+import contextlib
 import inspect
 import re
 import socket
@@ -11,6 +12,7 @@ import psutil
 from distributed import Scheduler, Security, Status
 from distributed.comm.addressing import get_address_host_port, parse_host_port, unparse_host_port
 from distributed.utils import format_dashboard_link, get_ip_interface, parse_ports
+from tornado.web import RequestHandler
 
 from ..errors import suggestion
 from . import credentials
@@ -18,6 +20,8 @@ from . import credentials
 #: What a call to a dying process can raise. ValueError is Tornado's, for a reset just before TLS.
 NO_ANSWER = (OSError, RuntimeError, ValueError, asyncio.TimeoutError)
 
+#: In the scheduler's metadata, since Dask does not keep it.
+_PREFIX = "drmaa_http_prefix"
 _EVERYWHERE = ("0.0.0.0", "::", "")
 _ADDRESS = r"(\w+://)?([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?"
 
@@ -70,6 +74,8 @@ async def start_scheduler(
             f"{error.__cause__ or error}"
         ) from error
 
+    prefix = (keywords.get("http_prefix") or "").strip("/")
+    scheduler.set_metadata([_PREFIX], prefix and f"/{prefix}")
     host, port = get_address_host_port(scheduler.listen_address)
     if contact:
         public = parse_host_port(contact.rpartition("://")[2], port)
@@ -102,6 +108,16 @@ def dashboard_link(scheduler: Scheduler) -> str:
         return str(format_dashboard_link(host, server.port))
     except (LookupError, ValueError):  # the link template may want a variable of JupyterHub's
         return f"http://{unparse_host_port(host, server.port)}/status"
+
+
+def add_page(scheduler: Scheduler, name: str, handler: type[RequestHandler]) -> None:
+    """To the dashboard, and to its menu if Bokeh serves one."""
+    application, prefix = scheduler.http_application, scheduler.get_metadata([_PREFIX])
+    application.add_handlers(".*", [(re.escape(f"{prefix}/{name}"), handler)])
+    for bokeh in application.applications:
+        with contextlib.suppress(AttributeError, KeyError):  # the page does without its entry
+            variables = bokeh._applications["/status"].application.handlers[0]._func.args[1]
+            variables["pages"] = [*variables["pages"][:2], name, *variables["pages"][2:]]
 
 
 def _first_free(ports: Any) -> int:

@@ -9,21 +9,27 @@ import dask.config
 from dask.utils import parse_timedelta
 from distributed import Scheduler
 
+from ..state.cluster import ClusterState
+
 #: A worker may leave while the data is on its way there.
 _TRIES = 3
 
 
 class Scatters:
     def __init__(
-        self, scheduler: Scheduler, expects_worker: Callable[[float], Awaitable[bool]]
+        self,
+        scheduler: Scheduler,
+        state: ClusterState,
+        expects_worker: Callable[[float], Awaitable[bool]],
     ) -> None:
         """``expects_worker`` is told the seconds waited. It raises if the jobs cannot start."""
-        self._scheduler, self._expects_worker = scheduler, expects_worker
+        self._scheduler, self._state, self._expects_worker = scheduler, state, expects_worker
         #: Calls that wait for a first worker. Adaptive scaling starts a job for them.
         self.waiting = 0
         scheduler.handlers["scatter"] = self._scatter
 
     async def _scatter(self, comm: Any, timeout: float = 2, **request: Any) -> Any:
+        self._state.wake(only_plain=True)
         for tries_left in reversed(range(_TRIES)):
             self.waiting += 1
             try:

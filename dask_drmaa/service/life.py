@@ -16,6 +16,8 @@ from ..control.controller import Controller
 from ..control.interface import DEFAULT_POOL, Event, WarningEvent
 from ..control.ticker import Ticker
 from ..display.changes import Changes
+from ..display.dashboard import add_jobs_page
+from ..display.overview import overview
 from ..errors import BatchSystemError
 from ..scheduling import backlog, connection
 from .heartbeat import Heartbeat
@@ -81,6 +83,8 @@ class Life:
         why = "It was shut down, or reached Dask's idle_timeout." if can_idle else SHUT_DOWN
         local_address = await controller.start(partial(self._end, why))
         host.start()
+        content = partial(overview, f"DRMAACluster {controller.name}", controller, host.history)
+        add_jobs_page(controller.scheduler, content)
         self._publish(controller, local_address)
         tasks = [host.adapting.task, Ticker(partial(self._look, controller, host), 0.5).task]
         if self._record.job_id:

@@ -14,7 +14,7 @@ from .. import __version__
 
 FORMAT = 1
 #: A service and its handles must agree in this. The number counts changes to what they exchange.
-RELEASE = f"{__version__} (protocol 1)"
+RELEASE = f"{__version__} (protocol 2)"
 #: How often a service touches its record, and writes it again if it has been damaged.
 BEAT_SECONDS = 2
 SHUT_DOWN = "It was shut down."

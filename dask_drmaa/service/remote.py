@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import itertools
 import os
 import pickle
 import threading
@@ -11,6 +12,7 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 from .. import checks, tls
+from ..control import usage as saved_usage
 from ..control.interface import AdaptiveSettings, Event, Listener, Snapshot, WarningEvent
 from ..errors import BatchSystemError, ClosedError
 from ..scheduling import credentials, threads, waits
@@ -19,7 +21,7 @@ from . import health, startup, stopping
 from .link import Link, other_release
 from .record import RELEASE, Record
 
-_POLL_SECONDS = 0.25
+_POLL_SECONDS, _POLLS_FOR_USAGE = 0.25, 4
 _UNPICKLABLE = (AttributeError, TypeError, pickle.PicklingError)
 
 
@@ -41,6 +43,7 @@ class RemoteController:
         self._exchanging = asyncio.Lock()
         #: By pool: the policy that this handle has last set.
         self._policies: dict[str, AdaptiveSettings | None] = {}
+        self._usage: dict[str, Any] = {}
         self._listeners: list[Listener] = []
         self._link: Link | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -74,6 +77,7 @@ class RemoteController:
         self._link = await Link.open(self._record, self.security)
         self._tasks.append(asyncio.ensure_future(self._listen(self._link, on_loss)))
         await self._exchange_template()
+        self._usage = await self._link.ask("usage")
         self._tasks.append(asyncio.ensure_future(self._poll()))
 
     async def _listen(self, link: Link, on_loss: Callable[[], object]) -> None:
@@ -86,11 +90,13 @@ class RemoteController:
 
     async def _poll(self) -> None:
         """Each reply brings the latest events."""
-        while not self._closed:
+        for turn in itertools.takewhile(lambda _: not self._closed, itertools.count(1)):
             await asyncio.sleep(_POLL_SECONDS)
             # Silence has had its warning, and the next call raises for a bad template.
             with contextlib.suppress(ConnectionError, RuntimeError, *_UNPICKLABLE):
                 await self._exchange_template()
+                if not turn % _POLLS_FOR_USAGE:
+                    self._usage = await self._linked.ask("usage")
 
     async def _exchange_template(self) -> None:
         """Users change the template in place, at any time, and so may other handles."""
@@ -146,6 +152,15 @@ class RemoteController:
     def workers(self) -> dict[str, dict[str, Any]]:
         return {} if self._closed else dict(self._call("workers"))
 
+    def usage(self, fresh: bool = True) -> dict[str, Any]:
+        """After the close, the cluster's last word may be in its log folder."""
+        if fresh and not self._closed:
+            self._usage = self._call("usage")
+        elif fresh:
+            saved = saved_usage.read(self._record.log_folder) or self._usage
+            self._usage = max(saved, self._usage, key=_progress)
+        return self._usage
+
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
         self._call("check", pool, _anchored(overrides), workers)
 
@@ -168,6 +183,9 @@ class RemoteController:
 
     def stop(self, workers: Sequence[str], by_policy: bool, at_once: bool = False) -> list[str]:
         return list(self._call("stop", workers, by_policy, at_once))
+
+    def limit_spending(self, core_hours: float | None) -> None:
+        self._call("limit_spending", core_hours)
 
     def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
         """An Adaptive that stops must not end a policy that another handle has set since."""
@@ -242,6 +260,10 @@ def _why_lost(record: Record) -> str:
         f"The connection to the cluster {record.name!r} is lost. To attach again: "
         f"DRMAACluster.from_name({record.name!r})"
     )
+
+
+def _progress(usage: dict[str, Any]) -> tuple[float, ...]:
+    return usage["jobs"], sum(usage["endings"].values()), usage["core_hours"]
 
 
 def _anchored(values: Mapping[str, Any]) -> dict[str, Any]:

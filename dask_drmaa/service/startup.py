@@ -7,7 +7,6 @@ from time import monotonic
 
 from .. import errors, notices, units
 from ..display.progress import ProgressLine, someone_watches
-from ..display.table import short_time
 from . import health, stopping
 from .record import Record
 
@@ -62,7 +61,7 @@ async def _wait(record: Record, line: ProgressLine) -> Record:
 
 def _describe(record: Record, waited: float) -> str:
     why = f" ({record.job_detail})" if record.job_detail else ""
-    return f"Waiting {short_time(waited)} for the scheduler's {record.place}: {record.state}{why}"
+    return f"Waiting {units.short_time(waited)} for the scheduler's {record.place}: {record.state}{why}"
 
 
 def _gone(record: Record) -> Exception:

@@ -18,6 +18,20 @@ from ..batch.sessions import BACKENDS
 from . import compat, places, template, worker_args
 
 
+def _timeout_or_never(value: Any) -> float:
+    return math.inf if value in (math.inf, "inf", "infinity") else units.timeout(value)
+
+
+def _core_hours(value: Any) -> float | None:
+    try:
+        hours = float(value)
+    except (TypeError, ValueError):
+        hours = math.nan
+    if isinstance(value, bool) or not hours > 0:
+        raise ValueError("give a number of core-hours above 0, such as 500")
+    return hours if hours < math.inf else None
+
+
 @dataclass(frozen=True)
 class JobOptions(JobRequest):
     """All keywords of a job, as they were given."""
@@ -40,6 +54,7 @@ class JobOptions(JobRequest):
     death_timeout: Annotated[float, units.timeout] = 60
     start_timeout: Annotated[float, units.timeout] = 300
     retry_timeout: Annotated[float, units.timeout] = 1800
+    max_idle: Annotated[float | None, _timeout_or_never] = None
     #: Not a keyword: the template attributes among a pool's or a call's overrides.
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -93,10 +108,6 @@ def _scheduler_job(value: Any) -> dict[str, Any] | None:
     return dict(value)
 
 
-def _timeout_or_never(value: Any) -> float:
-    return math.inf if value in (math.inf, "inf") else units.timeout(value)
-
-
 #: What the job of a scheduler takes from those of its workers, and all that it can be given.
 INHERITED = ("queue", "account", "project", "parallel_environment", "memory_resource", "env",
              "login_shell", "job_script_prologue", "python", "start_timeout")  # fmt: skip
@@ -119,6 +130,7 @@ class ClusterOptions:
     connection_file: Annotated[str | None, checks.path] = None
     template: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
     max_jobs: Annotated[int, checks.positive] = 10_000
+    max_core_hours: Annotated[float | None, _core_hours] = None
     batch_timeout: Annotated[float, units.timeout] = 60
     silence_logs: Annotated[int, _log_level] = logging.WARNING
     #: These two are for detached clusters alone.

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from ..errors import BatchSystemError
 from ..spec.job import Needs, resolve
 from ..spec.options import JobOptions
 from ..spec.places import Place
@@ -14,6 +15,7 @@ from . import workers
 from .events import EventStream
 from .job_set import JobSet, Load
 from .jobs import Job
+from .meter import Meter
 from .pool import PoolState
 
 
@@ -24,6 +26,11 @@ class ClusterState:
         #: The user may change this at any time, from any thread.
         self.template = template
         self.events = EventStream()
+        self.meter = Meter()
+        self.events.subscribe(self.meter.record)
+        self.max_core_hours: float | None = None
+        #: Says so, once those are used up. Then no job is submitted.
+        self.over_budget = ""
         self.pools: dict[str, PoolState] = {}
         self.closed = False
         #: In an allocation: where jobs can run now, the best first, and why not on other hosts.
@@ -37,6 +44,10 @@ class ClusterState:
     @property
     def sets(self) -> list[JobSet]:
         return [each for pool in self.pools.values() for each in pool.sets]
+
+    @property
+    def most_jobs(self) -> int:
+        return self._max_jobs if self.places is None else min(self._max_jobs, len(self.places))
 
     def jobs(self) -> list[Job]:
         return [job for each in self.sets for job in each.jobs.values()]
@@ -72,6 +83,16 @@ class ClusterState:
                 f"That would be {total:,} jobs, and max_jobs is {self._max_jobs:,}. "
                 "If you mean it, raise max_jobs=."
             )
+
+    def budget_error(self) -> BatchSystemError:
+        return BatchSystemError(f"{self.over_budget} To go on, raise cluster.max_core_hours.")
+
+    def require_budget(self) -> None:
+        if self.over_budget:
+            raise self.budget_error()
+
+    def may_submit(self) -> bool:
+        return not self.over_budget and (self.places is None or bool(self.free_place()))
 
     def describe_room(self) -> str:
         spec, jobs = next(iter(self.pools.values())).base.spec, len(self.places or ())
@@ -128,16 +149,28 @@ class ClusterState:
         pool = self.pools[name]
         if amount:
             self.check_size(amount / pool.base.spec.size(unit), instead_of=pool.sets)
+        if amount and not by_policy:
+            self.require_budget()
         if not by_policy:
             pool.set_adaptive(False)
             pool.resume()
         for each, jobs in pool.sizes_for(amount, unit, load).items():
             self.resize(each, jobs, by_policy)
 
+    def limit_spending(self, core_hours: float | None, now: float) -> None:
+        self.max_core_hours, self.over_budget = core_hours, ""
+        if core_hours and self.meter.core_hours(now) >= core_hours:
+            self.over_budget = f"The cluster has used up its max_core_hours={core_hours:g}."
+
+    def wake(self, only_plain: bool = False) -> None:
+        pools = [pool for pool in self.pools.values() if pool.wanted("jobs")]
+        plain = [pool for pool in pools if only_plain and not pool.base.spec.specialised]
+        for pool in plain or pools:
+            pool.wake()
+
     def resize(self, job_set: JobSet, jobs: int, by_policy: bool) -> None:
         """Growth ends at ``max_jobs``, or when the allocation is full."""
-        most = self._max_jobs if self.places is None else min(self._max_jobs, len(self.places))
-        room = most - sum(each.wanted for each in self.sets)
+        room = self.most_jobs - sum(each.wanted for each in self.sets)
         job_set.resize(min(jobs, job_set.wanted + max(0, room)), by_policy)
 
     def stop(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from ..batch.jobs import VANISHED, WAITING, Reason, Report, State
+from ..batch.jobs import VANISHED, WAITING, Reason, Report, Size, State
 from ..errors import SubmissionError
 from . import workers
 from .events import Change
@@ -52,7 +52,9 @@ def weigh(
 
 
 def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
-    before, change = (job.state, job.host, job.detail, job.granted), None
+    before, change = (job.state, job.host, job.detail, job.granted, job.size), None
+    if report.cores:
+        job.granted_size = Size(report.cores, report.gpus or job.array.size.gpus)
     job.host, job.absence, job.suspended = job.host or report.host, None, report.suspended
     if report.state is State.ENDED and not job.addresses:
         _ended(job_set, job, report, now)
@@ -75,7 +77,7 @@ def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | N
     elif not job.addresses and job.reason is None:  # one with a worker runs, whatever is listed
         change = _follow_state(job_set, job, report, now)
     _follow_limit(job, report, now)
-    updated = before != (job.state, job.host, job.detail, job.granted)
+    updated = before != (job.state, job.host, job.detail, job.granted, job.size)
     return change or (Change.UPDATED if updated else None)
 
 
@@ -112,7 +114,7 @@ def _follow_limit(job: Job, report: Report, now: float) -> None:
 
 
 def _ended(job_set: JobSet, job: Job, report: Report, now: float) -> None:
-    job.exit_status = report.exit_status
+    job.exit_status, job.ran = report.exit_status, report.ran
     if job.reason is None:
         job.detail = report.detail
         job_set.failed(job, _why(job, report, now), now)

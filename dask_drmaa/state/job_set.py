@@ -45,6 +45,8 @@ class JobSet:
         self.stalled_at = -math.inf
         self.events = events
         self._wanted = 0
+        #: While its pool is idle: the most jobs to have, however many are wanted.
+        self.cap = math.inf
         self._by_policy = False
         self.last_wait = 0.0
         #: When the current wave of submissions began, and how many of its jobs are yet to come.
@@ -65,12 +67,16 @@ class JobSet:
     def wanted(self) -> int:
         return self._wanted
 
+    @property
+    def target(self) -> int:
+        return int(min(self._wanted, self.cap))
+
     def counted(self) -> list[Job]:
         # The copy is made in one step, so that another thread may ask.
         return [job for job in list(self.jobs.values()) if job.departure is None]
 
     def missing(self) -> int:
-        return max(0, self.wanted - len(self.counted()))
+        return max(0, self.target - len(self.counted()))
 
     def stuck(self) -> bool:
         """Whether submission is paused, and no job is starting that could end the pause."""
@@ -110,12 +116,21 @@ class JobSet:
         # A job and its successor count as one wanted job, so stopping both lowers that by one.
         awaiting = sum(job.departure is not None for job in working)
         coming = sum(job.departure is None and not job.addresses for job in working)
-        self.resize(self.wanted - len(working) + min(awaiting, coming))
+        fewer = len(working) - min(awaiting, coming)
+        self.resize(self.wanted - fewer)
+        self.cap = max(0, self.cap - fewer)
         self.leave(working, Departure(Reason.STOPPED, optional=by_policy), now)
         # After a person's stop, even a job that was already leaving cannot be taken back.
         for job in () if by_policy else jobs:
             if job.connected_at is not None and (it := job.departure) and it.stage is Stage.LEAVING:
                 job.departure = Departure(it.reason, deadline=min(it.deadline, deadline))
+
+    def abandon(self, why: str, now: float) -> None:
+        """End all jobs at once, though they stay wanted."""
+        jobs = [job for job in self.jobs.values() if not job.is_due(now)]
+        for job in jobs:
+            job.departure, job.detail = Departure(job.reason or Reason.STOPPED, deadline=now), why
+        self.emit(Change.LEAVING, *jobs)
 
     def keep(self, job: Job) -> None:
         """Call off an optional departure, and want the job again."""
@@ -207,7 +222,7 @@ class JobSet:
                 job.departure = at_once
             else:
                 deadline = math.inf if job.addresses else now + EXIT_SECONDS
-                job.state = State.DRAINING
+                job.state, job.draining_at = State.DRAINING, job.draining_at or now
                 job.departure = departure._replace(deadline=deadline, previous=job.departure)
             job.connect_by = math.inf
         self.emit(Change.LEAVING, *jobs)
@@ -246,9 +261,14 @@ class JobSet:
             for job in leaving[: self.missing()]:
                 self._take_back(job)
         newest_first = self.counted()[::-1]
-        if (surplus := len(newest_first) - self.wanted) > 0:
+        if (surplus := len(newest_first) - self.target) > 0:
             ranked = sorted(newest_first, key=lambda job: cost_of_losing(job, load))
-            departure = Departure(Reason.STOPPED, surplus=True, optional=self._by_policy)
+            idle = self.cap < self.wanted
+            for job in ranked[:surplus] if idle else ():
+                job.detail = "idle"
+            departure = Departure(
+                Reason.STOPPED, surplus=True, optional=self._by_policy and not idle
+            )
             self.leave(ranked[:surplus], departure, now)
 
     def _release_replaced(self, now: float) -> None:
@@ -268,6 +288,7 @@ class JobSet:
 
     def _take_back(self, job: Job) -> None:
         job.state, job.departure = State.RUNNING, job.departure and job.departure.previous
+        job.draining_at, job.detail = None, ""
         self.emit(Change.UPDATED, job)
 
     def _give_up(self, job: Job, now: float) -> None:

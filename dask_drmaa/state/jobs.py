@@ -8,7 +8,7 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..batch.jobs import WAITING, Reason, State, split_id
+from ..batch.jobs import WAITING, Reason, Size, State, split_id
 from ..spec.places import Place
 
 #: In a log path, this comes before "job", "array", "index" or "node". No path can contain it.
@@ -32,6 +32,9 @@ class JobArray(NamedTuple):
     #: Where the job script leaves a link to its real error log, if that is somewhere else.
     stderr_link: str = ""
     nodes: int = 1
+    #: As asked for. The memory is that of one node.
+    size: Size = Size()
+    memory: int | None = None
     #: The error log of each, if there are several.
     node_log: str = ""
     #: In an allocation.
@@ -91,11 +94,15 @@ class JobStatus:
     detail: str = ""
     started_at: float | None = None
     connected_at: float | None = None
+    draining_at: float | None = None
     ended_at: float | None = None
     #: Of its connected workers.
     addresses: tuple[str, ...] = ()
     #: The time limit that the batch system reports for it, which may be infinite.
     granted: float | None = None
+    #: What the batch system charges for: the size, and at the end the seconds.
+    granted_size: Size | None = None
+    ran: float | None = None
     #: The last thing that has gone wrong inside it, and what to change.
     fault: str = ""
     #: The number of a node that has failed to start.
@@ -104,6 +111,22 @@ class JobStatus:
     @property
     def details(self) -> str:
         return "; ".join(filter(None, [self.detail, self.fault]))
+
+    @property
+    def shown_state(self) -> State:
+        """To people, a job that has lost its workers is not starting again."""
+        has_run = self.state is State.STARTING and self.connected_at is not None
+        return State.RUNNING if has_run else self.state
+
+    @property
+    def size(self) -> Size:
+        return self.granted_size or self.array.size
+
+    def runtime(self, now: float) -> float | None:
+        """None if it has not started."""
+        if self.ran or self.started_at is None:
+            return self.ran
+        return (self.ended_at or now) - self.started_at
 
     @property
     def reason(self) -> Reason | None:
@@ -140,13 +163,10 @@ class JobStatus:
 
     def shifted(self, seconds: float) -> JobStatus:
         """With the times that people see on another host's clock, which is that far ahead."""
-        started, connected, ended = (
-            at and at + seconds for at in (self.started_at, self.connected_at, self.ended_at)
-        )
+        names = "started_at", "connected_at", "draining_at", "ended_at"
+        times = {name: (at := getattr(self, name)) and at + seconds for name in names}
         array = self.array._replace(submitted_at=self.array.submitted_at + seconds)
-        return replace(
-            self, array=array, started_at=started, connected_at=connected, ended_at=ended
-        )
+        return replace(self, array=array, **times)
 
 
 @dataclass(eq=False, slots=True)
@@ -164,6 +184,8 @@ class Job(JobStatus):
     suspended: bool = False
     #: One of its workers has in fact stopped.
     frozen: bool = False
+    #: Its pool was idle when its successor was due.
+    rests: bool = False
     #: The numbers of the nodes that have had a worker.
     nodes_up: frozenset[int] = frozenset()
 

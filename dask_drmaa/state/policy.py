@@ -30,6 +30,7 @@ class Connected:
     memory: float  # its workers' limits; infinite if they have none
     #: Dask's count of bytes can be far too low. This is what paused workers must hold beyond it.
     unmeasured: float = 0
+    actors: int = 0
 
 
 @dataclass(frozen=True)

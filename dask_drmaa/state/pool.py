@@ -31,6 +31,8 @@ class PoolStatus(NamedTuple):
     #: Whether a policy sizes it, and that policy's settings if it is our own.
     adapts: bool
     settings: AdaptiveSettings | None
+    #: Whether it has fewer jobs than are wanted, until its next task.
+    rests: bool
 
 
 class PoolState:
@@ -43,6 +45,9 @@ class PoolState:
         #: While the pool adapts: what the policy remembers of each set.
         self.policies: dict[JobSet, Policy] | None = None
         self.settings: AdaptiveSettings | None = None
+        #: When it last had a task, was scaled or was waited for.
+        self.used_at = -math.inf
+        self._woken = True
 
     @property
     def adapts(self) -> bool:
@@ -55,7 +60,23 @@ class PoolState:
         unsubmitted = sum(each.missing() * each.spec.workers for each in self.sets)
         stuck = any(each.stuck() for each in self.sets)
         wanted = self.wanted("workers")
-        return PoolStatus(self.base.spec, wanted, unsubmitted, stuck, self.adapts, self.settings)
+        rests = any(each.target < each.wanted for each in self.sets)
+        spec, settings = self.base.spec, self.settings
+        return PoolStatus(spec, wanted, unsubmitted, stuck, self.adapts, settings, rests)
+
+    def wake(self) -> None:
+        """It is in use, so all wanted jobs come back."""
+        self._woken = True
+        for each in [each for each in self.sets if each.cap < math.inf]:
+            each.cap = math.inf
+            each.events.clear((self.name, "results"))
+            for job in each.jobs.values():
+                job.rests = False
+
+    def note_time(self, now: float) -> None:
+        """Time without any worker is not idle, since a place in the queue costs nothing."""
+        if self._woken or not any(job.addresses for s in self.sets for job in s.jobs.values()):
+            self.used_at, self._woken = now, False
 
     def set_adaptive(self, adaptive: bool, settings: AdaptiveSettings | None = None) -> None:
         self.policies, self.settings = {} if adaptive else None, settings
@@ -64,6 +85,7 @@ class PoolState:
 
     def resume(self) -> None:
         """Submit again after a pause."""
+        self.wake()
         for each in self.sets:
             if each.retries.paused_by and each is not self.base:
                 # With its overrides, they would fail again.

@@ -20,7 +20,7 @@ def connected(
     job.addresses += (address,)
     job.state = State.DRAINING if job.reason else State.RUNNING
     job.started_at = min(now - age, now if job.started_at is None else job.started_at)
-    job.host, job.connect_by = job.host if node and job.nodes_up else host, math.inf
+    job.host, job.connect_by = job.host or (None if node else host), math.inf
     job.detail = job.detail if job.array.nodes > 1 and job.departure else ""
     if (departure := job.departure) and departure.stage is Stage.LEAVING:
         if departure.deadline <= now:  # the request to terminate it may be under way
@@ -40,6 +40,7 @@ def disconnected(job_set: JobSet, job: Job, address: str, now: float) -> None:
     job.addresses = tuple(other for other in job.addresses if other != address)
     if not job.addresses and job.reason is None:  # its nanny may be restarting it
         job.state, job.connect_by = State.STARTING, now + job_set.spec.start_timeout
+        job.detail = job.detail or "no worker is connected"
     elif not job.addresses and job.departure and not job.terminated:
         deadline = min(job.departure.deadline, now if job.frozen else now + EXIT_SECONDS)
         job.departure = job.departure._replace(deadline=deadline)

@@ -15,6 +15,7 @@ import dask.config
 
 from ..batch.dialects import Dialect
 from ..batch.dialects.base import NativeRequest
+from ..batch.jobs import Size
 from ..batch.requests import Submission
 from ..node import modules
 from ..scheduling.deaths import versions
@@ -145,6 +146,8 @@ class JobBuilder:
             stderr=logs[2],
             stderr_link=link,
             nodes=spec.nodes,
+            size=Size(spec.nodes * (place or spec.request).cores, spec.nodes * spec.gpus),
+            memory=request.memory or spec.request.memory,
             node_log=of_nodes[2] if spec.nodes > 1 else "",
             place=place,
         )

@@ -15,7 +15,8 @@ def listed(commands):
 
     def report(state, reason="None", partition="main", limit="UNLIMITED", preempted="N/A"):
         end = int(time.time()) + 100
-        line = f"7_1|{state}|0|node|{partition}|{limit}|{end}|{preempted}|{reason}|job.sh|a|b|"
+        line = f"7_1|{state}|0|node|node|0:05|cpu=1|N/A|{partition}|{limit}|{end}|{preempted}|"
+        line += f"{reason}|job.sh|a|b|"
         for name, text in {
             "scontrol": "",
             "sinfo": "main|64+|1000|5:00|gpu:2|",

@@ -127,7 +127,9 @@ class GridEngineSession(CommandSession):
         if set(code) & set("sST"):
             return Report(State.HELD, host, detail="suspended", suspended=True)
         walltime = min(self._limits.get((array, queue), math.inf), _time_limit(entry))
-        return Report(State.RUNNING, host, walltime=walltime if walltime < math.inf else None)
+        slots = int(entry.findtext("granted_pe") or entry.findtext("slots", "1"))
+        limit = walltime if walltime < math.inf else None
+        return Report(State.RUNNING, host, walltime=limit, cores=slots)
 
     def _learn_limits(self, entries: list[tuple[str, Element]]) -> None:
         places = {(array, name) for array, it in entries if (name := it.findtext("queue_name"))}

@@ -13,7 +13,7 @@ from .commands import CommandSession, Output, ask, run
 
 _ATTRIBUTES = (
     "ClusterId,ProcId,JobStatus,RemoteHost,HoldReason,HoldReasonCode,LastRejMatchReason,"
-    "ExitCode,ExitSignal,NumJobStarts,AllowedExecuteDuration,DaskTag"
+    "ExitCode,ExitSignal,NumJobStarts,AllowedExecuteDuration,CpusProvisioned,GPUsProvisioned,DaskTag"
 )
 _IDLE, _REMOVED, _COMPLETED, _HELD, _SUSPENDED = 1, 3, 4, 5, 7
 #: The default of MachineMaxVacateTime.
@@ -95,7 +95,9 @@ def _report(ad: dict[str, Any]) -> Report:
         return Report(State.HELD, host, detail="suspended", suspended=True)
     if status != _HELD:
         limit = ad.get("AllowedExecuteDuration")  # which may also be an expression
-        return Report(State.RUNNING, host, walltime=limit if isinstance(limit, int) else None)
+        limit = limit if isinstance(limit, int) else None
+        cores, gpus = ad.get("CpusProvisioned"), ad.get("GPUsProvisioned")
+        return Report(State.RUNNING, host, walltime=limit, cores=cores, gpus=gpus)
     code = ad.get("HoldReasonCode")
     fault = Reason.WALLTIME if code in _HELD_FOR_TIME else Reason.NEVER_CONNECTED
     reason = None if code in _HELD_ON_REQUEST else fault

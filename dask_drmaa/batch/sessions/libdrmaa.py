@@ -285,11 +285,13 @@ def _lacks_usage(error: Exception) -> bool:
 
 
 def _ending(info: Any) -> Report:
+    # Grid Engine's accounting has this too, in whole seconds.
+    ran = float(info.resourceUsage.get("ru_wallclock", 0)) or None
     if info.hasSignal:
         number = getattr(signal, info.terminatedSignal, signal.SIGKILL)
-        return Report(State.ENDED, exit_status=128 + number)
+        return Report(State.ENDED, exit_status=128 + number, ran=ran)
     if info.hasExited:
-        return Report(State.ENDED, exit_status=info.exitStatus)
+        return Report(State.ENDED, exit_status=info.exitStatus, ran=ran)
     if float(info.resourceUsage.get("start_time", 0)):
-        return Report(State.ENDED, reason=Reason.KILLED)
+        return Report(State.ENDED, reason=Reason.KILLED, ran=ran)
     return Report(State.ENDED, detail="the batch system could not start it")

@@ -194,7 +194,8 @@ def _report(record: _Record) -> Report:
         return Report(State.HELD, host, detail="suspended", suspended=True)
     if state == "R":
         walltime = read_clock(record.get("Resource_List.walltime", ""))
-        return Report(State.RUNNING, host, walltime=walltime or math.inf)
+        cores, gpus = (int(record.get(f"Resource_List.{it}", 0)) for it in ("ncpus", "ngpus"))
+        return Report(State.RUNNING, host, walltime=walltime or math.inf, cores=cores, gpus=gpus)
     if "too many failed attempts" in comment:
         return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=comment)
     if state == "H" or record.get("Hold_Types", "n") != "n":

@@ -44,7 +44,11 @@ class _Row(NamedTuple):
     JobArrayID: str
     State: str
     exit_code: str
+    BatchHost: str
     NodeList: str
+    TimeUsed: str
+    tres_alloc: str
+    tres_per_node: str
     Partition: str
     TimeLimit: str
     EndTime: str
@@ -168,7 +172,8 @@ def chosen_cluster() -> str:
 
 def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
     """The user's jobs, recently ended ones too: each line's array, any tasks, and itself."""
-    columns = ",".join(f"{field}:|" for field in _Row._fields)
+    columns = ",".join(f"{field}:|" for field in _Row._fields).replace("tres_alloc", "tres-alloc")
+    columns = columns.replace("tres_per_node", "tres-per-node")
     # Without SLURM_BITSTR_LEN, a long list of waiting tasks is cut short.
     settings = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "%s"}
     listing = ask("squeue", "-ah", "-tall", f"-u{user()}", f"-O{columns}", **settings)
@@ -184,11 +189,12 @@ def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
 
 
 def _report(row: _Row) -> Report:
-    state, host = row.State, row.NodeList or None
+    state, host = row.State, row.BatchHost if row.NodeList else None
     detail = "" if row.Reason in ("None", "NonZeroExitCode") else row.Reason
     preempted = row.PreemptTime[:1].isdigit()
     if state in _ENDINGS:
-        return _ending(row, "PREEMPTED" if preempted else state, detail)
+        ending = _ending(row, "PREEMPTED" if preempted else state, detail)
+        return _with_size(replace(ending, host=host, ran=read_time(row.TimeUsed)), row)
     if re.search("(?i)launch.failed", detail):
         return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail)
     if state in ("COMPLETING", "STAGE_OUT"):  # these hide how it has ended, until they are over
@@ -203,7 +209,8 @@ def _report(row: _Row) -> Report:
             return hopeless(f"{detail} in partition {row.Partition}")
         return Report(State.QUEUED, detail=detail)
 
-    running = Report(State.RUNNING, host, walltime=read_time(row.TimeLimit) or math.inf)
+    limit = read_time(row.TimeLimit) or math.inf
+    running = _with_size(Report(State.RUNNING, host, walltime=limit), row)
     with contextlib.suppress(ValueError):  # a wrapper may have dropped SLURM_TIME_FORMAT
         running = replace(running, time_left=int(row.EndTime) - time.time())
     # No signal tells a batch script of its grace time, but EndTime moves to the end of that.
@@ -220,7 +227,15 @@ def _ending(row: _Row, state: str, detail: str) -> Report:
         detail = state
     launched = bool(row.NodeList) and signal != _NOT_LAUNCHED
     exit_status = (128 + signal if signal else status) if launched else None
-    return Report(State.ENDED, row.NodeList or None, exit_status, _ENDINGS[state], detail)
+    return Report(State.ENDED, None, exit_status, _ENDINGS[state], detail)
+
+
+def _with_size(report: Report, row: _Row) -> Report:
+    """GPUs are among the allocated resources only where the site accounts for them."""
+    amounts = {name: int(n) for name, n in re.findall(r"([\w/]+)=(\d+)", row.tres_alloc)}
+    each = re.search(r"gpu(?::[^:,]+)?[:=](\d+)", row.tres_per_node)
+    gpus = amounts.get("gres/gpu") or (int(each[1]) * amounts.get("node", 1) if each else None)
+    return replace(report, cores=amounts.get("cpu"), gpus=gpus)
 
 
 def _number(text: str) -> int:

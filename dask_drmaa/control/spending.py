@@ -1,0 +1,89 @@
+"""Hold a cluster to ``max_idle`` and ``max_core_hours``."""
+
+import asyncio
+from functools import partial
+from time import monotonic
+
+from distributed import Scheduler
+
+from .. import units
+from ..scheduling import backlog, census
+from ..scheduling.activity import Activity
+from ..spec.job import Needs
+from ..state import adaptation, idleness
+from ..state.cluster import ClusterState
+
+_WARNING_SHARE = 0.8
+_STIMULUS = "drmaa-budget"
+
+
+class Spending:
+    def __init__(self, scheduler: Scheduler, state: ClusterState, counts: census.Census) -> None:
+        self._scheduler, self._state, self._census = scheduler, state, counts
+        self._activity = Activity(scheduler, state)
+        scheduler.add_plugin(self._activity, name="drmaa-activity")
+
+    # Idleness
+
+    async def wake_for_waiting_tasks(self) -> None:
+        if any(each.target < each.wanted for each in self._state.sets):
+            self._wake(set(), {needs for needs, _ in await self._census.work()})
+
+    def _wake(self, used: set[str], every_need: set[Needs]) -> None:
+        """These pools, and those that could run tasks with these needs."""
+        state = self._state
+        for needs, able in state.able(every_need).items() if every_need else ():
+            asked_for = [each for each in able if each.wanted]
+            plain = [each for each in asked_for if not (needs or each.spec.specialised)]
+            used.update(each.pool for each in plain or asked_for)
+        for name in used:
+            state.pools[name].wake()
+
+    def rest_idle_pools(self, now: float) -> None:
+        state, idle = self._state, []
+        self._wake(*self._activity.look())
+        for pool in state.pools.values():
+            pool.note_time(now)
+            idle += [each for each in pool.sets if idleness.is_idle(pool, each, now)]
+        if idle:
+            demand = backlog.demand(self._scheduler, state, [])
+            room = adaptation.room_in_plain_jobs(state, demand)
+            for each in idle:
+                idleness.rest(each, demand.connected, room if each.spec.specialised else 0)
+
+    # The limit
+
+    async def enforce_limit(self) -> None:
+        state, limit = self._state, self._state.max_core_hours
+        if limit is None:
+            return
+        hours = state.meter.core_hours(monotonic())
+        if hours >= limit:
+            state.limit_spending(limit, monotonic())
+        remedy = " To go on, raise cluster.max_core_hours."
+        if state.over_budget:
+            text = f"{state.over_budget} Its jobs are ended, and their results are lost."
+            state.events.warn(text, ("spent", limit), remedy, lambda: state.over_budget)
+            await self._end_all()
+        elif hours >= _WARNING_SHARE * limit:
+            cores = state.meter.cores_running()
+            lasts = units.clock((limit - hours) * 3600 / (cores or 1))
+            left = f" At this size, the rest lasts {lasts}." if cores else ""
+            state.events.warn(
+                f"The cluster has used {_WARNING_SHARE:.0%} of its max_core_hours={limit:g}."
+                f"{left} Then its jobs end, with their results.",
+                ("nearly spent", limit),
+                remedy,
+                holds=lambda: state.max_core_hours == limit and not state.over_budget,
+            )
+
+    async def _end_all(self) -> None:
+        """Tasks fail first, or their errors would tell only of lost workers."""
+        state, scheduler = self._state, self._scheduler
+        for each in state.sets:
+            each.abandon("max_core_hours", monotonic())
+        await census.fail_unfinished(scheduler, state.budget_error())
+        addresses = [address for job in state.jobs() for address in job.addresses]
+        # They also exit if the batch system does not answer.
+        remove = partial(scheduler.remove_worker, expected=True, stimulus_id=_STIMULUS)
+        await asyncio.gather(*map(remove, addresses))

@@ -1,0 +1,75 @@
+"""A whole cluster as HTML, for the notebook and the dashboard alike."""
+
+import math
+import textwrap
+
+from .. import units
+from ..control.history import History
+from ..control.interface import Control, PoolStatus, Snapshot
+from . import html
+from .table import JobTable, counts
+from .timeline import timeline
+from .usage import Usage, amount
+
+_WARNINGS = 3
+
+
+def overview(title: str, control: Control, history: History, closed: bool = False) -> str:
+    snapshot, jobs = control.snapshot(), JobTable(history.jobs())
+    usage = Usage(control.usage(fresh=False))
+    badge = "border: 1px solid; border-radius: 4px; padding: 0 6px; margin-left: 8px"
+    parts = [
+        html.text(title, style="font-size: 130%; font-weight: bold"),
+        html.text("Closed", style=badge) if closed else "",
+        html.line(_summary(snapshot, history, jobs, closed)),
+    ]
+    if snapshot.dashboard_link:
+        parts += [html.text("Dashboard: "), html.link(snapshot.dashboard_link)]
+    pools = [
+        (name, "" if closed else size(pool), _job(pool)) for name, pool in snapshot.pools.items()
+    ]
+    parts += [html.heading("Pools"), html.table(("pool", "size", "each job"), pools)]
+    if usage.jobs:
+        limit = snapshot.max_core_hours
+        of_limit = f": {amount(usage.core_hours)} of max_core_hours={limit:g}" if limit else ""
+        parts += [html.heading(f"Usage{of_limit}"), usage._repr_html_()]
+    if warnings := [*history.warnings.copy()][-_WARNINGS:]:
+        style = "border-left: 3px solid #e69f00; padding-left: 8px; margin: 3px 0"
+        lines = (html.line(textwrap.shorten(each, 400), style) for each in warnings)
+        parts += [html.heading("Latest warnings"), *lines]
+    if jobs:
+        parts += [html.heading("Jobs"), timeline(jobs.values()), jobs._repr_html_()]
+    return f'<div style="opacity: {0.7 if closed else 1}">{"".join(parts)}</div>'
+
+
+def _summary(snapshot: Snapshot, history: History, jobs: JobTable, closed: bool) -> str:
+    system = snapshot.site.system or "Not started"
+    if closed:
+        return system
+    scheduler = f" Scheduler at {snapshot.address}" if snapshot.address else ""
+    return f"{system}. Workers: {history.workers()}. Jobs: {counts(jobs.values())}.{scheduler}"
+
+
+def size(pool: PoolStatus) -> str:
+    words = f"wants {pool.wanted} worker(s)"
+    if bounds := pool.settings:
+        most = "any number" if bounds.maximum == math.inf else bounds.maximum
+        words += f", and adapts from {bounds.minimum} to {most}"
+    elif pool.adapts:
+        words += ", and adapts"
+    return words + "; idle until its next task" * pool.rests + "; paused by a fault" * pool.stuck
+
+
+def _job(pool: PoolStatus) -> str:
+    spec = pool.spec
+    facts = [
+        f"{spec.nodes} nodes, each with " * (spec.nodes > 1) + f"{spec.cores} core(s)",
+        spec.processes > 1 and f"{spec.processes} workers",
+        spec.memory and units.short_size(spec.memory),
+        spec.gpus and f"{spec.gpus} GPU(s)",
+        spec.queue and f"queue {spec.queue}",
+        spec.account_or_project and f"account {spec.account_or_project}",
+        spec.walltime and f"walltime {units.clock(spec.walltime)}",
+        " ".join(" ".join(spec.job_extra_directives).split()),
+    ]
+    return ", ".join(str(each) for each in facts if each)

@@ -1,0 +1,72 @@
+"""What ``cluster.usage()`` returns."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .. import units
+from ..columns import aligned
+from . import html
+
+_HEADINGS = ("pool", "core-hours", "GPU-hours", "busy", "peak memory", "queue wait", "jobs")
+
+
+class Usage:
+    """What a cluster's jobs have cost and used. docs/cost.md describes each figure."""
+
+    core_hours: float
+    gpu_hours: float
+    busy: float
+    peak_memory: int
+    memory: int | None
+    mean_queue_wait: float
+    longest_queue_wait: float
+    jobs: int
+    endings: dict[str, int]
+    advice: dict[str, Any]
+
+    def __init__(self, figures: Mapping[str, Any]) -> None:
+        self._figures = figures
+        vars(self).update(figures)
+        self.pools = {name: Usage(each) for name, each in figures.get("pools", {}).items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, fit for JSON."""
+        return copy.deepcopy(dict(self._figures))
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    def __repr__(self) -> str:
+        return "\n".join([aligned(self._table()), *self._advice()])
+
+    def _repr_html_(self) -> str:
+        headings, *rows = self._table()
+        return html.table(headings, rows) + "".join(map(html.line, self._advice()))
+
+    def _table(self) -> list[tuple[str, ...]]:
+        rows = [each._row(name) for name, each in self.pools.items()]  # noqa: SLF001
+        rows = [_HEADINGS, *rows, *([self._row("total")] if len(rows) != 1 else [])]
+        return rows if self.gpu_hours else [row[:2] + row[3:] for row in rows]
+
+    def _row(self, name: str) -> tuple[str, ...]:
+        memory = units.short_size(self.peak_memory) if self.peak_memory else ""
+        if memory and self.memory:
+            memory += f" of {units.short_size(self.memory)}"
+        mean, longest = map(units.short_time, (self.mean_queue_wait, self.longest_queue_wait))
+        live = self.jobs - sum(self.endings.values())
+        jobs = [f"{n:,} {how}" for how, n in {"live": live, **self.endings}.items() if n]
+        hours = map(amount, (self.core_hours, self.gpu_hours))
+        wait = mean if mean == longest else f"{mean}, at most {longest}"
+        return name, *hours, f"{self.busy:.0%}", memory, wait, ", ".join(jobs) or "none"
+
+    def _advice(self) -> Iterator[str]:
+        for name, each in (self.pools or {"": self}).items():
+            if each.advice:
+                which = f" for the pool {name!r}" if len(self.pools) > 1 else ""
+                words = ", ".join(f"{key}={value!r}" for key, value in each.advice.items())
+                yield f"Next time{which}: {words}".replace("'", '"')
+
+
+def amount(hours: float) -> str:
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.001 else f"{hours:.4f}"

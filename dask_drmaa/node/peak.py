@@ -1,0 +1,64 @@
+"""Report the most memory that a worker has had, together with its tasks' subprocesses."""
+
+import contextlib
+import os
+import resource
+import sys
+import threading
+import time
+from typing import Any
+
+import psutil
+from distributed import Worker, WorkerPlugin
+
+from . import reports
+
+_UNIT = 1 if sys.platform == "darwin" else 1024
+#: A peak is reported again when it has grown by this factor.
+_GROWTH = 1.02
+
+
+class Peak(WorkerPlugin):
+    def setup(self, worker: Worker) -> None:
+        self._worker, self._reported, self._largest_child = worker, 0, 0
+        threading.Thread(target=self._watch, name="drmaa-peak", daemon=True).start()
+
+    def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
+        """So the report arrives before the task's result."""
+        if start in ("executing", "long-running"):
+            self._note_kernels_count()
+
+    def _note_kernels_count(self) -> None:
+        """It misses no short peak, but knows only of one process at a time."""
+        own, child = (
+            resource.getrusage(who).ru_maxrss * _UNIT
+            for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
+        # A child counts at least as much as its parent had when it was started.
+        if child > max(own, self._largest_child):
+            self._largest_child, own = child, child + psutil.Process().memory_info().rss
+        self._note(own)
+
+    def _watch(self) -> None:
+        while True:
+            began = time.thread_time()
+            self._note_kernels_count()
+            with contextlib.suppress(ChildProcessError):
+                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # is there any child?
+                self._note(_with_children())
+            time.sleep(max(0.5, 100 * (time.thread_time() - began)))
+
+    def _note(self, size: int) -> None:
+        if size > self._reported * _GROWTH:
+            self._reported = size
+            self._worker.log_event(reports.PEAK, {"bytes": size})
+
+
+def _with_children() -> int:
+    """Pages that a forked child shares with others are divided among them."""
+    total = psutil.Process().memory_info().rss
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            memory = child.memory_full_info()
+            total += getattr(memory, "pss", memory.uss)
+    return total
