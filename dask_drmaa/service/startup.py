@@ -61,7 +61,8 @@ async def _wait(record: Record, line: ProgressLine) -> Record:
 
 def _describe(record: Record, waited: float) -> str:
     why = f" ({record.job_detail})" if record.job_detail else ""
-    return f"Waiting {units.short_time(waited)} for the scheduler's {record.place}: {record.state}{why}"
+    what = f"the scheduler's {record.place}"
+    return f"Waiting {units.short_time(waited)} for {what}: {record.state}{why}"
 
 
 def _gone(record: Record) -> Exception:
