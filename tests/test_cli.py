@@ -40,7 +40,7 @@ def test_the_demo_falls_back_to_local_processes(monkeypatch, commands):
         commands(name, "exit 1")
     done = run("demo")
     assert (done.returncode, done.stderr) == (0, "")
-    assert re.search(r"(?s)No batch system.*on local processes.*1,270,607", done.stdout)
+    assert re.search(r"(?s)\ANo batch[^\n]*doctor[^\n]*\nStarting.*local.*1,270,607", done.stdout)
 
 
 @pytest.mark.parametrize(

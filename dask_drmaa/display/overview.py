@@ -32,7 +32,7 @@ def overview(title: str, control: Control, history: History, closed: bool = Fals
     if usage.jobs:
         limit = snapshot.max_core_hours
         of_limit = f": {amount(usage.core_hours)} of max_core_hours={limit:g}" if limit else ""
-        parts += [html.heading(f"Usage{of_limit}"), usage._repr_html_()]
+        parts += [html.heading(f"Usage{of_limit}"), usage._repr_html_(with_advice=closed)]
     if warnings := [*history.warnings.copy()][-_WARNINGS:]:
         style = "border-left: 3px solid #e69f00; padding-left: 8px; margin: 3px 0"
         lines = (html.line(textwrap.shorten(each, 400), style) for each in warnings)

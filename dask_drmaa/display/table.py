@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from time import monotonic
 from typing import Any
 
@@ -38,7 +38,7 @@ class JobTable(dict[str, JobRecord]):
         rows = []
         for _, jobs in sorted(groups.items()):
             state = jobs[0].state
-            runs = [list(run) for _, run in itertools.groupby(jobs, _likeness)]
+            runs = alike(jobs)
             if state is State.ENDED:
                 runs.reverse()  # the latest first
             rows += [_row(run) for run in runs[:_ROWS]]
@@ -47,11 +47,15 @@ class JobTable(dict[str, JobRecord]):
         return rows
 
 
-def _likeness(job: JobRecord) -> object:
+def alike(jobs: Iterable[JobRecord]) -> list[list[JobRecord]]:
     """Neighbours in an array that never started share a row."""
-    if job.status.started_at is None and split_id(job.job_id)[1] is not None:
-        return job.status.array.number, job.reason, job.detail, job.exit_status
-    return job
+
+    def likeness(job: JobRecord) -> object:
+        if job.status.started_at is None and split_id(job.job_id)[1] is not None:
+            return job.status.array.number, job.state, job.reason, job.detail, job.exit_status
+        return job
+
+    return [list(run) for _, run in itertools.groupby(jobs, likeness)]
 
 
 def _row(jobs: list[JobRecord]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from time import monotonic
 from .. import units
 from ..control.history import JobRecord
 from . import html
-from .table import note
+from .table import alike, note
 
 #: They stand out on white and on black, and differ for colour-blind readers too.
 _COLOURS = {
@@ -25,12 +25,14 @@ _LABELLED, _BARS = 12, 60
 def timeline(jobs: Collection[JobRecord]) -> str:
     if not jobs:
         return ""
-    shown, now = _sample(jobs), monotonic()
+    counts = {run[0]: len(run) for run in alike(jobs)}
+    shown, now = _sample(counts), monotonic()
     first = min(job.status.array.submitted_at for job in shown)
     span = max(1, max(job.status.ended_at or now for job in shown) - first)
     height = 16 if len(shown) <= _LABELLED else max(3, 180 // len(shown))
-    bars = "".join(_bar(job, first, span, now, height) for job in shown)
-    sample = f"{len(shown)} of {len(jobs):,} jobs" if len(shown) < len(jobs) else ""
+    bars = "".join(_bar(job, counts[job], first, span, now, height) for job in shown)
+    number = sum(counts[job] for job in shown)
+    sample = f"{number:,} of {len(jobs):,} jobs" if number < len(jobs) else ""
     axis = ", ".join(filter(None, [sample, f"{units.short_time(span)} from left to right"]))
     legend = "".join(
         f'<span style="color: {colour}">&#9632;</span> {html.text(name)} &ensp;'
@@ -67,17 +69,18 @@ def _phases(job: JobRecord, now: float) -> Iterator[tuple[str, float, float]]:
             end = begin
 
 
-def _bar(job: JobRecord, first: float, span: float, now: float, height: int) -> str:
+def _bar(job: JobRecord, count: int, first: float, span: float, now: float, height: int) -> str:
     def box(colour: str, begin: float, width: str) -> str:
-        where = f"left: {100 * (begin - first) / span:.2f}%; width: {width}"
+        where = f"left: {100 * max(0, begin - first) / span:.2f}%; width: {width}"
         style = f"position: absolute; top: 0; bottom: 1px; {where}; background: {_COLOURS[colour]}"
         return f'<div style="{style}"></div>'
 
-    boxes = [box(name, a, f"{100 * (b - a) / span:.2f}%") for name, a, b in _phases(job, now)]
+    boxes = [box(phase, a, f"{100 * (b - a) / span:.2f}%") for phase, a, b in _phases(job, now)]
     if ended := job.status.ended_at:
         boxes.append(box("failed" if job.status.failed else "ended", ended, "6px"))
     style = f"flex: none; width: 9em; overflow: hidden; font-size: 85%; line-height: {height}px"
-    label = html.text(job.job_id, "div", style) if height == 16 else ""
-    title = escape(" ".join(filter(None, [job.job_id, str(job.state), note(job.status)])))
+    name = job.job_id + f" +{count - 1:,}" * (count > 1)
+    label = html.text(name, "div", style) if height == 16 else ""
+    title = escape(" ".join(filter(None, [name, str(job.state), note(job.status)])))
     track = f'<div style="position: relative; flex: 1; margin-right: 6px">{"".join(boxes)}</div>'
     return f'<div title="{title}" style="display: flex; height: {height}px">{label}{track}</div>'

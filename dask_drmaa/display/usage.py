@@ -40,9 +40,9 @@ class Usage:
     def __repr__(self) -> str:
         return "\n".join([aligned(self._table()), *self._advice()])
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self, with_advice: bool = True) -> str:
         headings, *rows = self._table()
-        return html.table(headings, rows) + "".join(map(html.line, self._advice()))
+        return html.table(headings, rows) + "".join(map(html.line, self._advice())) * with_advice
 
     def _table(self) -> list[tuple[str, ...]]:
         rows = [each._row(name) for name, each in self.pools.items()]  # noqa: SLF001
@@ -69,4 +69,4 @@ class Usage:
 
 
 def amount(hours: float) -> str:
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}" if hours >= 0.001 else f"{hours:.4f}"
+    return f"{hours:,.0f}" if hours >= 100 else f"{round(hours, 4):.3g}"

@@ -25,8 +25,8 @@ class ClusterWidget:
         close.button_style = "danger"
         self._controls = [self._pool, self._boxes[0], scale, *self._boxes[1:], adapt, close]
         self._shown: tuple[str, int, int, int] | None = None
-        row = HBox(self._controls, layout=Layout(flex_flow="row wrap", margin="8px 0 0"))
-        self.box = VBox([self._overview, row, self._error])
+        row = HBox(self._controls, layout=Layout(flex_flow="row wrap", margin="0 0 8px"))
+        self.box = VBox([row, self._error, self._overview])
         self.update()
         self._pool.observe(lambda _: self.update(), "value")
 
