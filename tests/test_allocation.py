@@ -36,7 +36,7 @@ def workers(cluster):
     def facts(dask_worker):
         limit, gpus = dask_worker.memory_manager.memory_limit, os.getenv("CUDA_VISIBLE_DEVICES")
         return dict(threads=dask_worker.state.nthreads, memory=limit, gpus=gpus, pid=os.getpid(),
-                    scratch=dask_worker.local_directory)
+                    scratch=dask_worker.local_directory, greeting=os.getenv("GREETING"))
     found, known = cluster.get_client().run(facts), cluster.scheduler.workers
     return [dict(it, host=known[at].extra["job_host"]) for at, it in found.items()]
 """
@@ -49,6 +49,7 @@ class Script:
         Path("analysis.py").write_text(PREAMBLE + textwrap.dedent(code))
         Path("batch.sh").write_text(
             f"#!/bin/bash\ncd {os.getcwd()}\n"
+            f"export GREETING=\"it's\"$'\\n'late\n"
             f"{before} {sys.executable} analysis.py > output 2>&1\n"
             "echo $? > exiting; mv exiting status; sleep 300\n"
         )
@@ -85,6 +86,7 @@ def test_it_fills_the_job_submits_nothing_and_leaves_the_exit_status_alone(syste
     assert sorted(it["host"] for it in workers) == sorted(system.cell.nodes)
     assert sizes(workers) == [(3, 6)] + [(4, 8)] * (len(workers) - 1)
     assert {it["gpus"] for it in workers} == {None if "gridengine" in system.name else "0,1"}
+    assert {it["greeting"] for it in workers} == {"it's\nlate"}
     assert list(system.queue()) == [script.job_id]
     processes = [each for it in workers for each in node_processes(it["pid"])]
     Path("go").touch()
@@ -133,17 +135,28 @@ def test_keywords_ask_for_less_and_scaling_stays_within(system):
 
 
 @pytest.mark.on("slurm")
-def test_under_salloc_no_node_is_the_drivers(system):
+@pytest.mark.parametrize("gpus", ["--gpus=4 --gpus-per-node=2", "--gpus-per-task=1"])
+def test_under_salloc_no_node_is_the_drivers_and_the_end_raises(system, gpus):
     code = """
+        import signal
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
         with DRMAACluster(backend="allocation", processes=2) as cluster:
             cluster.wait_for_workers(4)
             tell("workers", workers(cluster))
+            os.system("scancel $SLURM_JOB_ID")
+            wait_until(lambda: not cluster.observed)
+            with pytest.raises(WorkerStartError, match="has ended"):
+                cluster.get_client().submit(abs, -1).result()
+        tell("raised")
     """
     Path("analysis.py").write_text(PREAMBLE + textwrap.dedent(code))
-    request = "-pwide.q -N2 -c4 --mem-per-cpu=1G"
+    request = f"-pwide.q -N2 --ntasks-per-node=2 -c2 --mem-per-cpu=1G {gpus}"
     salloc = system.spawn("salloc", *request.split(), sys.executable, "analysis.py")
-    assert salloc.wait(120) == 0, salloc.stderr.read()
-    assert sizes(json.loads(Path("workers").read_text())) == [(2, 2)] * 4
+    _, errors = salloc.communicate(timeout=120)
+    assert os.path.exists("raised"), errors
+    workers = json.loads(Path("workers").read_text())
+    assert (sizes(workers), sorted(it["gpus"] for it in workers)) == ([(2, 2)] * 4, list("0011"))
 
 
 def test_a_lost_worker_comes_back_and_all_end_when_the_driver_is_killed(system):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
-from helpers import arrays, is_alive, keeper_of, keepers, write_module
+from helpers import arrays, is_alive, job_processes, keeper_of, keepers, stopped, write_module
 
 BUSY_CLUSTER = """
 cluster = DRMAACluster(n_workers=1, connection_file="key.json")
@@ -188,3 +188,15 @@ def test_a_scheduler_that_closes_itself_takes_the_jobs_along(system):
     wait_until(lambda: cluster.status.name == "closed")
     assert not system.queue()
     assert not keys()
+
+
+@pytest.mark.on("local")
+def test_a_close_just_after_a_fetch_from_a_frozen_worker_has_timed_out(system, warned):
+    cluster, client = system.running(1, nanny=False)
+    data, [job] = client.scatter(1), cluster.workers.values()
+    with stopped(job_processes(client, *job.status.addresses)[1:]):
+        cluster.scheduler.rpc.remove(*job.status.addresses)  # as when it is taken for frozen
+        with pytest.raises(TimeoutError):
+            data.result(timeout=1)
+        cluster.close()
+        assert (system.queue(), warned("not confirmed")) == ({}, [])

@@ -12,7 +12,8 @@ from cells import wait_until
 from distributed import get_worker
 from helpers import address_of, gated, is_alive, names, node_processes, run, stopped
 
-from dask_drmaa import WorkerStartError
+from dask_drmaa import SubmissionError, WorkerStartError
+from dask_drmaa.jobqueue import SLURMCluster
 
 pytestmark = pytest.mark.on("wide")
 
@@ -237,6 +238,28 @@ def test_native_options_that_grant_other_nodes_than_asked_are_named(system):
     cluster.scale(1)
     with pytest.raises(WorkerStartError, match=r"The job has 3 node\(s\), and not nodes=2"):
         cluster.wait_for_workers(1, timeout=120)
+
+
+@pytest.mark.on("slurm")
+def test_more_nodes_than_the_partition_allows_is_an_error(system):
+    with system.cell.partition("wide.q", MaxNodes=1):
+        cluster = system.cluster(nodes=2, queue="wide.q", n_workers=1)
+        with pytest.raises(SubmissionError, match="will never start: PartitionNodeLimit"):
+            cluster.wait_for_workers(1, timeout=60)
+
+
+@pytest.mark.on("slurm")
+def test_native_tasks_that_spill_onto_a_second_node_bring_the_warning(system, warned):
+    system.cluster(queue="wide.q", job_extra_directives="--ntasks=40", n_workers=1)
+    wait_until(lambda: warned("give their number in nodes="))
+
+
+@pytest.mark.on("slurm")
+def test_a_switched_cluster_takes_nodes_too(system):
+    cluster, _ = system.running(
+        2, kind=SLURMCluster, nodes=2, cores=1, memory="1GB", queue="wide.q"
+    )
+    assert len(system.queue()) == len(cluster.workers) == 1
 
 
 @pytest.mark.on("gridengine")

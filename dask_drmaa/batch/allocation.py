@@ -22,6 +22,10 @@ from .sessions.gridengine import GridEngineSession
 from .sessions.pbs import records
 
 
+class AllocationEndedError(BatchSystemError):
+    """Under salloc, this process can outlive its job."""
+
+
 class Node(NamedTuple):
     name: str
     cores: int
@@ -75,10 +79,11 @@ def _of_slurm(env: Mapping[str, str]) -> Allocation:
     job_id = env["SLURM_JOB_ID"]
     # An array's last task has the array's own id, and is then shown with all the others.
     shown = ask("scontrol", "--details", "show", "job", job_id, SLURM_TIME_FORMAT="%s")
-    [text] = re.findall(rf"(?ms)^JobId={job_id} .*?(?=^JobId=|\Z)", shown)
+    # The first line has the job's name, which may look like anything.
+    [text] = re.findall(rf"(?ms)^JobId={job_id} [^\n]*(.*?)(?=^JobId=|\Z)", shown)
     job = dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
     if job["JobState"] not in ("RUNNING", "CONFIGURING", "SUSPENDED"):
-        raise ValueError(f"job {job_id} is {job['JobState']}.")
+        raise AllocationEndedError(f"The allocation, Slurm job {job_id}, has ended.")
 
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_JOB_CPUS_PER_NODE"])  # as in 4(x2),8
     counts = [int(count) for count, times in runs for _ in range(int(times or 1))]

@@ -65,6 +65,7 @@ class Report:
     #: The batch system has kept no record of how it ended. Its log may tell.
     forgotten: bool = False
     #: What it was granted, where the batch system tells. Once it has ended: its seconds.
+    nodes: int = 1
     cores: int | None = None
     gpus: int | None = None
     ran: float | None = None

@@ -21,6 +21,8 @@ class Launcher:
     hosts: ClassVar[str]
     #: What stands before a command to run it on ``$drmaa_host``.
     prefix: ClassVar[str]
+    #: Whether the command gets the caller's variables, or only those that the job began with.
+    passes_environment: ClassVar[bool] = False
 
     def find_hosts(self) -> list[str]:
         path = [f"PATH=$PATH:{self.folder}"] if self.folder else []
@@ -38,7 +40,7 @@ class Launcher:
             ") & done",
         ]
 
-    def on_one_node(self, host: str, job_id: str) -> list[str]:
+    def on_one_node(self, host: str, gpus: int, job_id: str) -> list[str]:
         """In the background, on a node of the job that the caller is in."""
         return [
             *self.find_hosts(),
@@ -54,6 +56,7 @@ class Srun(Launcher):
     """One call starts all nodes, which find their numbers in ``SLURM_NODEID``."""
 
     program = "srun"
+    passes_environment = True
     hosts = 'scontrol show hostnames "$SLURM_JOB_NODELIST"'
     # A site's defaults could otherwise end all nodes when one ends, or bind each to one core.
     prefix = "srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL --cpu-bind=none --mpi=none"
@@ -70,10 +73,12 @@ class Srun(Launcher):
             '    "${drmaa_command[@]}" < /dev/null &',
         ]
 
-    def on_one_node(self, host: str, job_id: str) -> list[str]:
+    def on_one_node(self, host: str, gpus: int, job_id: str) -> list[str]:
         """The step shares all of the node with others, such as the one that the driver is in."""
+        # It would otherwise ask for the GPUs of the whole job, or for those of only one task.
+        devices = f"--gpus={gpus}" if gpus else "--gres=none"
         return [
-            f"{self.prefix} --overlap --mem=0 \\",
+            f"{self.prefix} --overlap --mem=0 {devices} \\",
             f"    --jobid={quote(job_id)} --nodelist={quote(host)} --nodes=1 --ntasks=1 \\",
             '    --job-name=dask "${drmaa_command[@]}" 0 < /dev/null &',
         ]
@@ -108,6 +113,7 @@ class Blaunch(Launcher):
     """Written from IBM's manuals, and not run."""
 
     program = "blaunch"
+    passes_environment = True
     folder = "${LSF_BINDIR:-/usr/bin}"
     hosts = """printf '%s %s\\n' $LSB_MCPU_HOSTS | awk '!seen[$1]++ { print $1 }'"""
     prefix = 'blaunch -no-shell -z "$drmaa_host"'

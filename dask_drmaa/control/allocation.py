@@ -1,7 +1,6 @@
 """Look after the allocation that a cluster lives in: the nodes that work, and the time left."""
 
 import asyncio
-import contextlib
 import math
 import time
 from collections import Counter
@@ -10,7 +9,7 @@ from time import monotonic
 from .. import units
 from ..batch import allocation
 from ..batch.jobs import Reason
-from ..errors import BatchSystemError
+from ..errors import UnreachableError
 from ..state import walltime
 from ..state.cluster import ClusterState
 from ..state.events import Change, Event, JobEvent
@@ -69,8 +68,13 @@ class AllocationWatch:
 
     async def _read(self) -> None:
         self._read_at, self._in_doubt = monotonic(), False
-        with contextlib.suppress(BatchSystemError):  # then the last answer stands
+        try:
             self._granted = await asyncio.to_thread(allocation.read)
+        except allocation.AllocationEndedError as error:
+            self._places, self._state.unused_hosts[""] = [], str(error)
+            self._state.events.warn(str(error))
+        except UnreachableError:
+            return  # the last answer stands
         left = {node.name for node in self._granted.nodes}
         for host in {place.host for place in self._places} - left:
             self._leave_out(host, math.inf, f"The allocation has lost its node {host}.")

@@ -133,7 +133,10 @@ class Monitor:
         for needs, able in self._state.able(stranded).items():
             since = self._stranded_since[needs]
             stuck = [each for each in able if each.stuck()]
-            if stuck and not any(self._may_deliver(each, needs) for each in able):
+            if self._state.places == [] and not self._state.jobs():
+                error: Exception = WorkerStartError(self._state.describe_room())
+                await fail_stranded(self._scheduler, error, needs)
+            elif stuck and not any(self._may_deliver(each, needs) for each in able):
                 error, _ = await failures.why_paused(stuck[0].retries, self._builder)
                 await fail_stranded(self._scheduler, error, needs)
             elif now > since + _HINT_SECONDS:

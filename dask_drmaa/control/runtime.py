@@ -221,7 +221,9 @@ class Runtime:
                 await self._wait_while(partial(backlog.nannies_are_registering, scheduler), 2.5)
             else:  # closing the scheduler first would only delay the cancellation
                 await self._wait_while(lambda: any(s.to_terminate(began) for s in state.sets), 0.5)
-            await scheduler.close()
+            # Dask raises this at its last step, if a connection to a silent worker times out then.
+            with suppress(RuntimeError):
+                await scheduler.close()
             self._presence.forget_all()
             # A worker that connected meanwhile has put off its job's deadline.
             state.stop_all(began + _GRACE_SECONDS, monotonic())

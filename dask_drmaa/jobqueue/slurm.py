@@ -39,8 +39,9 @@ class SLURMCluster(JobQueueCluster):
             "--mem=": f"#SBATCH --mem={memory}",
         }
         skipped = [ours for ours, theirs in lines.items() if settings.skips(theirs)]
+        several_nodes = str(settings.others.get("nodes") or 1) != "1"
         # Our keywords cannot say these: one task beside any other option, all memory, and no limit.
-        native = ["--ntasks=1"] * ("--ntasks=" not in skipped)
+        native = ["--ntasks=1"] * ("--ntasks=" not in skipped and not several_nodes)
         native += ["--mem=0"] * (_read_memory(memory) == 0 and "--mem=" not in skipped)
         native += ["--time=0"] * (str(walltime).lower() in NO_LIMIT)
         return {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from ..batch.jobs import VANISHED, WAITING, Reason, Report, Size, State
-from ..errors import SubmissionError
+from ..errors import UNUSED_NODES, SubmissionError
 from . import workers
 from .events import Change
 from .job_set import LINGER_SECONDS, JobSet
@@ -53,6 +53,8 @@ def weigh(
 
 def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
     before, change = (job.state, job.host, job.detail, job.granted, job.size), None
+    if report.nodes > job.array.nodes == 1:  # as after --ntasks, which names no number of them
+        job_set.events.warn(UNUSED_NODES)
     if report.cores:
         job.granted_size = Size(report.cores, report.gpus or job.array.size.gpus)
     job.host, job.absence, job.suspended = job.host or report.host, None, report.suspended

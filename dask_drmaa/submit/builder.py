@@ -159,7 +159,9 @@ class JobBuilder:
         self, spec: JobSpec, body: list[str], logs: dict[int, str], files: dict[str, bytes]
     ) -> tuple[list[str], str]:
         """The lines that have the launcher run ``body``, and the script that it is then in."""
-        opening = launch.node_opening(str(self.files.private), logs, spec.place)
+        lacking = spec.place and not spec.place.launcher.passes_environment
+        variables = _add(files, "environment.sh", launch.environment()) if lacking else ""
+        opening = launch.node_opening(str(self.files.private), logs, spec.place, variables)
         text = script.whole(spec, opening, body)
         name = _add(files, "node.sh", os.fsencode(text))
         if spec.place:

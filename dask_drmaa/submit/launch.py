@@ -1,6 +1,7 @@
 """The script of a job that uses a launcher. It only starts the usual script on each node."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from shlex import quote
@@ -15,14 +16,31 @@ from . import script
 _PID_FILE = '"$drmaa_private/$DRMAA_JOB_ID.$HOSTNAME"'
 
 
-def node_opening(private: str, logs: Mapping[int, str], place: Place | None) -> list[str]:
-    """The start of a node's script, which opens these ``logs``."""
+#: Variables that describe a host, a shell or a task, and so are not for other nodes.
+_OF_HERE = (
+    r"(PBS|SGE|PE|JOB|QRSH|DRMAA|BASH)_.*|CUDA_VISIBLE_DEVICES|HOST(NAME)?|TMP(DIR)?|QUEUE|ARC"
+    r"|(OLD)?PWD|SHLVL|SHELLOPTS|BASHOPTS|_|NCPUS|OMP_NUM_THREADS"
+)
+
+
+def environment() -> bytes:
+    """This process's variables as lines of bash, for a launcher that does not pass them on."""
+    names = [it for it in os.environ if it.isidentifier() and not re.fullmatch(_OF_HERE, it)]
+    return os.fsencode("".join(f"export {it}={quote(os.environ[it])}\n" for it in names))
+
+
+def node_opening(
+    private: str, logs: Mapping[int, str], place: Place | None, variables: str
+) -> list[str]:
+    """The start of a node's script, which opens these ``logs`` and reads any file of variables."""
     lines = [
         "#!/bin/bash",
         'export DRMAA_JOB_ID="$1" DRMAA_NODE="${2-$SLURM_NODEID}" DRMAA_JOB_START=$(date +%s)',
         f"drmaa_private={quote(private)}",
         *script.open_logs(logs, ""),
     ]
+    if variables:
+        lines += [f'. "$drmaa_private/{variables}"']
     if not place:
         lines += [f'[ "$DRMAA_NODE" != 0 ] || echo $$ > {_PID_FILE}']
     elif place.gpus_of_node:
@@ -59,7 +77,7 @@ def on_every_node(launcher: Launcher, nodes: int, node_script: str, log: str) ->
 
 
 def on_one_node(place: Place, node_script: str, log: str) -> list[str]:
-    start = place.launcher.on_one_node(place.host, place.allocation_id)
+    start = place.launcher.on_one_node(place.host, place.gpus_of_node, place.allocation_id)
     return [f"trap : {script.SIGNALS}", *_run(node_script, start, log), 'exit "$drmaa_status"']
 
 

@@ -7,7 +7,7 @@ import pytest
 from cells import wait_until
 from helpers import ON_LOOPBACK
 
-from dask_drmaa import DRMAACluster, UnreachableError
+from dask_drmaa import BatchSystemError, DRMAACluster
 from dask_drmaa.batch import allocation, launchers
 from dask_drmaa.batch.allocation import Allocation, Node
 from dask_drmaa.batch.dialects import DIALECTS
@@ -82,8 +82,10 @@ srun: error: Node failure on d
 
 
 def test_slurms_grant_may_differ_by_node(commands, monkeypatch):
-    shown = """JobId=8 ArrayJobId=7 JobState=PENDING
-JobId=7 ArrayJobId=7 JobName=a JobState=RUNNING TimeLimit=1-00:00:00 StartTime=100 EndTime=700
+    shown = """JobId=8 ArrayJobId=7
+   JobState=PENDING
+JobId=7 ArrayJobId=7 JobName=scan StartTime=noon
+   JobState=RUNNING TimeLimit=1-00:00:00 StartTime=100 EndTime=700
    Nodes=a,b CPU_IDs=0-15 Mem=4096 GRES=gpu:a100:2(IDX:0-1),gpu:1g.5gb:1(IDX:4),nic:4
    Nodes=c CPU_IDs=0-1,4 Mem=0 GRES=
 """
@@ -99,7 +101,7 @@ JobId=7 ArrayJobId=7 JobName=a JobState=RUNNING TimeLimit=1-00:00:00 StartTime=1
     wide = [("a", 8, 4 * GIB, 3, False), ("b", 8, 4 * GIB, 3, True)]
     assert (granted.nodes, granted.ends) == ([*wide, ("c", 3, None, 0, False)], 700)
     Path("shown").write_text(shown.replace("RUNNING", "TIMEOUT"))
-    with pytest.raises(UnreachableError, match="job 7 is TIMEOUT"):
+    with pytest.raises(BatchSystemError, match="job 7, has ended"):
         allocation.read()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...errors import SubmissionError
+from ...errors import UNUSED_NODES, SubmissionError
 from .. import launchers
 from ..requests import JobRequest, Site, Submission
 
@@ -111,10 +111,7 @@ class Dialect:
         options = {**self._by_key(generated), **given}
         warnings = list(self.doubts(given, job))
         if job.nodes == 1 and self.spans_nodes(options):
-            warnings.append(
-                "The native options ask for several nodes, but a job's workers use only the "
-                "first. To use them all, give their number in nodes=."
-            )
+            warnings.append(UNUSED_NODES)
         return NativeRequest(
             self.render(options.values()),
             tuple(self.render([option]) for option in options.values()),

@@ -132,7 +132,7 @@ class SlurmSession(CommandSession):
 
     def survey(self, job_ids: Sequence[str], tag: ClusterTag) -> Listing:
         known, listing = {split_id(job_id)[0] for job_id in job_ids}, Listing({}, {})
-        with_queues = functools.cache(self.with_queues)
+        with_queues, most_nodes = functools.cache(self.with_queues), functools.cache(_most_nodes)
         for array, tasks, row in _squeue(known):
             # A comment of the user's or the site's may have replaced our tag.
             our_script = row.Command.startswith(f"{tag.private_folder}/")
@@ -140,7 +140,12 @@ class SlurmSession(CommandSession):
                 listing.marks[array] = mark
             elif array not in known:
                 continue
-            if (report := _report(row)).hopeless:
+            report = _report(row)
+            # Slurm also gives this reason while nodes are down.
+            in_doubt = report.detail == "PartitionNodeLimit" and "," not in row.Partition
+            if in_doubt and _with_size(report, row).nodes > most_nodes(row.Partition):
+                report = hopeless(f"{report.detail} in partition {row.Partition}")
+            if report.hopeless:
                 report = hopeless(with_queues(report.detail))
             ids = [f"{array}_{index}" for index in indices(tasks)] or [array]
             listing.reports.update(dict.fromkeys(ids, report))
@@ -168,6 +173,11 @@ class SlurmSession(CommandSession):
 def chosen_cluster() -> str:
     """Of a site's several clusters. sbatch heeds both variables, and other commands the first."""
     return os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
+
+
+def _most_nodes(partition: str) -> float:
+    shown = run("scontrol", "show", "partition", partition).stdout
+    return min(map(int, re.findall(r"\b(?:Max|Total)Nodes=(\d+)", shown)), default=math.inf)
 
 
 def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
@@ -234,8 +244,9 @@ def _with_size(report: Report, row: _Row) -> Report:
     """GPUs are among the allocated resources only where the site accounts for them."""
     amounts = {name: int(n) for name, n in re.findall(r"([\w/]+)=(\d+)", row.tres_alloc)}
     each = re.search(r"gpu(?::[^:,]+)?[:=](\d+)", row.tres_per_node)
-    gpus = amounts.get("gres/gpu") or (int(each[1]) * amounts.get("node", 1) if each else None)
-    return replace(report, cores=amounts.get("cpu"), gpus=gpus)
+    nodes = amounts.get("node", 1)
+    gpus = amounts.get("gres/gpu") or (int(each[1]) * nodes if each else None)
+    return replace(report, nodes=nodes, cores=amounts.get("cpu"), gpus=gpus)
 
 
 def _number(text: str) -> int:
