@@ -13,12 +13,12 @@ from dask_drmaa.batch.sessions.slurm import SlurmSession
 def listed(commands):
     """Slurm's report on a job, for a line of squeue with these fields."""
 
-    def report(state, reason="None", partition="main", limit="UNLIMITED", preempted="N/A"):
+    def report(state, reason="None", partition="main", limit="UNLIMITED", preempted="N/A", nodes=1):
         end = int(time.time()) + 100
-        line = f"7_1|{state}|0|node|node|0:05|cpu=1|N/A|{partition}|{limit}|{end}|{preempted}|"
-        line += f"{reason}|job.sh|a|b|"
+        line = f"7_1|{state}|0|node|node|0:05|cpu=1,node={nodes}|N/A|{partition}|{limit}|{end}|"
+        line += f"{preempted}|{reason}|job.sh|a|b|"
         for name, text in {
-            "scontrol": "",
+            "scontrol": "MaxNodes=UNLIMITED TotalNodes=2",
             "sinfo": "main|64+|1000|5:00|gpu:2|",
             "squeue": line,
         }.items():
@@ -68,3 +68,8 @@ def test_only_a_limit_on_one_job_is_hopeless(listed, reason, never):
     report = listed("PENDING", reason)
     assert report.hopeless == never == ("main: 64 cores, 1000 MiB, gpu:2" in report.detail)
     assert not listed("PENDING", reason, partition="main,long").hopeless
+
+
+def test_a_limit_on_nodes_is_hopeless_only_if_the_partition_has_too_few(listed):
+    verdicts = [listed("PENDING", "PartitionNodeLimit", nodes=n).hopeless for n in (2, 3)]
+    assert verdicts == [False, True]
