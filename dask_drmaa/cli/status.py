@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from ..cluster import DRMAACluster
 from ..control.history import JobRecord
 from ..control.interface import PoolStatus
+from ..display import overview
 from ..display.usage import Usage
 from ..service import health, records
 from . import list as listing
@@ -67,7 +68,7 @@ def _size(pool: PoolStatus) -> dict[str, Any]:
     if bounds := pool.settings:
         maximum = bounds.maximum if bounds.maximum < math.inf else None  # JSON has no infinity
         size |= {"minimum": bounds.minimum, "maximum": maximum}
-    return size
+    return {**size, "description": overview.size(pool)}
 
 
 def _job(job: JobRecord) -> dict[str, Any]:
@@ -84,8 +85,4 @@ def heading(known: dict[str, Any]) -> Iterator[str]:
         inner = urlsplit(known["dashboard"]).hostname
         yield f"    from your computer: ssh -N -L {port}:{inner}:{port} {jump}{known['host']}"
     for name, size in known["pools"].items():
-        line = f"Pool {name!r} wants {size['wanted']} worker(s)"
-        if "minimum" in size:
-            most = "any number" if size["maximum"] is None else size["maximum"]
-            line += f", and adapts from {size['minimum']} to {most}"
-        yield line + "; it is idle until its next task" * size["idle"]
+        yield f"Pool {name!r} {size['description']}"

@@ -87,7 +87,7 @@ class Runtime:
 
         dialect = DIALECTS[self.site.dialect](self.site)
         self.builder = JobBuilder(dialect, files, credentials.for_workers(security))
-        state.template.update({**self.builder.usual_logs(), **state.template})
+        state.template.update({**self.builder.logs.attributes(), **state.template})
         spec = resolve(state.pools[DEFAULT_POOL].base.options, state.template)
         self.builder.build(spec)  # what this site cannot do raises here
 

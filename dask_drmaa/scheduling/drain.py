@@ -5,24 +5,20 @@ and retired when they have nothing left to run.
 """
 
 import asyncio
-import contextlib
 import math
-import pickle
+from functools import partial
 from time import monotonic
 
-from distributed import Scheduler, Status
-from distributed.core import rpc
+from distributed import Scheduler
 from distributed.scheduler import WorkerState
 
 from ..batch.jobs import Reason, State
-from ..node import preload
 from ..state import walltime, workers
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
-from . import backlog
-from .network import NO_ANSWER
+from . import backlog, fencing
 from .overruns import Overruns, shuffles
-from .retirement import Retirement, set_status, sole_results
+from .retirement import Retirement, sole_results
 
 #: How long an explicit stop waits for tasks and data that have nowhere to go.
 PATIENCE_SECONDS = 30
@@ -57,16 +53,16 @@ class Drain:
             await asyncio.sleep(0.25)
         while self._job.reason and self._job.addresses:
             for each in self._workers:
-                set_status(self._scheduler, each, Status.closing_gracefully)
+                fencing.fence(self._scheduler, each)
             # In a hurry its tasks are taken anyway, as soon as another worker is there.
             if not self._job.frozen and not (self._out_of_time() and self._scheduler.running):
-                await asyncio.gather(*map(self._give_back_tasks, self._workers))
+                give_back = partial(fencing.give_back_tasks, self._scheduler)
+                await asyncio.gather(*map(give_back, self._workers))
             if self._job.reason and not (self._job.frozen and self._others_stay()):
                 await self._step()
             await asyncio.sleep(self._pause())
         for each in self._workers:  # it is wanted again
-            if each.status == Status.closing_gracefully:
-                set_status(self._scheduler, each, Status.running)
+            fencing.reopen(self._scheduler, each)
 
     def _pause(self) -> float:
         return 0.1 if self._out_of_time() else min(1, 0.05 + (monotonic() - self._began) / 20)
@@ -141,7 +137,8 @@ class Drain:
     async def _retire(self) -> None:
         """A worker tries for ever to fetch a result that cannot be pickled, and says nothing."""
         workers.retiring(self._job)
-        self._end_actors()
+        for each in self._workers:
+            fencing.end_actors(self._scheduler, each)
         retiring = asyncio.ensure_future(self._retirement.retire(self._job.addresses))
         try:
             left = self._sole_keys()
@@ -158,12 +155,6 @@ class Drain:
             retiring.result()
         finally:
             retiring.cancel()
-
-    def _end_actors(self) -> None:
-        """No worker is retired while it has one, and its data would go with the job."""
-        for each in self._workers:
-            actors, each.actors = each.actors, set()
-            self._scheduler.transitions({task.key: "erred" for task in actors}, _STIMULUS)
 
     def _others_stay(self) -> bool:
         """Whether a worker that could take over is coming, or is here, if only paused."""
@@ -182,19 +173,6 @@ class Drain:
 
     def _overdue(self) -> bool:
         return monotonic() > self._began + PATIENCE_SECONDS
-
-    async def _give_back_tasks(self, each: WorkerState) -> None:
-        """Only the worker knows which of its tasks have started."""
-        if not each.processing:
-            return
-        arguments = self._scheduler.connection_args
-        with contextlib.suppress(*NO_ANSWER):  # the next round asks again
-            async with rpc(each.address, connection_args=arguments) as remote:
-                asking = remote.run(function=pickle.dumps(preload.unstarted))
-                reply = await asyncio.wait_for(asking, 5)
-            for key in reply.get("result", ()):
-                if key in self._scheduler.tasks:
-                    self._scheduler._reschedule(key, each.address, stimulus_id=_STIMULUS)
 
     def _sole_keys(self) -> int:
         return len({task for each in self._workers for task in sole_results(self._scheduler, each)})

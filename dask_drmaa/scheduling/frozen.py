@@ -9,7 +9,7 @@ import contextlib
 import pickle
 from time import monotonic
 
-from distributed import Scheduler, Status
+from distributed import Scheduler
 from distributed.core import rpc
 from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
@@ -20,9 +20,9 @@ from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
+from .fencing import fence
 from .network import NO_ANSWER
 from .presence import host_of
-from .retirement import set_status
 from .stalls import Stalls
 
 #: Without a heartbeat. A shorter suspension is waited out.
@@ -100,7 +100,7 @@ class FrozenJobs:
     def _take_work(self, worker: WorkerState) -> None:
         """Leave it only the results that nobody else could make."""
         scheduler = self._scheduler
-        set_status(scheduler, worker, Status.closing_gracefully)
+        fence(scheduler, worker)
         again = set(worker.has_what) - _irreplaceable(scheduler, worker)
         copied = {task for task in again if len(task.who_has or ()) > 1}
         scheduler.request_remove_replicas(

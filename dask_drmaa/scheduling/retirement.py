@@ -11,8 +11,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from time import monotonic
 
-from distributed import Scheduler, Status
+from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
+
+from .fencing import fence
 
 #: Dask's own stimulus begins with this too.
 STIMULUS = "retire-workers"
@@ -23,13 +25,6 @@ _AGAIN_SECONDS = 2
 
 #: Results on their way: to which worker, and of how many bytes.
 _Moves = dict[TaskState, tuple[WorkerState, int]]
-
-
-def set_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
-    if worker.status != status:
-        scheduler.handle_worker_status_change(status, worker, STIMULUS)
-        message = {"op": "worker-status-change", "status": status.name}
-        scheduler.worker_send(worker.address, {**message, "stimulus_id": STIMULUS})
 
 
 def sole_results(scheduler: Scheduler, worker: WorkerState) -> Iterator[TaskState]:
@@ -55,7 +50,7 @@ class Retirement:
         try:
             while worker := await self._turn_of(address):
                 # Its own copies must not count, and a late message may have set it running again.
-                set_status(scheduler, worker, Status.closing_gracefully)
+                fence(scheduler, worker)
                 if not any(sole_results(scheduler, worker)):
                     await scheduler.remove_worker(address, expected=True, stimulus_id=STIMULUS)
                     return

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from .. import notices
-from ..batch.keeper.environment import site_environment
+from ..batch.keeper.environment import in_a_job, site_environment
 from ..control.interface import AdaptiveSettings
 from ..scheduling import credentials
 from ..spec import config
@@ -19,8 +19,6 @@ from ..submit.files import ClusterFiles
 from . import differences, health, plan, records, scheduler_job, stopping
 from .life import controller_for
 from .record import Record
-
-_IN_A_JOB = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "SGE_JOB_SPOOL_DIR", "_CONDOR_JOB_AD")
 
 
 def ensure(
@@ -103,7 +101,7 @@ def _check(planned: plan.Plan) -> dict[str, Any]:
 def _spawn(planned: plan.Plan) -> None:
     """Through a shell that exits, so that nothing which ends our children finds the service."""
     record = planned.record
-    if any(mark in os.environ for mark in _IN_A_JOB):
+    if in_a_job(os.environ) and planned.options.backend != "allocation":
         notices.show(
             f"This process is in a batch job, whose end will probably kill the cluster "
             f"{record.name!r} too. To give its scheduler a job of its own, pass scheduler_job=."

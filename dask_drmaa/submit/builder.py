@@ -3,11 +3,9 @@
 import hashlib
 import json
 import os
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from shlex import quote
 from typing import Any
 
@@ -22,17 +20,12 @@ from ..scheduling.deaths import versions
 from ..spec import config, template, worker_args
 from ..spec.job import JobSpec
 from ..spec.places import Place
-from ..state.jobs import ID, JobArray
+from ..state.jobs import JobArray
 from . import launch, script
 from .files import ClusterFiles
+from .logs import JobLogs
 
 _SBATCH_BYTES = 4 * 2**20
-_LOGS = {1: ("outputPath", "out"), 2: ("errorPath", "err")}
-_INDEX = r"\$drmaa_incr_ph\$|\$TASK_ID|%a|%I|\^array_index\^"
-_PLACEHOLDERS = {
-    r"\$JOB_ID|%A|%J|\$\(Cluster(Id)?\)": f"{ID}array",
-    rf"{_INDEX}|\$\(Proc(Id|ess)\)": f"{ID}index",
-}
 #: These work only if they are set when Python starts. Each Dask thread has a core, so libraries
 #: get no further threads; that is Dask's default for them, too.
 _BEFORE_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "6640"}
@@ -61,13 +54,13 @@ class JobBuilder:
         #: Where workers find the scheduler. Until that listens, building serves only as a check.
         self.address = ""
         self._credentials = credentials
-        self._log = files.logs / files.log_name
+        self.logs = JobLogs(dialect, files)
         self._first_config = config.snapshot()
-        self._defaults = {"jobName": "dask", "workingDirectory": os.getcwd(), **self.usual_logs()}
-
-    def usual_logs(self, is_array: bool = True) -> dict[str, str]:
-        job_id = (self.dialect.log_id if is_array else self.dialect.plain_log_id) or "$DRMAA_JOB_ID"
-        return {name: f":{self._log}.{job_id}.{end}" for name, end in _LOGS.values()}
+        self._defaults = {
+            "jobName": "dask",
+            "workingDirectory": os.getcwd(),
+            **self.logs.attributes(),
+        }
 
     def describe(self, spec: JobSpec, place: Place | None) -> str:
         """The job script, headed by the request as the batch system and as DRMAA spell it."""
@@ -97,7 +90,7 @@ class JobBuilder:
         self.dialect.check_name(attributes["jobName"])
         directory = attributes["workingDirectory"]
         is_array = self.dialect.uses_arrays(spec)
-        logs, redirects = self._place_logs(attributes, is_array)
+        logs, redirects = self.logs.place(attributes, is_array)
 
         settings = dask.config.merge(self._first_config, config.snapshot(), self._credentials)
         program = spec.script or attributes.get("remoteCommand", "")
@@ -117,13 +110,13 @@ class JobBuilder:
             name = _add(files, "settings.json", json.dumps(settings).encode())
             run = script.our_workers(spec, self.dialect, self.address, memory, name)
         private = None if self.dialect.transfers_files else str(self.files.private)
-        link = f"{self._log}.{ID}job.err" if private and 2 not in redirects else ""
+        link = self.logs.of_job[2] if private and 2 not in redirects else ""
         job_id = self.dialect.job_id if is_array else self.dialect.plain_job_id
         opening = [*script.heading(job_id, private), *script.open_logs(redirects, link)]
         body, node_text = script.body(spec, bool(private), run), ""
-        of_nodes = {fd: f"{self._log}.{ID}job.node{ID}node.{end}" for fd, (_, end) in _LOGS.items()}
         if spec.place or spec.nodes > 1:
-            body, node_text = self._launching(spec, body, logs if spec.place else of_nodes, files)
+            node_logs = logs if spec.place else self.logs.of_node
+            body, node_text = self._launching(spec, body, node_logs, files)
         text = script.whole(spec, opening, body)
         encoded = os.fsencode(text)
         if self.dialect.site.backend == "slurm" and len(encoded) >= _SBATCH_BYTES:
@@ -137,7 +130,7 @@ class JobBuilder:
             remoteCommand="/bin/bash",
             args=[path],
             nativeSpecification=request.native,
-            workingDirectory=directory if self._is_plain(directory) else "/",
+            workingDirectory=directory if self.dialect.takes_path(directory) else "/",
         )
         array = JobArray(
             workers=spec.workers,
@@ -148,7 +141,7 @@ class JobBuilder:
             nodes=spec.nodes,
             size=Size(spec.nodes * (place or spec.request).cores, spec.nodes * spec.gpus),
             memory=request.memory or spec.request.memory,
-            node_log=of_nodes[2] if spec.nodes > 1 else "",
+            node_log=self.logs.of_node[2] if spec.nodes > 1 else "",
             place=place,
         )
         return PreparedJob(
@@ -185,40 +178,6 @@ class JobBuilder:
             path, program = str(self.files.private / copy), f'"$drmaa_private/{copy}"'
         return path, script.own_program(program, self.address, name, spec.worker_extra_args)
 
-    def _place_logs(
-        self, attributes: dict[str, Any], is_array: bool
-    ) -> tuple[dict[int, str], dict[int, str]]:
-        """Each log's path, and those that the script must open because the batch system cannot.
-
-        The batch system does it where it can: only then does a log also catch what goes wrong
-        before the script starts, and why the job was killed.
-        """
-        paths, redirects = {}, {}
-        joined, usual = attributes.get("joinFiles"), self.usual_logs(is_array)
-        if not is_array:
-            plain = dict(zip(self.usual_logs().values(), usual.values(), strict=True))
-            for name in usual:
-                attributes[name] = plain.get(attributes[name]) or re.sub(
-                    _INDEX, "1", attributes[name]
-                )
-        for fd, (name, end) in _LOGS.items():
-            given = attributes["outputPath" if joined else name]
-            if given in usual.values():
-                paths[fd] = f"{self._log}.{ID}job.{'out' if joined else end}"
-                if not (self.dialect.log_id and self._is_plain(str(self.files.logs))):
-                    redirects[fd] = paths[fd]
-            else:
-                paths[fd] = _expanded(given, attributes["workingDirectory"])
-                if self.dialect.site.dialect == "local":
-                    redirects[fd] = paths[fd] = re.sub(f"{ID}(array|index)", f"{ID}job", paths[fd])
-        for fd, (name, _) in _LOGS.items():
-            path = "/dev/null" if fd in redirects else attributes[name]
-            attributes[name] = path if re.match(r"[\w.-]*:", path) else f":{path}"
-        return paths, redirects
-
-    def _is_plain(self, path: str) -> bool:
-        return bool(re.fullmatch(self.dialect.plain_path, path))
-
 
 def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dict[str, Any]:
     """What a job is told of the driver's Python, beside Dask's settings."""
@@ -241,13 +200,3 @@ def _add(files: dict[str, bytes], name: str, content: bytes) -> str:
     name = f"{hashlib.sha256(content).hexdigest()[:10]}-{name}"
     files[name] = content
     return name
-
-
-def _expanded(drmaa_path: str, directory: str) -> str:
-    path = re.sub(r"^[\w.-]*:", "", drmaa_path)
-    path = path.replace("$drmaa_hd_ph$", f"{Path.home()}/").replace(
-        "$drmaa_wd_ph$", f"{directory}/"
-    )
-    for pattern, mark in _PLACEHOLDERS.items():
-        path = re.sub(pattern, mark, path)
-    return os.path.join(directory, path)

@@ -27,7 +27,7 @@ class ClusterFiles:
         # The nodes must see the script. Logs are where they surely can, but libraries mangle all
         # but the plainest of paths.
         places = [self.logs / f"{own}private", Path.home() / f".cache/dask-drmaa/{own}{self.label}"]
-        plain = [place for place in places if re.fullmatch(Dialect.plain_path, str(place))]
+        plain = [place for place in places if Dialect.takes_path(str(place))]
         if not plain:
             raise ValueError(
                 f"Bad log_directory={log_directory!r}: it or your home folder must have a path "

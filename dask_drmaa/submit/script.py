@@ -7,12 +7,12 @@ from shlex import quote
 
 from .. import causes
 from ..batch.dialects import Dialect
+from ..node import processes
 from ..spec import worker_args
 from ..spec.job import JobSpec
 from ..state.jobs import ID
 
-#: With these, batch systems say that a job must go.
-SIGNALS = "INT TERM USR1 USR2"
+SIGNALS = " ".join(each.name.removeprefix("SIG") for each in processes.SIGNALS)
 _AS_LOGIN_SHELL = 'shopt -q login_shell || exec /bin/bash --login "$0" "$@"'
 #: A signal that has a trap cuts a wait short.
 WAIT = "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done"

@@ -135,6 +135,10 @@ class Dialect:
             error.blames_arrays = not error.retryable and bool(re.search(_MAYBE_ARRAYS, words))
         return error
 
+    @classmethod
+    def takes_path(cls, path: str) -> bool:
+        return bool(re.fullmatch(cls.plain_path, path))
+
     # What each batch system says in its own way
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:

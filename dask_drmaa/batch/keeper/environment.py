@@ -5,12 +5,16 @@ from collections.abc import Mapping
 
 # Debian's libdrmaa needs jemalloc, which needs more thread-local storage than Python leaves over.
 _TUNABLES = "glibc.rtld.optional_static_tls=16384"
-_JOB_MARKS = ("SLURM_JOB_ID", "JOB_ID", "PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD")
+_JOB_MARKS = ("SLURM_JOB_ID", "SGE_JOB_SPOOL_DIR", "PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD")
 _SLURM_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _OF_SITE = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "SLURM_CONF",
             "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SBATCH_CLUSTERS", "PBS_CONF_FILE", "PBS_SERVER",
             "PBS_DEFAULT", "LSF_ENVDIR", "LSF_BINDIR", "LSF_LIBDIR", "LSF_SERVERDIR",
             "CONDOR_CONFIG", "DRMAA_LIBRARY_PATH", "PATH", "LD_LIBRARY_PATH")  # fmt: skip
+
+
+def in_a_job(environ: Mapping[str, str]) -> bool:
+    return any(mark in environ for mark in _JOB_MARKS)
 
 
 def site_environment() -> dict[str, str]:
@@ -21,7 +25,7 @@ def site_environment() -> dict[str, str]:
 def child_environment(environ: Mapping[str, str], in_our_job: bool = False) -> dict[str, str]:
     """``in_our_job`` is for steps. Slurm's variables would shape those like our own step."""
     result = dict(environ)
-    if any(mark in environ for mark in _JOB_MARKS):
+    if in_a_job(environ):
         # We are in a job ourselves. What describes it is wrong for the jobs that we submit.
         for name in environ:
             of_slurm = name.startswith(("SLURM_", "SLURMD_")) and name not in _SLURM_SETTINGS
