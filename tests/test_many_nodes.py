@@ -244,7 +244,7 @@ def test_native_options_that_grant_other_nodes_than_asked_are_named(system):
 def test_more_nodes_than_the_partition_allows_is_an_error(system):
     with system.cell.partition("wide.q", MaxNodes=1):
         cluster = system.cluster(nodes=2, queue="wide.q", n_workers=1)
-        with pytest.raises(SubmissionError, match="will never start: Partition(Config|Node)"):
+        with pytest.raises(SubmissionError, match=r"will never start: Partition(Config|Node)"):
             cluster.wait_for_workers(1, timeout=60)
 
 
