@@ -71,6 +71,7 @@ def test_a_manual_scale_ends_adaptation(system):
     wait_until(lambda: len(system.queue()) == 2)
     cluster.scale(jobs=5)
     assert adaptive.state == "stopped"
+    cluster.sync(cluster.controller.adapt, "default", adaptive._settings())  # a round that was due
     wait_until(lambda: len(system.queue()) == 5)
     stays(lambda: len(cluster.workers) == 5, 1)
 

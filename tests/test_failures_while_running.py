@@ -204,8 +204,8 @@ def test_a_broken_session_costs_only_a_keeper(system, fault):
 def test_a_job_limit_gives_one_warning_and_is_retried(system, warned):
     with system.cell.configured(max_u_jobs=1):
         blocker = system.cluster(template={"jobSubmissionState": "drmaa_hold"})
-        blocker.start_workers()
         cluster = system.cluster()
+        blocker.start_workers()
         with pytest.raises(SubmissionError, match="only 1 jobs are allowed per user"):
             cluster.start_workers(2)
         cluster.scale(3)

@@ -209,7 +209,7 @@ def test_a_signal_to_the_jobs_shell_alone_starts_the_handover(system, number):
 def test_a_wide_job_is_replaced_before_its_walltime(system, warned):
     walltime = "1m" if system.name == "slurm" else "40s"
     wide = {**system.cell.wide, "nodes": 2}
-    cluster, client = system.running(2, **wide, walltime=walltime, nanny=False)
+    cluster, client = system.running(2, **wide, walltime=walltime, max_idle="inf", nanny=False)
     [job] = cluster.workers.values()
     data = scattered(cluster, client, f"{job.job_id}-1")
     wait_until(lambda: job.state == "ended", 90)

@@ -33,7 +33,7 @@ def noticed_soon(monkeypatch):
 @pytest.mark.on("gridengine", "slurms", "pbses")
 def test_a_sites_default_time_limit_is_handed_over_before(system, warned):
     with system.cell.time_limit(1 if "slurm" in system.name else 0.7):
-        cluster, client = system.running(1)
+        cluster, client = system.running(1, max_idle="inf")
         [first] = cluster.workers.values()
         data = client.scatter(ITEMS)
         wait_until(lambda: first.state == "ended", 90)

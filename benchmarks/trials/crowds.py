@@ -38,7 +38,7 @@ def shrink(count):
 
 
 def life(count):
-    figures, cluster = {}, cluster_with(walltime="2m")
+    figures, cluster = {}, cluster_with(walltime="2m", max_idle="inf")
     stalls, workers, memory = Stalls(cluster), cluster.scheduler.workers, megabytes()
 
     @contextlib.contextmanager

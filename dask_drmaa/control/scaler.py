@@ -25,6 +25,8 @@ class Scaler:
     async def adapt(
         self, pool: PoolState, settings: AdaptiveSettings, fit_large_tasks: bool
     ) -> list[ScalingEvent]:
+        if pool.policies is None:  # a person has scaled it since this round was due
+            return []
         state, policies, pool.settings = self._state, pool.policies, settings
         shared = None if fit_large_tasks else self._round
         if not (shared and shared.serves(pool, time.monotonic())):

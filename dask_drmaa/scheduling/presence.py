@@ -83,6 +83,8 @@ class Presence(SchedulerPlugin):
     async def _look_for_restart(self, job: Job, nanny: str | None, host: str) -> None:
         """A batch system can take minutes to notice a dead node. A nanny answers at once."""
         while nanny and await self._answers(nanny):
+            if found := self._state.find(job.job_id):
+                workers.restarting(found[0], job)
             await asyncio.sleep(1)
             if job.reason or nanny in self._nannies.values():
                 return

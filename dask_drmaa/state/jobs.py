@@ -105,6 +105,8 @@ class JobStatus:
     ran: float | None = None
     #: The last thing that has gone wrong inside it, and what to change.
     fault: str = ""
+    #: Its last worker has gone, and that one's nanny is still there.
+    restarting: bool = False
     #: The number of a node that has failed to start.
     failed_node: int | None = None
 
@@ -114,9 +116,9 @@ class JobStatus:
 
     @property
     def shown_state(self) -> State:
-        """To people, a job that has lost its workers is not starting again."""
-        has_run = self.state is State.STARTING and self.connected_at is not None
-        return State.RUNNING if has_run else self.state
+        """A job that has lost its workers may be ending, which nobody would call starting."""
+        in_doubt = self.state is State.STARTING and self.connected_at is not None
+        return State.RUNNING if in_doubt and not self.restarting else self.state
 
     @property
     def size(self) -> Size:

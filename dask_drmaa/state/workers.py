@@ -17,7 +17,7 @@ def connected(
     job_set: JobSet, job: Job, address: str, host: str, age: float, now: float, node: int = 0
 ) -> None:
     """A worker of a job that started ``age`` seconds ago has connected."""
-    job.addresses += (address,)
+    job.addresses, job.restarting = (*job.addresses, address), False
     job.state = State.DRAINING if job.reason else State.RUNNING
     job.started_at = min(now - age, now if job.started_at is None else job.started_at)
     job.host, job.connect_by = job.host or (None if node else host), math.inf
@@ -45,6 +45,12 @@ def disconnected(job_set: JobSet, job: Job, address: str, now: float) -> None:
         deadline = min(job.departure.deadline, now if job.frozen else now + EXIT_SECONDS)
         job.departure = job.departure._replace(deadline=deadline)
     job_set.emit(Change.UPDATED, job)
+
+
+def restarting(job_set: JobSet, job: Job) -> None:
+    if job.state is State.STARTING and not job.restarting:
+        job.restarting = True
+        job_set.emit(Change.UPDATED, job)
 
 
 def retiring(job: Job) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from unittest.mock import ANY
 
 import pytest
 from cells import wait_until
@@ -40,7 +41,8 @@ def test_a_cluster_from_start_to_stop(system):
     wait_until(lambda: len(system.queue()) == 2)
     status = json.loads(output("status", "night", "--json"))
     assert {job["job_id"] for job in status["jobs"]} == set(system.queue())
-    assert status["pools"] == {"default": {"wanted": 2, "adapts": True, "minimum": 2, "maximum": 3}}
+    size = {"wanted": 2, "adapts": True, "minimum": 2, "maximum": 3, "idle": False}
+    assert status["pools"] == {"default": {**size, "description": ANY}}
     assert "Did you mean 'default'" in run("scale", "night", "1", "--pool=defualt").stderr
     assert re.search(rf"(?m)^20\d\d-\d\d-\d\d .* Job {job_id}  running", output("logs", "night"))
 
