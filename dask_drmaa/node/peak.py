@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import psutil
-from distributed import Worker, WorkerPlugin
+from distributed import Status, Worker, WorkerPlugin
 
 from . import reports
 
@@ -49,7 +49,8 @@ class Peak(WorkerPlugin):
             time.sleep(max(0.5, 100 * (time.thread_time() - began)))
 
     def _note(self, size: int) -> None:
-        if size > self._reported * _GROWTH:
+        """Until the worker has connected, Dask would drop the report."""
+        if size > self._reported * _GROWTH and self._worker.status is not Status.init:
             self._reported = size
             self._worker.log_event(reports.PEAK, {"bytes": size})
 
