@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 NOT_REACHED = "No worker reached the scheduler"
 QUEUES_HEADING = "The queues, each with its largest node:"
+RAISE_BUDGET = "To go on, raise cluster.max_core_hours, or --max-core-hours in a shell."
 UNUSED_NODES = (
     "The native options ask for several nodes, but a job's workers use only the first. To use them "
     "all, give their number in nodes=."

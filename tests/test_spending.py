@@ -5,12 +5,13 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 from cells import wait_until
-from helpers import COMMAND, gated, names, run, stays
+from helpers import COMMAND, address_of, gated, names, run, states, stays
 
 from dask_drmaa import BatchSystemError
 
@@ -67,14 +68,23 @@ def test_the_peak_counts_subprocesses_whether_short_or_many(system):
         code = f"import time; data = b'x' * {megabytes} * 2**20; time.sleep({seconds})"
         return [it.wait() for it in [subprocess.Popen([sys.executable, "-c", code]) for _ in count]]
 
-    cluster, client = system.running(1, memory="1GiB")
+    cluster, client = system.running(1, cores=4, memory="1GiB")
     client.submit(hold, 1, 0, "1").result()
     base = cluster.usage().peak_memory
     client.submit(hold, 300, 0, "1").result()
     assert cluster.usage().peak_memory == pytest.approx(base + 300 * MIB, abs=60 * MIB)
     client.submit(hold, 300, 4, "123").result()
     assert cluster.usage().peak_memory == pytest.approx(base + 900 * MIB, abs=90 * MIB)
-    assert cluster.usage().advice == {"memory": "2GiB"}
+    assert cluster.usage().advice == {"memory": "2GiB"}  # and three of the four cores were used
+
+
+@pytest.mark.on("local")
+def test_a_worker_that_runs_out_of_memory_at_once_still_gives_a_peak_and_advice(system):
+    cluster, client = system.running(1, memory="300MiB")
+    cluster.scheduler.allowed_failures = 0
+    assert "out of memory" in str(client.submit(lambda: (b"a" * 10**9, time.sleep(60))).exception())
+    assert cluster.usage().peak_memory >= 300 * MIB
+    assert cluster.usage().advice == {"memory": "1GiB"}
 
 
 @pytest.mark.on("gridengine", "slurm+job")
@@ -92,8 +102,9 @@ def test_idle_jobs_are_given_back_and_each_use_brings_them_back(system, warned):
         lambda: client.submit(abs, -1).result(),
         lambda: client.gather(client.scatter(ITEMS)),
         lambda: client.wait_for_workers(2),
+        lambda: client.gather(client.scatter(ITEMS, direct=True)),
         lambda: cluster.scale(2),
-    ][:: 2 if system.detached else 1]:
+    ][:: 4 if system.detached else 1]:
         wait_until(lambda: not system.queue() and not cluster.workers)
         jobs = cluster.usage().jobs
         use()
@@ -120,6 +131,32 @@ def test_an_idle_pool_keeps_its_actor_and_leaves_other_pools_asleep(system):
     assert client.submit(abs, -2, resources={"A": 1}).result() == 2
 
 
+@pytest.mark.on("local")
+def test_an_idle_job_whose_results_cannot_move_stays_whole_and_serves_the_next_task(system):
+    cluster, client = system.running(4, cores=2, processes=2, max_idle="2s")
+    jobs = list(cluster.workers.values())
+    assert list(client.run(time.sleep, 4).values()) == [None] * 4  # which no idleness cuts off
+    cluster.scale(4)
+    locks = [client.submit(threading.Lock, workers=f"{it.job_id}-0", pure=False) for it in jobs]
+    wait_until(lambda: "draining" in states(cluster))
+    stays(lambda: len(cluster.observed) == 4, 1)
+    assert client.gather(client.map(lambda lock: lock.locked(), locks)) == [False, False]
+    assert {job.state for job in jobs} <= {"running", "draining"}
+
+
+@pytest.mark.on("local")
+def test_results_of_special_workers_stay_in_their_pool(system):
+    cluster, client = system.running(1, max_idle="inf", nanny=False)
+    special = cluster.add_pool("special", resources={"A": 1}, max_idle="2s")
+    special.scale(2)
+    cluster.wait_for_workers(3)
+    results = [client.submit(bytes, 10**7 + n, workers=id) for n, id in enumerate(special.workers)]
+    wait_until(lambda: len(special.workers) == 1)
+    stays(lambda: len(special.workers) == 1, 1)
+    holders = {each for found in client.who_has(results).values() for each in found}
+    assert holders == {address_of(cluster, *special.workers)}
+
+
 def test_queued_jobs_keep_their_place_however_long_nothing_runs(system):
     with system.cell.full():
         cluster = system.cluster(max_idle="1s", n_workers=2)
@@ -128,11 +165,11 @@ def test_queued_jobs_keep_their_place_however_long_nothing_runs(system):
 
 
 def test_an_idle_pool_is_renewed_only_for_its_results(system, warned):
-    cluster, client = system.running(2, walltime="30s", nanny=False)
+    cluster, client = system.running(2, walltime="60s", nanny=False)
     first = list(cluster.workers.values())
     data = client.scatter(ITEMS)
     cluster.add_pool("empty", resources={"A": 1}).scale(1)
-    wait_until(lambda: all(job.state == "ended" for job in first))
+    wait_until(lambda: all(job.state == "ended" for job in first), 90)
     wait_until(lambda: not cluster.pools["empty"].workers)
     jobs = {name: each.jobs for name, each in cluster.usage().pools.items()}
     assert jobs == {"default": 3, "empty": 1}

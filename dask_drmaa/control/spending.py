@@ -7,10 +7,11 @@ from time import monotonic
 from distributed import Scheduler
 
 from .. import units
+from ..errors import RAISE_BUDGET
 from ..scheduling import backlog, census
 from ..scheduling.activity import Activity
 from ..spec.job import Needs
-from ..state import adaptation, idleness
+from ..state import idleness
 from ..state.cluster import ClusterState
 
 _WARNING_SHARE = 0.8
@@ -46,10 +47,10 @@ class Spending:
             pool.note_time(now)
             idle += [each for each in pool.sets if idleness.is_idle(pool, each, now)]
         if idle:
-            demand = backlog.demand(self._scheduler, state, [])
-            room = adaptation.room_in_plain_jobs(state, demand)
+            connected = backlog.demand(self._scheduler, state, []).connected
             for each in idle:
-                idleness.rest(each, demand.connected, room if each.spec.specialised else 0)
+                if not self._activity.runs or each.spec.max_idle is None:
+                    idleness.rest(each, connected)
 
     # The limit
 
@@ -60,7 +61,7 @@ class Spending:
         hours = state.meter.core_hours(monotonic())
         if hours >= limit:
             state.limit_spending(limit, monotonic())
-        remedy = " To go on, raise cluster.max_core_hours."
+        remedy = f" {RAISE_BUDGET}"
         if state.over_budget:
             text = f"{state.over_budget} Its jobs are ended, and their results are lost."
             state.events.warn(text, ("spent", limit), remedy, lambda: state.over_budget)

@@ -21,6 +21,8 @@ _GROWTH = 1.02
 class Peak(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         self._worker, self._reported, self._largest_child = worker, 0, 0
+        #: The most threads that its subprocesses have had at a time.
+        self._threads = 0
         threading.Thread(target=self._watch, name="drmaa-peak", daemon=True).start()
 
     def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
@@ -45,21 +47,23 @@ class Peak(WorkerPlugin):
             self._note_kernels_count()
             with contextlib.suppress(ChildProcessError):
                 os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # is there any child?
-                self._note(_with_children())
+                self._note(*_with_children())
             time.sleep(max(0.5, 100 * (time.thread_time() - began)))
 
-    def _note(self, size: int) -> None:
+    def _note(self, size: int, threads: int = 0) -> None:
         """Until the worker has connected, Dask would drop the report."""
-        if size > self._reported * _GROWTH and self._worker.status is not Status.init:
-            self._reported = size
-            self._worker.log_event(reports.PEAK, {"bytes": size})
+        grown = size > self._reported * _GROWTH or threads > self._threads
+        if grown and self._worker.status is not Status.init:
+            self._reported, self._threads = max(size, self._reported), max(threads, self._threads)
+            self._worker.log_event(reports.PEAK, {"bytes": size, "threads": threads})
 
 
-def _with_children() -> int:
-    """Pages that a forked child shares with others are divided among them."""
-    total = psutil.Process().memory_info().rss
+def _with_children() -> tuple[int, int]:
+    """Bytes, with shared pages divided among their users, and the children's threads."""
+    total, threads = psutil.Process().memory_info().rss, 0
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             memory = child.memory_full_info()
             total += getattr(memory, "pss", memory.uss)
-    return total
+            threads += child.num_threads()
+    return total, threads

@@ -139,12 +139,17 @@ class Drain:
         workers.retiring(self._job)
         for each in self._workers:
             fencing.end_actors(self._scheduler, each)
-        retiring = asyncio.ensure_future(self._retirement.retire(self._job.addresses))
+        retire = self._retirement.retire(self._job.addresses, all_or_none=self._is_optional())
+        retiring = asyncio.ensure_future(retire)
         try:
-            left = self._sole_keys()
-            while not (await asyncio.wait([retiring], timeout=PATIENCE_SECONDS))[0]:
+            left, moved_at = self._sole_keys(), monotonic()
+            while not (await asyncio.wait([retiring], timeout=min(2, PATIENCE_SECONDS)))[0]:
                 before, left = left, self._sole_keys()
                 if left < before:
+                    moved_at = monotonic()
+                elif self._is_needed_again():
+                    return
+                if monotonic() < moved_at + PATIENCE_SECONDS:
                     continue
                 if self._is_optional():
                     return
@@ -162,7 +167,13 @@ class Drain:
         return staying or any(s.missing() and not s.retries.paused_by for s in self._state.sets)
 
     def _is_optional(self) -> bool:
-        return bool(self._job.departure and self._job.departure.optional)
+        departure = self._job.departure
+        return bool(departure and (departure.optional or departure.idle))
+
+    def _is_needed_again(self) -> bool:
+        """Whether it leaves for idleness, and its pool has woken."""
+        departure, found = self._job.departure, self._state.find(self._job.job_id)
+        return bool(departure and departure.idle and found and found[0].cap == math.inf)
 
     def _may_be_taken_back(self) -> bool:
         surplus = bool(self._job.departure and self._job.departure.surplus)

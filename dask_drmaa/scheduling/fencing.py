@@ -19,8 +19,14 @@ def fence(scheduler: Scheduler, worker: WorkerState) -> None:
 
 
 def reopen(scheduler: Scheduler, worker: WorkerState) -> None:
-    if worker.status == Status.closing_gracefully:
-        _set_status(scheduler, worker, Status.running)
+    """Tasks that went elsewhere and still lack its results come back: those may never move."""
+    if worker.status != Status.closing_gracefully:
+        return
+    _set_status(scheduler, worker, Status.running)
+    only_here = [result for result in worker.has_what if result.who_has == {worker}]
+    for task in {task for result in only_here for task in result.waiters or ()}:
+        if task.processing_on and task.processing_on is not worker:
+            scheduler._reschedule(task.key, task.processing_on.address, stimulus_id=_STIMULUS)
 
 
 def _set_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:

@@ -54,7 +54,7 @@ class Presence(SchedulerPlugin):
             job_set, job = found
             now = monotonic()
             age = worker.extra.get("job_age", 0) + now - self._early.pop(worker.address)
-            self._job_ids[worker.address] = job.job_id
+            self._job_ids[worker.address], worker.extra["pool"] = job.job_id, job.array.pool
             self._nannies[worker.address] = worker.nanny
             host = self._hosts[worker.address] = host_of(worker)
             workers.connected(

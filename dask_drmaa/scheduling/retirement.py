@@ -39,12 +39,17 @@ class Retirement:
         #: Bytes on their way to each worker.
         self._incoming: Counter[WorkerState] = Counter()
 
-    async def retire(self, addresses: Sequence[str]) -> None:
-        """A worker whose results have nowhere to go stays."""
+    async def retire(self, addresses: Sequence[str], all_or_none: bool) -> None:
+        """A worker whose results have nowhere to go stays, and with ``all_or_none`` the others."""
         async with self._scheduler._replica_lock(STIMULUS):  # keeps out rebalance()
+            if all_or_none and len(addresses) > 1:
+                emptying = (self._retire(address, remove=False) for address in addresses)
+                if not all(await asyncio.gather(*emptying)):
+                    return
             await asyncio.gather(*map(self._retire, addresses))
 
-    async def _retire(self, address: str) -> None:
+    async def _retire(self, address: str, remove: bool = True) -> bool:
+        """False if it still has results."""
         scheduler, ask_at = self._scheduler, -math.inf
         moves: _Moves = {}
         try:
@@ -52,10 +57,11 @@ class Retirement:
                 # Its own copies must not count, and a late message may have set it running again.
                 fence(scheduler, worker)
                 if not any(sole_results(scheduler, worker)):
-                    await scheduler.remove_worker(address, expected=True, stimulus_id=STIMULUS)
-                    return
+                    if remove:
+                        await scheduler.remove_worker(address, expected=True, stimulus_id=STIMULUS)
+                    break
                 if worker.actors or not scheduler.running:
-                    return
+                    return False
                 if monotonic() >= ask_at:
                     self._forget(moves)
                     moves = self._plan(worker, moves)
@@ -63,6 +69,7 @@ class Retirement:
                     ask_at = monotonic() + _AGAIN_SECONDS
         finally:
             self._forget(moves)
+        return True
 
     async def _turn_of(self, address: str) -> WorkerState | None:
         async with self._turns:
@@ -72,6 +79,9 @@ class Retirement:
     def _plan(self, worker: WorkerState, earlier: _Moves) -> _Moves:
         """A result keeps its taker while that runs, and otherwise goes to the emptiest worker."""
         running, incoming = self._scheduler.running, self._incoming
+        if worker.resources:  # such as GPUs, without which its results may not load
+            pool = worker.extra.get("pool")
+            running = {each for each in running if each.extra.get("pool") == pool} or running
         heap = [(_memory(each) + incoming[each], each.address, each) for each in running]
         heapq.heapify(heap)
         moves: _Moves = {}

@@ -27,6 +27,12 @@ class Scatters:
         #: Calls that wait for a first worker. Adaptive scaling starts a job for them.
         self.waiting = 0
         scheduler.handlers["scatter"] = self._scatter
+        scheduler.handlers["ncores_running"] = self._offer_workers
+
+    def _offer_workers(self, workers: Any = None) -> Any:
+        """A client that scatters directly asks this until there are some."""
+        self._state.wake(only_plain=True)
+        return self._scheduler.get_ncores_running(workers)
 
     async def _scatter(self, comm: Any, timeout: float = 2, **request: Any) -> Any:
         self._state.wake(only_plain=True)

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from .. import checks
+from ..batch.jobs import Size
 from ..batch.requests import JobRequest
 from . import template, worker_args
 from .options import JobOptions
@@ -47,6 +48,11 @@ class JobSpec(JobOptions):
     @property
     def workers(self) -> int:
         return self.nodes * self.processes
+
+    @property
+    def booked(self) -> Size:
+        cores = self.place.cores if self.place else self.request.cores
+        return Size(self.nodes * cores, self.nodes * self.gpus)
 
     @property
     def specialised(self) -> bool:

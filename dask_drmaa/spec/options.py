@@ -25,10 +25,10 @@ def _timeout_or_never(value: Any) -> float:
 def _core_hours(value: Any) -> float | None:
     try:
         hours = float(value)
-    except (TypeError, ValueError):
+    except (OverflowError, TypeError, ValueError):
         hours = math.nan
     if isinstance(value, bool) or not hours > 0:
-        raise ValueError("give a number of core-hours above 0, such as 500")
+        raise ValueError("give a number of core-hours above 0, such as 500, or inf")
     return hours if hours < math.inf else None
 
 

@@ -37,7 +37,7 @@ class Round:
         for needs, work in demand.work:
             if taker := routes[needs]:
                 self._work.setdefault(taker, []).append((work, taker.spec.slots(needs)))
-        self._room = room_in_plain_jobs(state, demand)
+        self._room = _room_in_plain_jobs(state, demand)
         self._yet_to_come = {pool for pool in state.pools.values() if pool.adapts}
 
     def serves(self, pool: PoolState, now: float) -> bool:
@@ -145,7 +145,7 @@ def _awaiting_a_taker(job_set: JobSet, demand: Demand) -> int:
     return sum(demand.connected[job.job_id].data > 0 for job in leaving)
 
 
-def room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:
+def _room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:
     """Bytes that they could take over, so that no job with GPUs is kept just to hold data."""
     plain = [each for each in state.sets if not each.spec.specialised]
     jobs = [demand.connected[job.job_id] for s in plain for job in s.counted() if job.addresses]

@@ -16,11 +16,18 @@ _TELLING_SECONDS = 600
 
 
 def keywords(pool: PoolState, sums: Sums) -> dict[str, Any]:
-    if not (sums.worker_tasks or sums.out_of_memory):
+    """There are none where overrides or native options have set the sizes."""
+    spec, request = pool.base.spec, pool.base.spec.request
+    is_as_asked = sums.requests == {(spec.booked, request.memory)}
+    if not is_as_asked or not (sums.worker_tasks or sums.out_of_memory):
         return {}
+    cores, memory = _cores(pool, sums), _memory(pool, sums)
     advice = {
-        "cores": _cores(pool, sums),
-        "memory": _memory(pool, sums),
+        "cores": cores,
+        "job_cpu": request.cores != spec.cores and cores,
+        "memory": memory,
+        # dask-jobqueue's clusters round the request up by themselves.
+        "job_mem": (request.memory or 0) > (spec.memory or 0) + 2 * _LEAST_MEMORY and memory,
         "walltime": _walltime(pool, sums),
         "max_idle": _max_idle(pool, sums),
     }
@@ -29,7 +36,9 @@ def keywords(pool: PoolState, sums: Sums) -> dict[str, Any]:
 
 def _cores(pool: PoolState, sums: Sums) -> int | None:
     spec = pool.base.spec
-    return sums.worker_tasks * spec.processes if 2 * sums.worker_tasks <= spec.threads else None
+    threaded = any(name.endswith("_NUM_THREADS") for name in spec.env)
+    enough = sums.worker_tasks * spec.processes
+    return enough if 2 * enough <= spec.request.cores and not threaded else None
 
 
 def _memory(pool: PoolState, sums: Sums) -> str | None:
@@ -37,7 +46,7 @@ def _memory(pool: PoolState, sums: Sums) -> str | None:
     enough = spec.processes * max(sums.worker_memory / _TARGET, _LEAST_MEMORY)
     if sums.memory and (sums.out_of_memory or sums.peak_memory > _TIGHT * sums.memory):
         return _rounded(2 * sums.memory)
-    if spec.memory and 2 * enough <= spec.memory and not sums.out_of_memory:
+    if sums.memory and 2 * enough <= sums.memory and not sums.out_of_memory:
         return _rounded(enough)
     return None
 

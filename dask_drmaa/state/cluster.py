@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from ..errors import BatchSystemError
+from ..errors import RAISE_BUDGET, BatchSystemError
 from ..spec.job import Needs, resolve
 from ..spec.options import JobOptions
 from ..spec.places import Place
@@ -85,7 +85,7 @@ class ClusterState:
             )
 
     def budget_error(self) -> BatchSystemError:
-        return BatchSystemError(f"{self.over_budget} To go on, raise cluster.max_core_hours.")
+        return BatchSystemError(f"{self.over_budget} {RAISE_BUDGET}")
 
     def require_budget(self) -> None:
         if self.over_budget:

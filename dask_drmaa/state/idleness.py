@@ -28,13 +28,12 @@ def is_idle(pool: PoolState, job_set: JobSet, now: float) -> bool:
     return now > pool.used_at + limit
 
 
-def rest(job_set: JobSet, connected: Mapping[str, Connected], room_elsewhere: float) -> None:
+def rest(job_set: JobSet, connected: Mapping[str, Connected]) -> None:
     """Set the cap of an idle set. It comes between the set's review and its next submission."""
-    held = [connected[job.job_id] for job in job_set.jobs.values() if job.addresses]
-    needed, expiring = _needed(held, room_elsewhere), _expiring(job_set)
-    new = [job for job in expiring if not job.rests]
+    needed = _needed({job: connected[id] for id, job in job_set.jobs.items() if job.addresses})
+    new = [job for job in _expiring(job_set) if not job.expired]
     for job in new:
-        job.rests = True
+        job.expired = True
     if job_set.spec.max_idle is None:
         # So it is the last jobs to expire that get successors, and take the others' results.
         job_set.cap = max(needed, job_set.target - len(new))
@@ -58,8 +57,9 @@ def _expiring(job_set: JobSet) -> list[Job]:
     ]
 
 
-def _needed(jobs: list[Connected], room_elsewhere: float) -> int:
-    """For the results and actors of these jobs."""
-    data = sum(job.data for job in jobs) - room_elsewhere
-    for_data = max(1, math.ceil(data / (_COMFORT * jobs[0].memory))) if data > 0 else 0
-    return max(min(for_data, len(jobs)), sum(job.actors > 0 for job in jobs))
+def _needed(jobs: dict[Job, Connected]) -> int:
+    """For their results and actors. Another pool's workers may be unable to load those."""
+    holders = [it for it in jobs.values() if it.data]
+    filled = sum(it.data / (_COMFORT * it.memory) for it in holders)
+    fixed = sum(bool(it.actors or (job.immovable and it.data)) for job, it in jobs.items())
+    return max(min(max(1, math.ceil(filled)), len(holders)), fixed)

@@ -32,7 +32,7 @@ _COSTS = {State.HELD: (0,), State.QUEUED: (1,), State.STARTING: (2,)}
 
 
 def cost_of_losing(job: Job, load: Load) -> tuple[int, ...]:
-    return _COSTS.get(job.state) or (3, *load(job))
+    return _COSTS.get(job.state) or (3, job.immovable, *load(job))
 
 
 class JobSet:
@@ -133,8 +133,12 @@ class JobSet:
         self.emit(Change.LEAVING, *jobs)
 
     def keep(self, job: Job) -> None:
-        """Call off an optional departure, and want the job again."""
-        self.resize(self.wanted + 1)
+        """Call off a departure that is optional or for idleness, and want the job again."""
+        if job.departure and job.departure.idle:
+            job.immovable = self.cap < math.inf
+            self.cap += 1
+        else:
+            self.resize(self.wanted + 1)
         self._take_back(job)
 
     def absorb(self, other: "JobSet") -> None:
@@ -266,9 +270,7 @@ class JobSet:
             idle = self.cap < self.wanted
             for job in ranked[:surplus] if idle else ():
                 job.detail = "idle"
-            departure = Departure(
-                Reason.STOPPED, surplus=True, optional=self._by_policy and not idle
-            )
+            departure = Departure(Reason.STOPPED, surplus=True, optional=self._by_policy, idle=idle)
             self.leave(ranked[:surplus], departure, now)
 
     def _release_replaced(self, now: float) -> None:

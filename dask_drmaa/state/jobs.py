@@ -76,6 +76,8 @@ class Departure(NamedTuple):
     surplus: bool = False
     #: A policy chose it, so it is taken back if its work has nowhere to go.
     optional: bool = False
+    #: Its pool is idle. It is taken back if its results cannot move.
+    idle: bool = False
     #: What holds again if it is taken back.
     previous: Departure | None = None
     cancellations: int = 0
@@ -186,8 +188,9 @@ class Job(JobStatus):
     suspended: bool = False
     #: One of its workers has in fact stopped.
     frozen: bool = False
-    #: Its pool was idle when its successor was due.
-    rests: bool = False
+    #: While its pool is idle: whether its successor has fallen due, and its results would not move.
+    expired: bool = False
+    immovable: bool = False
     #: The numbers of the nodes that have had a worker.
     nodes_up: frozenset[int] = frozenset()
 

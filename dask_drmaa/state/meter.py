@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import causes
-from ..batch.jobs import Reason, State
+from ..batch.jobs import Reason, Size, State
 from .events import Change, Event, JobEvent
 from .jobs import JobStatus
 
@@ -27,15 +27,18 @@ class Sums:
     #: Of the node that came closest to its request, with that request.
     peak_memory: int = 0
     memory: int | None = None
-    #: The most that one worker has had, of memory and of tasks at a time.
+    #: The most that one worker has had, of memory and of tasks or subprocesses at a time.
     worker_memory: int = 0
     worker_tasks: int = 0
     out_of_memory: bool = False
+    #: Each size and memory that was asked for.
+    requests: set[tuple[Size, int | None]] = field(default_factory=set)
 
     def add_run(self, job: JobStatus, now: float, count: int = 1) -> None:
         if (seconds := job.runtime(now)) is None:
             return
-        wait = max(0, (job.ended_at or now) - seconds - job.array.submitted_at)
+        started = (job.ended_at or now) - seconds if job.started_at is None else job.started_at
+        wait = max(0, started - job.array.submitted_at)
         self.started += count
         self.waited, self.longest_wait = self.waited + count * wait, max(self.longest_wait, wait)
         self.longest_run = max(self.longest_run, seconds)
@@ -61,9 +64,12 @@ class Meter:
             return
         change, job_ids, job = event
         sums = self._pools[job.array.pool]
-        sums.out_of_memory |= causes.is_lack_of_memory(job.details)
+        if causes.is_lack_of_memory(job.details):  # before it could report its peak
+            sums.out_of_memory, array = True, job.array
+            sums.add_memory((array.memory or 0) * array.nodes // array.workers, array.memory)
         if change is Change.SUBMITTED:
             sums.jobs += len(job_ids)
+            sums.requests.add((job.array.size, job.array.memory))
         elif change is Change.ENDED:
             sums.endings[str(job.reason or Reason.EXITED)] += len(job_ids)
             sums.add_run(job, job.ended_at or 0, len(job_ids))

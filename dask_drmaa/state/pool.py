@@ -71,7 +71,7 @@ class PoolState:
             each.cap = math.inf
             each.events.clear((self.name, "results"))
             for job in each.jobs.values():
-                job.rests = False
+                job.expired = job.immovable = False
 
     def note_time(self, now: float) -> None:
         """Time without any worker is not idle, since a place in the queue costs nothing."""

@@ -132,5 +132,5 @@ def _replace_at_once(job_set: JobSet, job: Job, reason: Reason, detail: str, now
             job_set.retries.gone(job, now, expired=reason is Reason.WALLTIME)
         job.detail = detail
         job_set.leave([job], Departure(reason), now)
-    elif job.departure and (job.departure.surplus or job.departure.optional):
-        job.departure = job.departure._replace(surplus=False, optional=False)
+    elif job.departure:
+        job.departure = job.departure._replace(surplus=False, optional=False, idle=False)

@@ -13,7 +13,6 @@ import dask.config
 
 from ..batch.dialects import Dialect
 from ..batch.dialects.base import NativeRequest
-from ..batch.jobs import Size
 from ..batch.requests import Submission
 from ..node import modules
 from ..scheduling.deaths import versions
@@ -139,7 +138,7 @@ class JobBuilder:
             stderr=logs[2],
             stderr_link=link,
             nodes=spec.nodes,
-            size=Size(spec.nodes * (place or spec.request).cores, spec.nodes * spec.gpus),
+            size=spec.booked,
             memory=request.memory or spec.request.memory,
             node_log=self.logs.of_node[2] if spec.nodes > 1 else "",
             place=place,

@@ -50,6 +50,7 @@ def test_every_job_is_counted_and_none_is_kept():
         ({"worker_memory": GIB}, {"memory": "4GiB"}),
         ({"worker_memory": GIB, "out_of_memory": True}, {"memory": "32GiB"}),
         ({"peak_memory": 15 * GIB}, {"memory": "32GiB"}),
+        ({"worker_tasks": 2, "requests": {(Size(8), 16 * GIB), (Size(1), GIB)}}, {}),
         ({"jobs": 0}, {"walltime": "40m"}),
         ({"task_seconds": 50}, {"max_idle": "5m"}),
     ],
@@ -57,9 +58,17 @@ def test_every_job_is_counted_and_none_is_kept():
 def test_advice_comes_only_where_the_request_was_far_off(seen, expected):
     _, pool = state_with(cores=8, processes=2, memory="16GiB", walltime="2h")
     fitting = {"jobs": 1, "worker_tasks": 4, "worker_memory": 4 * GIB, "memory": 16 * GIB}
+    fitting["requests"] = {(Size(8), 16 * GIB)}
     sums = Sums(**{**fitting, "core_seconds": 999, "task_seconds": 500, "longest_run": 999, **seen})
     assert advice.keywords(pool, sums) == expected
     options.parse({"processes": 2, "cores": 8, **expected})
+
+
+def test_advice_also_lowers_what_is_requested_beside_what_is_used():
+    _, pool = state_with(cores=4, job_cpu=8, memory="4GiB", job_mem="16GiB")
+    sums = Sums(jobs=1, worker_tasks=1, memory=16 * GIB, requests={(Size(8), 16 * GIB)})
+    expected = {"cores": 1, "job_cpu": 1, "memory": "512MiB", "job_mem": "512MiB"}
+    assert advice.keywords(pool, sums) == expected
 
 
 @pytest.mark.parametrize(
@@ -87,14 +96,14 @@ def test_how_many_of_ten_jobs_are_renewed(max_idle, data, busy, renewed):
             pool.wake()
         pool.note_time(now)
         if idleness.is_idle(pool, jobs, now):
-            idleness.rest(jobs, connected, 0)
+            idleness.rest(jobs, connected)
         assert now > 6000 or len(jobs.counted()) == 10
     assert (jobs.missing(), jobs.wanted) == (renewed, 10)
     pool.wake()
     assert (jobs.missing(), jobs.cap) == (10, math.inf)
 
 
-@pytest.mark.parametrize("bad", [0, -1, "many", True, math.nan, "5h"])
+@pytest.mark.parametrize("bad", [0, -1, "many", True, math.nan, "5h", 10**400])
 def test_a_bad_limit_is_refused(bad):
     with pytest.raises(ValueError, match="give a number of core-hours"):
         options.parse({"max_core_hours": bad})
