@@ -74,7 +74,7 @@ def test_it_fills_the_job_submits_nothing_and_leaves_the_exit_status_alone(syste
         system,
         f"""
         import dask
-        dask.config.set({{"drmaa": {{"cores": 1, "nodes": 9, "queue": "none", "walltime": "1s"}}}})
+        dask.config.set(drmaa__cores=1, drmaa__nodes=9, drmaa__queue="none", drmaa__walltime="1s")
         cluster = DRMAACluster(backend="allocation")
         cluster.wait_for_workers({len(system.cell.nodes)})
         tell("workers", workers(cluster))

@@ -76,7 +76,8 @@ class Srun(Launcher):
     def on_one_node(self, host: str, gpus: int, job_id: str) -> list[str]:
         """The step shares all of the node with others, such as the one that the driver is in."""
         # It would otherwise ask for the GPUs of the whole job, or for those of only one task.
-        devices = f"--gpus={gpus}" if gpus else "--gres=none"
+        # With --gpus, Slurm 24.11 leaves the steps on some nodes pending.
+        devices = f"--gpus-per-node={gpus}" if gpus else "--gres=none"
         return [
             f"{self.prefix} --overlap --mem=0 {devices} \\",
             f"    --jobid={quote(job_id)} --nodelist={quote(host)} --nodes=1 --ntasks=1 \\",

@@ -115,7 +115,6 @@ def _accepts(record: Record) -> bool:
 
 def _end_of_job(record: Record) -> str:
     """Notes in ``record`` what the batch system says of a job that lives."""
-    status = logs.exit_status(record.log, record.job_id)
     try:
         reports = (queue.job_report(record) for _ in range(_LISTINGS))
         report = next(filter(None, reports), None)
@@ -126,6 +125,7 @@ def _end_of_job(record: Record) -> str:
         record.job_state, record.job_detail = str(report.state), report.detail
         # Listings lag, and we have seen for ourselves.
         return f"The scheduler in its {record.place} has died." if record.is_here else ""
+    status = logs.exit_status(record.log, record.job_id)  # only now, as it may just have ended
     # A listing may be older than the job, or of another batch system that shares this home folder.
     is_new = time.time() < record.made_at + LATE_ARRIVAL_SECONDS
     unseen = is_new and status is None and not (record.job_state or record.address)
