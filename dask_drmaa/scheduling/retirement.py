@@ -39,7 +39,7 @@ class Retirement:
         #: Bytes on their way to each worker.
         self._incoming: Counter[WorkerState] = Counter()
 
-    async def retire(self, addresses: Sequence[str], all_or_none: bool) -> None:
+    async def retire(self, addresses: Sequence[str], all_or_none: bool = False) -> None:
         """A worker whose results have nowhere to go stays, and with ``all_or_none`` the others."""
         async with self._scheduler._replica_lock(STIMULUS):  # keeps out rebalance()
             if all_or_none and len(addresses) > 1:
