@@ -59,7 +59,7 @@ GROUPS = {
     "detached": ["gridengine+process", "slurm+job", "htcondor+job", "pbs+job"],
 }
 COMMANDS = ["qstat", "qdel", "qalter", "sbatch", "squeue", "scancel", "condor_q", "condor_rm"]
-#: Dask's watch on itself takes more than half of an idle cluster's CPU time. The soak keeps it.
+#: Dask's watch on itself takes more than half of an idle cluster's CPU time.
 THRIFTY = {
     "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "500ms",
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
