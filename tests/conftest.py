@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import logging
 import os
 import shutil
 import subprocess
@@ -120,6 +121,12 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     monkeypatch.setenv("PATH", str(PROGRAMS), prepend=":")
+
+
+@pytest.fixture(autouse=True)
+def own_log_filters(monkeypatch):
+    """A command that is run in this process would hide warnings from later tests."""
+    monkeypatch.setattr(logging.getLogger("dask_drmaa"), "filters", [])
 
 
 @pytest.fixture(scope="session")
