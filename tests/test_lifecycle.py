@@ -154,7 +154,9 @@ def test_a_start_that_is_cancelled_twice_leaves_nothing(system, loop_goes_on):
             await asyncio.sleep(0)
         with contextlib.suppress(asyncio.CancelledError):
             await task
-        while loop_goes_on and cluster.status.name not in ("closed", "running"):
+        # A start may finish despite its cancellation, and is then running for a moment.
+        ends = ("closed",) if cluster._close_requested.is_set() else ("closed", "running")
+        while loop_goes_on and cluster.status.name not in ends:
             await asyncio.sleep(0.01)
         return cluster, started
 
