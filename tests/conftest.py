@@ -213,13 +213,19 @@ def system(request, cells, monkeypatch):
     settings = {"drmaa": {"backend": backend, "scheduler_options": dict(listening)}}
     with dask.config.set(settings), contextlib.ExitStack() as stack:
         yield System(request.param, cell, stack)
+    # What is left is removed, or every later test of this process would fail too.
     try:
         wait_until(lambda: not cell.queue(), 30)
     except AssertionError:
         left = cell.queue()
         cell.cancel(*left)
         pytest.fail(f"Jobs were left behind: {left}")
-    wait_until(lambda: not keepers())
+    try:
+        wait_until(lambda: not keepers())
+    except AssertionError:
+        for keeper in keepers():
+            keeper.kill()
+        pytest.fail("A keeper was left behind.")
 
 
 @pytest.fixture

@@ -50,8 +50,17 @@ def service_of(name):
 
 
 def keepers(process=None):
-    children = filter(is_alive, (process or psutil.Process()).children())
-    return [child for child in children if KEEPER in " ".join(child.cmdline())]
+    children = (process or psutil.Process()).children()
+    return [child for child in children if KEEPER in command_line(child)]
+
+
+def command_line(process):
+    """Empty only if it has ended. Linux shows none while a keeper replaces its program."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while is_alive(process):
+            if words := process.cmdline():
+                return " ".join(words)
+    return ""
 
 
 def keeper_of(process=None):
