@@ -136,7 +136,7 @@ class DRMAACluster(ClusterView):
                 self.controller.events.warn(
                     f"The cluster {other.name!r} in this process still has "
                     f"{len(other.history.live)} job(s).",
-                    topic=other.controller.snapshot().log_folder,
+                    topic=other.controller.snapshot().address,
                     remedy=" If you have lost it, as by running its cell again, call "
                     "close_others() on the new one.",
                 )

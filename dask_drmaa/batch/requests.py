@@ -110,3 +110,8 @@ class Submission:
 def spare_address_space(processes: int) -> int:
     """Bytes that a job's workers, their nanny and its fork server reserve without using them."""
     return 512 * units.MiB * (processes + 2)
+
+
+def share_of(gpus: list[Any], index: int, count: int) -> list[Any]:
+    """The GPUs of one among ``count`` takers. Where there are too few, they are taken in turn."""
+    return gpus[index::count] or (gpus and [gpus[index % len(gpus)]])

@@ -126,7 +126,6 @@ class Controller:
         state = self._state
         snapshot = Snapshot(
             {name: pool.status() for name, pool in state.pools.items()},
-            log_folder=str(self._files.logs),
             max_jobs=state.most_jobs,
             max_core_hours=state.max_core_hours,
             over_budget=state.over_budget,

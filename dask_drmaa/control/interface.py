@@ -24,7 +24,6 @@ class Snapshot(NamedTuple):
     site: Site = Site(backend="", dialect="")
     address: str = ""  # at which workers and other hosts reach the scheduler
     dashboard_link: str = ""
-    log_folder: str = ""
     max_jobs: int = 0
     max_core_hours: float | None = None
     #: Says so, once those are used up.

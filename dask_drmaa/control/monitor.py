@@ -45,7 +45,7 @@ class Monitor:
         state.events.subscribe(self._note_failed_job)
 
     async def running_workers(self, awaited: int, waited: float) -> int:
-        self._state.wake()
+        self._state.wake(self._state.pools)
         return await self._running_workers(awaited, waited)
 
     async def _running_workers(self, awaited: int, waited: float) -> int:

@@ -10,7 +10,6 @@ from .. import units
 from ..errors import RAISE_BUDGET
 from ..scheduling import backlog, census
 from ..scheduling.activity import Activity
-from ..spec.job import Needs
 from ..state import idleness
 from ..state.cluster import ClusterState
 
@@ -28,21 +27,13 @@ class Spending:
 
     async def wake_for_waiting_tasks(self) -> None:
         if any(each.target < each.wanted for each in self._state.sets):
-            self._wake(set(), {needs for needs, _ in await self._census.work()})
-
-    def _wake(self, used: set[str], every_need: set[Needs]) -> None:
-        """These pools, and those that could run tasks with these needs."""
-        state = self._state
-        for needs, able in state.able(every_need).items() if every_need else ():
-            asked_for = [each for each in able if each.wanted]
-            plain = [each for each in asked_for if not (needs or each.spec.specialised)]
-            used.update(each.pool for each in plain or asked_for)
-        for name in used:
-            state.pools[name].wake()
+            self._state.wake_for(*{needs for needs, _ in await self._census.work()})
 
     def rest_idle_pools(self, now: float) -> None:
         state, idle = self._state, []
-        self._wake(*self._activity.look())
+        used, every_need = self._activity.look()
+        state.wake(used)
+        state.wake_for(*every_need)
         for pool in state.pools.values():
             pool.note_time(now)
             idle += [each for each in pool.sets if idleness.is_idle(pool, each, now)]
@@ -59,8 +50,7 @@ class Spending:
         if limit is None:
             return
         hours = state.meter.core_hours(monotonic())
-        if hours >= limit:
-            state.limit_spending(limit, monotonic())
+        state.note_spending(hours)
         remedy = f" {RAISE_BUDGET}"
         if state.over_budget:
             text = f"{state.over_budget} Its jobs are ended, and their results are lost."

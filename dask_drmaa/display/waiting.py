@@ -29,12 +29,12 @@ class Wait:
         return False
 
     def describe(self) -> str:
-        jobs = [job.status for job in self._history.live.copy().values()]
+        jobs = self._history.live.copy().values()
         states = Counter(job.state for job in jobs if job.state is not State.RUNNING)
         waited = units.short_time(self.line.waited)
         line = f"Waiting for workers: {self._running} of {self._n} after {waited}"
         line += "".join(f", {count} {state}" for state, count in states.items())
-        why = next((job.detail for job in jobs if job.waits and job.detail), None)
+        why = next(filter(None, (job.status.detail for job in jobs if job.status.waits)), None)
         return f"{line} ({why})" if why else line
 
 

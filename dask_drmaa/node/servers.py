@@ -13,9 +13,9 @@ from distributed.utils import import_term
 from distributed.versions import get_versions
 
 from .. import causes
+from ..batch.requests import share_of
 from ..errors import connection_advice
 from ..spec import worker_args
-from ..spec.places import share_of
 from . import memory, processes, reports, signals
 from .nanny import JobNanny
 

@@ -13,6 +13,8 @@ from ..state.cluster import ClusterState
 
 #: A worker may leave while the data is on its way there.
 _TRIES = 3
+#: Data can go wherever a task without resources could run.
+_NO_NEEDS = ()
 
 
 class Scatters:
@@ -31,11 +33,11 @@ class Scatters:
 
     def _offer_workers(self, workers: Any = None) -> Any:
         """A client that scatters directly asks this until there are some."""
-        self._state.wake(only_plain=True)
+        self._state.wake_for(_NO_NEEDS)
         return self._scheduler.get_ncores_running(workers)
 
     async def _scatter(self, comm: Any, timeout: float = 2, **request: Any) -> Any:
-        self._state.wake(only_plain=True)
+        self._state.wake_for(_NO_NEEDS)
         for tries_left in reversed(range(_TRIES)):
             self.waiting += 1
             try:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from .. import units
 from ..batch.allocation import Allocation, Node
 from ..batch.launchers import Launcher
+from ..batch.requests import share_of
 
 #: The keywords that come from the grant, unless they are given.
 GRANTED = ("nodes", "cores", "memory", "gpus")
@@ -81,8 +82,3 @@ def _places(allocation: Allocation, node: Node, asked: Mapping[str, Any]) -> lis
         )
         for number in range(count)
     ]
-
-
-def share_of(gpus: list[Any], index: int, count: int) -> list[Any]:
-    """The GPUs of one among ``count`` takers. Where there are too few, they are taken in turn."""
-    return gpus[index::count] or (gpus and [gpus[index % len(gpus)]])

@@ -159,14 +159,22 @@ class ClusterState:
 
     def limit_spending(self, core_hours: float | None, now: float) -> None:
         self.max_core_hours, self.over_budget = core_hours, ""
-        if core_hours and self.meter.core_hours(now) >= core_hours:
-            self.over_budget = f"The cluster has used up its max_core_hours={core_hours:g}."
+        self.note_spending(self.meter.core_hours(now))
 
-    def wake(self, only_plain: bool = False) -> None:
-        pools = [pool for pool in self.pools.values() if pool.wanted("jobs")]
-        plain = [pool for pool in pools if only_plain and not pool.base.spec.specialised]
-        for pool in plain or pools:
-            pool.wake()
+    def note_spending(self, core_hours: float) -> None:
+        if (limit := self.max_core_hours) and core_hours >= limit:
+            self.over_budget = f"The cluster has used up its max_core_hours={limit:g}."
+
+    def wake(self, pools: Iterable[str]) -> None:
+        for name in pools:
+            self.pools[name].wake()
+
+    def wake_for(self, *every_need: Needs) -> None:
+        """The pools that could run such tasks. Specialised ones only if no other can."""
+        for needs, able in self.able(every_need).items():
+            asked_for = [each for each in able if each.wanted]
+            plain = [each for each in asked_for if not (needs or each.spec.specialised)]
+            self.wake(each.pool for each in plain or asked_for)
 
     def resize(self, job_set: JobSet, jobs: int, by_policy: bool) -> None:
         """Growth ends at ``max_jobs``, or when the allocation is full."""

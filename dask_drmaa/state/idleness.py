@@ -10,11 +10,9 @@ from ..batch.jobs import Reason
 from . import walltime
 from .job_set import JobSet
 from .jobs import Job, Stage
-from .policy import Connected
+from .policy import COMFORT, Connected
 from .pool import PoolState
 
-#: The share of their memory that the jobs which stay may have to fill.
-_COMFORT = 0.5
 _AWAITS_RENEWAL = Reason.WALLTIME, Stage.AWAITING_SUCCESSOR
 
 
@@ -60,6 +58,6 @@ def _expiring(job_set: JobSet) -> list[Job]:
 def _needed(jobs: dict[Job, Connected]) -> int:
     """For their results and actors. Another pool's workers may be unable to load those."""
     holders = [it for it in jobs.values() if it.data]
-    filled = sum(it.data / (_COMFORT * it.memory) for it in holders)
+    filled = sum(it.data / (COMFORT * it.memory) for it in holders)
     fixed = sum(bool(it.actors or (job.immovable and it.data)) for job, it in jobs.items())
     return max(min(max(1, math.ceil(filled)), len(holders)), fixed)

@@ -10,7 +10,7 @@ _FOR_UNSEEN_TASKS = 64
 _FIRST_STEP = 4
 #: Shares of the workers' memory: more data than the first adds jobs, and a job leaves only if the
 #: rest stay under the second.
-_PRESSURE, _COMFORT = 0.6, 0.5
+_PRESSURE, COMFORT = 0.6, 0.5
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class Policy:
                 unlimited -= 1
             else:
                 limited -= job.memory
-            if not unlimited and data > _COMFORT * limited + at.room_elsewhere:
+            if not unlimited and data > COMFORT * limited + at.room_elsewhere:
                 break
             release.append(job.job_id)
         if not release:
