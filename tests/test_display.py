@@ -21,6 +21,8 @@ from dask_drmaa.batch.jobs import Reason, Report, State
 from dask_drmaa.control.history import JobRecord
 from dask_drmaa.display.table import JobTable
 from dask_drmaa.display.timeline import timeline
+from dask_drmaa.display.waiting import Wait
+from dask_drmaa.state import workers
 from dask_drmaa.state.evidence import weigh
 from dask_drmaa.state.jobs import Departure, JobArray, JobStatus
 
@@ -142,7 +144,6 @@ def test_a_killed_job_never_looks_as_if_it_were_starting_or_had_moved(system):
     assert len({host for _, host in seen} - {None}) == 1
 
 
-@pytest.mark.on("local")
 def test_a_second_cluster_names_the_first_and_can_close_it(system, warned):
     system.cluster(name="without-jobs")
     first, old_client = system.running(1, name="same")
@@ -196,6 +197,14 @@ def test_a_long_wait_shows_progress_except_in_a_pipe(system, terminal):
         if terminal
         else shown == "."
     )
+
+
+def test_the_progress_line_does_not_call_a_killed_job_starting():
+    job_set, history = bare_job_set()
+    job_set.submitted(["1", "2"], JobArray())
+    workers.connected(job_set, job_set.jobs["1"], "address", "node", 0, 1)
+    workers.disconnected(job_set, job_set.jobs["1"], "address", 2)
+    assert Wait(2, None, None, history).describe().split(", ")[1:] == ["1 queued"]
 
 
 def test_the_example_notebook_runs_without_noise(system):

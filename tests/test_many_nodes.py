@@ -107,11 +107,12 @@ def test_losing_a_node_keeps_the_data_of_the_others(system, warned, node):
 
 
 @pytest.mark.on("slurm")
-def test_a_job_outlives_a_node_that_slurm_marks_as_down(system):
+@pytest.mark.parametrize("node", [0, 1], ids=["with the job script", "other"])
+def test_a_job_outlives_a_node_that_slurm_marks_as_down(system, node):
     cluster, client = system.running(2, nodes=2, queue="wide.q")
     [job] = cluster.workers.values()
-    lost = f"{job.job_id}-1"
-    data = scattered(cluster, client, f"{job.job_id}-0")
+    lost = f"{job.job_id}-{node}"
+    data = scattered(cluster, client, f"{job.job_id}-{1 - node}")
     processes = processes_of(cluster, client, lost)
     with system.cell.node_down(host_of(cluster, lost), [processes[0].parent(), *processes]):
         wait_until(lambda: job.state == "ended", 90)
@@ -267,3 +268,10 @@ def test_grid_engine_says_which_parallel_environment_it_needs(system):
     for named in (None, "smp", "mpi"):
         with pytest.raises(ValueError, match=r"nodes=2 needs .* control_slaves TRUE .* cores=4"):
             system.cluster(nodes=2, cores=4, parallel_environment=named)
+
+
+@pytest.mark.on("htcondor")
+def test_htcondor_refuses_before_anything_is_submitted(system):
+    with pytest.raises(ValueError, match="Bad nodes=2: HTCondor has no launcher"):
+        system.cluster(nodes=2, n_workers=2)
+    assert system.queue() == {}

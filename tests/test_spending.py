@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
+from cells.base import SLOTS
 from helpers import COMMAND, address_of, gated, names, run, states, stays
 
 from dask_drmaa import BatchSystemError
@@ -62,7 +63,17 @@ def test_usage_agrees_with_the_accounting_and_stays_after_the_close(system):
     assert json.loads(saved.read_text()) == {"format": 1, **dict(usage)}
 
 
-@pytest.mark.on("local")
+@pytest.mark.on("slurm")
+def test_an_exclusive_job_costs_its_whole_node(system):
+    cluster, client = system.running(1, job_extra_directives="--exclusive", nanny=False)
+    job_ids = list(cluster.workers)
+    client.submit(time.sleep, 3).result()
+    cluster.close()
+    seconds = cluster.usage().core_hours * 3600
+    assert seconds == pytest.approx(accounted(system, job_ids), rel=0.1)
+    assert seconds >= 3 * SLOTS
+
+
 def test_the_peak_counts_subprocesses_whether_short_or_many(system):
     def hold(megabytes, seconds, count):
         code = f"import time; data = b'x' * {megabytes} * 2**20; time.sleep({seconds})"
@@ -78,7 +89,6 @@ def test_the_peak_counts_subprocesses_whether_short_or_many(system):
     assert cluster.usage().advice == {"memory": "2GiB"}  # and three of the four cores were used
 
 
-@pytest.mark.on("local")
 def test_a_worker_that_runs_out_of_memory_at_once_still_gives_a_peak_and_advice(system):
     cluster, client = system.running(1, memory="300MiB")
     cluster.scheduler.allowed_failures = 0
@@ -112,7 +122,6 @@ def test_idle_jobs_are_given_back_and_each_use_brings_them_back(system, warned):
     assert warned() == []
 
 
-@pytest.mark.on("local")
 def test_an_idle_pool_keeps_its_actor_and_leaves_other_pools_asleep(system):
     class Counter:
         count = 3
@@ -131,7 +140,6 @@ def test_an_idle_pool_keeps_its_actor_and_leaves_other_pools_asleep(system):
     assert client.submit(abs, -2, resources={"A": 1}).result() == 2
 
 
-@pytest.mark.on("local")
 def test_an_idle_job_whose_results_cannot_move_stays_whole_and_serves_the_next_task(system):
     cluster, client = system.running(4, cores=2, processes=2, max_idle="2s")
     jobs = list(cluster.workers.values())
@@ -144,7 +152,6 @@ def test_an_idle_job_whose_results_cannot_move_stays_whole_and_serves_the_next_t
     assert {job.state for job in jobs} <= {"running", "draining"}
 
 
-@pytest.mark.on("local")
 def test_results_of_special_workers_stay_in_their_pool(system):
     cluster, client = system.running(1, max_idle="inf", nanny=False)
     special = cluster.add_pool("special", resources={"A": 1}, max_idle="2s")

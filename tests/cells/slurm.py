@@ -88,7 +88,10 @@ class Slurm(Cell):
 
     @contextlib.contextmanager
     def node_down(self, name, processes):
-        """As after a power cut, which Slurm has noticed. ``processes`` are the job's there."""
+        """As after a power cut, which Slurm has noticed. ``processes`` are a step's there."""
+        spool = f"{self.root}/spool-{name}/"
+        for shell in [it for it in psutil.process_iter(["cmdline"]) if spool in str(it.info)]:
+            processes = [shell.parent(), shell, *shell.children(recursive=True), *processes]
         self.kill(name)
         for each in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
