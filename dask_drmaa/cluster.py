@@ -152,9 +152,9 @@ class DRMAACluster(ClusterView):
         _started.discard(self)
         if isinstance(self.controller, RemoteController):
             self.history.live.clear()  # it would hear of their end no more
-        super()._release()
         for adaptive in filter(None, (pool.adaptive for pool in self._pools.values())):
-            adaptive.stop()
+            distributed.Adaptive.stop(adaptive)  # ours would stop a detached cluster's adapting
+        super()._release()  # last, since it ends silence_logs=
 
     # Scaling
 

@@ -212,6 +212,24 @@ def test_the_others_work_on_when_a_node_is_down_or_starts_no_worker(system):
     assert "The other nodes work on" in script.output()
 
 
+@pytest.mark.on("slurm")
+def test_a_task_for_a_pool_without_room_says_what_to_scale_down(system):
+    script = Script(
+        system,
+        """
+        cluster = DRMAACluster(backend="allocation", nodes=1, nanny=False)
+        cluster.add_pool("special", resources={"A": 1}).adapt(interval="2s")
+        future = cluster.get_client().submit(abs, -1, resources={"A": 1})
+        wait_until(lambda: cluster.history.warnings)
+        cluster.scale(0)
+        tell("result", future.result(60))
+        """,
+    )
+    assert (script.hear("result"), script.hear("status")) == (1, 0)
+    [warning] = script.output().splitlines()
+    assert re.search("need A=1 .* room for 1 job.* Scale those down first", warning)
+
+
 def test_a_warning_comes_before_the_time_runs_out(system):
     code = 'cluster = DRMAACluster(backend="allocation", n_workers=0); tell("up"); time.sleep(300)'
     script = Script(system, code, seconds=60 if system.name == "slurm" else 32)

@@ -211,10 +211,12 @@ def test_scatter_tries_again_if_its_worker_goes_meanwhile(system, own_module):
     assert Path("once").exists()
 
 
-def test_scatter_raises_why_no_job_starts(system):
-    cluster = system.cluster(n_workers=1, job_script_prologue=["false"])
-    with pytest.raises(dask_drmaa.WorkerStartError):
-        system.client(cluster).scatter(1)
+def test_scatter_raises_why_no_job_starts(system, caplog):
+    client = system.client(system.cluster(n_workers=1, job_script_prologue=["false"]))
+    for direct in (False, True):
+        with pytest.raises(dask_drmaa.WorkerStartError):
+            client.scatter(1, direct=direct)
+    assert "Exception while handling" not in caplog.text
 
 
 def test_joblib_is_told_how_to_wait_for_a_queued_job(system, warned):

@@ -140,6 +140,17 @@ def test_an_idle_pool_keeps_its_actor_and_leaves_other_pools_asleep(system):
     assert client.submit(abs, -2, resources={"A": 1}).result() == 2
 
 
+def test_plain_work_starts_an_adapting_pools_job_and_leaves_a_special_pool_asleep(system):
+    cluster = system.cluster(nanny=False)
+    client = system.client(cluster)
+    cluster.add_pool("special", resources={"A": 1}, max_idle="1s").scale(1)
+    wait_until(lambda: cluster.usage().endings)
+    cluster.adapt(maximum=1, idle_timeout="1s")
+    assert client.scatter(7, direct=True, timeout=90).result() == 7
+    assert client.submit(abs, -1).result() == 1
+    assert [each.jobs for each in cluster.usage().pools.values()] == [1, 1]
+
+
 def test_an_idle_job_whose_results_cannot_move_stays_whole_and_serves_the_next_task(system):
     cluster, client = system.running(4, cores=2, processes=2, max_idle="2s")
     jobs = list(cluster.workers.values())
@@ -200,6 +211,7 @@ def test_at_the_limit_jobs_end_and_tasks_fail_until_it_is_raised(system, warned)
         later.result,
         lambda: client.submit(abs, -1).result(),
         lambda: wait_until(lambda: not cluster.observed) and client.scatter(1),
+        lambda: client.scatter(1, direct=True),
         lambda: cluster.wait_for_workers(1),
         lambda: cluster.scale(2),
         cluster.start_workers,

@@ -13,7 +13,6 @@ from ..scheduling import backlog
 from ..scheduling.census import Census, fail_stranded
 from ..spec.job import Needs
 from ..state import walltime
-from ..state.adaptation import grows_for
 from ..state.cluster import ClusterState
 from ..state.events import Change, Event, JobEvent, never
 from ..state.job_set import JobSet
@@ -37,7 +36,7 @@ class Monitor:
         self._warn = state.events.warn
         self._stranded_since: dict[Needs, float] = {}
         self._awaited: set[frozenset[str]] = set()
-        self._unpaused_at = monotonic()
+        self._unpaused_at = self._full_at = monotonic()
         self._reported: dict[JobSet, object] = {}
         #: By the topic of its warning: a job that has failed, what is done about that, and
         #: whether that still holds.
@@ -129,6 +128,8 @@ class Monitor:
 
     async def _look_after_tasks(self, stranded: set[Needs]) -> None:
         now = monotonic()
+        if not self._state.room:
+            self._full_at = now
         self._stranded_since = {needs: self._stranded_since.get(needs, now) for needs in stranded}
         for needs, able in self._state.able(stranded).items():
             since = self._stranded_since[needs]
@@ -175,22 +176,27 @@ class Monitor:
                 )
 
     def _may_deliver(self, job_set: JobSet, needs: Needs) -> bool:
-        if any(job.reason is None for job in job_set.jobs.values()):
-            return True
-        would_grow = grows_for(self._state.pools[job_set.pool], job_set, needs)
-        return not job_set.retries.paused_by and (bool(job_set.wanted) or would_grow)
+        stays = any(job.reason is None for job in job_set.jobs.values())
+        return stays or self._state.pools[job_set.pool].would_submit(job_set, needs)
 
     def _hint(self, needs: Needs, able: list[JobSet], waited: float) -> None:
         asked = ", ".join(f"{name}={amount:g}" for name, amount in needs)
         tasks = f"Tasks that need {asked}" if needs else "Tasks"
         waiting = [job for each in able for job in each.jobs.values() if job.waits]
+        asked_for = any(each.wanted or each.jobs for each in able)
         if not able:
             self._warn(
                 f"{tasks} cannot run: no pool's workers have that.",
                 topic=("unserved", *sorted(name for name, _ in needs)),
                 remedy=" Give it in resources=, to the cluster or to add_pool().",
             )
-        elif not any(each.wanted or each.jobs for each in able):
+        elif not (asked_for or self._state.room):
+            self._warn(
+                f"{tasks} are waiting, but the cluster has room for {self._state.most_jobs:,} "
+                "job(s), and that many of other kinds are asked for.",
+                remedy=" Scale those down first, or have their pool adapt().",
+            )
+        elif not asked_for and monotonic() > self._full_at + _HINT_SECONDS:  # adapting takes time
             owner = f"the pool {able[0].pool!r}" if needs else "the cluster"
             self._warn(
                 f"{tasks} are waiting, but no job that could run them has been asked for.",

@@ -19,18 +19,23 @@ _NAME = "drmaa_check_wait"
 
 
 def answer(scheduler: Scheduler, check: Callable[[int, float], Awaitable[object]]) -> None:
-    """``check`` is told how many workers are awaited and for how long, and raises the cause."""
-
-    async def handle(awaited: int, waited: float) -> Any:
-        try:
-            await check(awaited, waited)
-        except BatchSystemError as error:  # the scheduler would log it as a fault of its own
-            return error_message(error, status="uncaught-error")
-        return None
-
-    scheduler.handlers[_NAME] = handle
+    """``check(awaited, waited)`` gets a number of workers and seconds, and raises the cause."""
+    scheduler.handlers[_NAME] = unlogged(check)
     scheduler.set_metadata([_NAME], True)
     extend_clients()
+
+
+def unlogged(handler: Callable[..., Awaitable[object]]) -> Callable[..., Awaitable[object]]:
+    """Why no worker comes is the caller's error. The scheduler would log it as its own fault."""
+
+    @functools.wraps(handler)
+    async def handle(*arguments: Any, **request: Any) -> object:
+        try:
+            return await handler(*arguments, **request)
+        except (BatchSystemError, TimeoutError) as error:
+            return error_message(error, status="uncaught-error")
+
+    return handle
 
 
 @functools.cache

@@ -97,17 +97,11 @@ def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
                 state.add_set(DEFAULT_POOL, options)
 
 
-def grows_for(pool: PoolState, job_set: JobSet, needs: Needs) -> bool:
-    """Whether adaptive scaling may add jobs to a set that can run tasks with these needs."""
-    plain = job_set is pool.base and (pool.name == DEFAULT_POOL or not job_set.spec.specialised)
-    return pool.adapts and bool(needs or plain)
-
-
 def _routes(state: ClusterState, every_need: Iterable[Needs]) -> dict[Needs, JobSet | None]:
     """For each, the one set that grows: not paused, then with the fewest GPUs and resources."""
     routes = {}
     for needs, able in state.able(every_need).items():
-        growing = [each for each in able if grows_for(state.pools[each.pool], each, needs)]
+        growing = [each for each in able if state.pools[each.pool].grows_for(each, needs)]
         routes[needs] = min(growing, key=_preference, default=None)
     return routes
 

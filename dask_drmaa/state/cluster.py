@@ -49,6 +49,11 @@ class ClusterState:
     def most_jobs(self) -> int:
         return self._max_jobs if self.places is None else min(self._max_jobs, len(self.places))
 
+    @property
+    def room(self) -> int:
+        """For more jobs than are wanted."""
+        return max(0, self.most_jobs - sum(each.wanted for each in self.sets))
+
     def jobs(self) -> list[Job]:
         return [job for each in self.sets for job in each.jobs.values()]
 
@@ -154,6 +159,7 @@ class ClusterState:
         if not by_policy:
             pool.set_adaptive(False)
             pool.resume()
+            pool.wake()
         for each, jobs in pool.sizes_for(amount, unit, load).items():
             self.resize(each, jobs, by_policy)
 
@@ -172,14 +178,13 @@ class ClusterState:
     def wake_for(self, *every_need: Needs) -> None:
         """The pools that could run such tasks. Specialised ones only if no other can."""
         for needs, able in self.able(every_need).items():
-            asked_for = [each for each in able if each.wanted]
+            asked_for = [each for each in able if self.pools[each.pool].would_submit(each, needs)]
             plain = [each for each in asked_for if not (needs or each.spec.specialised)]
             self.wake(each.pool for each in plain or asked_for)
 
     def resize(self, job_set: JobSet, jobs: int, by_policy: bool) -> None:
         """Growth ends at ``max_jobs``, or when the allocation is full."""
-        room = self.most_jobs - sum(each.wanted for each in self.sets)
-        job_set.resize(min(jobs, job_set.wanted + max(0, room)), by_policy)
+        job_set.resize(min(jobs, job_set.wanted + self.room), by_policy)
 
     def stop(
         self, workers: Collection[str], by_policy: bool, at_once: bool, now: float, load: Load

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..spec.job import JobSpec
+from ..spec.job import JobSpec, Needs
 from .job_set import JobSet, Load, cost_of_losing
 from .policy import Policy
 
@@ -56,6 +56,17 @@ class PoolState:
     def wanted(self, unit: str) -> int:
         return sum(each.wanted * each.spec.size(unit) for each in self.sets)
 
+    def grows_for(self, job_set: JobSet, needs: Needs) -> bool:
+        """Whether adaptive scaling may add jobs to a set that can run tasks with these needs."""
+        plain = job_set is self.base and (self.name == DEFAULT_POOL or not job_set.spec.specialised)
+        may_grow = self.adapts and (self.settings is None or self.settings.maximum > 0)
+        return may_grow and bool(needs or plain)
+
+    def would_submit(self, job_set: JobSet, needs: Needs) -> bool:
+        """Whether such tasks can count on new jobs of that set, at least once the pool is awake."""
+        asked_for = bool(job_set.wanted) or self.grows_for(job_set, needs)
+        return asked_for and not job_set.retries.paused_by
+
     def status(self) -> PoolStatus:
         unsubmitted = sum(each.missing() * each.spec.workers for each in self.sets)
         stuck = any(each.stuck() for each in self.sets)
@@ -82,10 +93,11 @@ class PoolState:
         self.policies, self.settings = {} if adaptive else None, settings
         if adaptive:
             self.resume()
+        if adaptive and (settings is None or settings.minimum):
+            self.wake()
 
     def resume(self) -> None:
         """Submit again after a pause."""
-        self.wake()
         for each in self.sets:
             if each.retries.paused_by and each is not self.base:
                 # With its overrides, they would fail again.

@@ -8,6 +8,7 @@ from helpers import no_load
 
 from dask_drmaa.batch.jobs import Report, Size, State
 from dask_drmaa.control import usage
+from dask_drmaa.errors import SubmissionError
 from dask_drmaa.spec import options
 from dask_drmaa.state import advice, idleness, workers
 from dask_drmaa.state.cluster import ClusterState
@@ -15,6 +16,7 @@ from dask_drmaa.state.evidence import weigh
 from dask_drmaa.state.jobs import JobArray
 from dask_drmaa.state.meter import Sums
 from dask_drmaa.state.policy import Connected
+from dask_drmaa.state.pool import AdaptiveSettings
 
 GIB = 2**30
 
@@ -101,6 +103,46 @@ def test_how_many_of_ten_jobs_are_renewed(max_idle, data, busy, renewed):
     assert (jobs.missing(), jobs.wanted) == (renewed, 10)
     pool.wake()
     assert (jobs.missing(), jobs.cap) == (10, math.inf)
+
+
+def adapting(minimum=0, maximum=5):
+    return lambda pool: pool.set_adaptive(True, AdaptiveSettings(minimum, maximum, 5, 1, None))
+
+
+def paused(pool):
+    pool.base.resize(1)
+    pool.base.retries.paused_by = SubmissionError()
+
+
+@pytest.mark.parametrize(
+    ("default", "needs", "wakes"),
+    [
+        (lambda pool: pool.base.resize(1), (), False),
+        (adapting(), (), False),
+        (adapting(), (("GPU", 1),), True),
+        (adapting(maximum=0), (), True),
+        (paused, (), True),
+        (lambda pool: None, (), True),
+    ],
+)
+def test_a_resting_gpu_pool_wakes_only_for_tasks_that_no_other_would_run(default, needs, wakes):
+    state, pool = state_with()
+    state.add_pool("gpu", options.parse({"gpus": 1, "resources": {"GPU": 1}})[1])
+    gpu = state.pools["gpu"].base
+    gpu.resize(1)
+    gpu.cap = 0
+    default(pool)
+    state.wake_for(needs)
+    assert gpu.missing() == wakes
+
+
+@pytest.mark.parametrize(("minimum", "missing"), [(0, 0), (3, 3)])
+def test_adapting_wakes_a_resting_pool_only_for_a_minimum(minimum, missing):
+    _, pool = state_with()
+    pool.base.resize(3)
+    pool.base.cap = 0
+    adapting(minimum)(pool)
+    assert pool.base.missing() == missing
 
 
 @pytest.mark.parametrize("bad", [0, -1, "many", True, math.nan, "5h", 10**400])
