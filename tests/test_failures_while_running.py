@@ -96,6 +96,7 @@ def test_a_worker_that_its_nanny_restarts_is_not_a_dead_job(system, tmp_path):
     )
     cluster, client = system.running(1, worker_extra_args=["--preload", slow])
     [job] = cluster.workers.values()
+    client.run(os.getpid, nanny=True)  # it answers nothing until its own start is over
     (tmp_path / "slow").touch()
     os.kill(client.submit(os.getpid).result(), signal.SIGKILL)
     wait_until(lambda: job.state == "starting")

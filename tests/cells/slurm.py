@@ -96,7 +96,8 @@ class Slurm(Cell):
         for each in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
-        self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=test")
+        for state in ("DRAIN", "DOWN"):  # 24.11 would at once give jobs to one that is only down
+            self.run("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=test")
         try:
             yield
         finally:
