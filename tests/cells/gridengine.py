@@ -222,4 +222,6 @@ class TwoHostGridEngine(GridEngine):
 
     def allocate(self, script, seconds):
         request = f"-pe each4 8 -l h_rt={seconds},mem_free=8G -o /dev/null -j y -S /bin/bash"
+        # The script runs where its scheduler's address is, and not on the host with less load.
+        request += f" -masterq all.q@{self.host}"
         return self.run("qsub", "-terse", "-V", *request.split(), script).strip()
