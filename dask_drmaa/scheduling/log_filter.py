@@ -5,7 +5,9 @@ import re
 
 #: A worker's last heartbeat often crosses its retirement, and a job may end while it connects. Of
 #: a real loss we warn ourselves.
-_ROUTINE = "heartbeat from unregistered worker|TLS handshake failed.*EOF"
+_ROUTINE = (
+    "heartbeat from unregistered worker|TLS handshake failed.*(EOF|reset by peer|Broken pipe)"
+)
 
 
 class LevelFilter(logging.Filter):

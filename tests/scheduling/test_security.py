@@ -1,12 +1,17 @@
 """Others on the same machine can neither connect nor read a key."""
 
 import asyncio
+import io
+import logging
 import os
+import socket
+import ssl
 import stat
 from pathlib import Path
 
 import psutil
 import pytest
+from cells import wait_until
 from distributed import Client, Security
 from distributed.core import rpc
 from helpers import keeper_of
@@ -33,6 +38,27 @@ def test_knowing_an_address_is_not_enough(system):
         for guess, security in [(address, stranger), (address.replace("tls", "tcp"), Security())]:
             with pytest.raises(OSError):
                 asyncio.run(ask(guess, security))
+
+
+@pytest.mark.on("local")
+@pytest.mark.parametrize("how", ["is silent", "leaves the answer unread", "speaks no TLS"])
+def test_a_peer_that_merely_ends_while_it_connects_is_not_warned_of(system, monkeypatch, how):
+    shown, logged = io.StringIO(), io.StringIO()
+    monkeypatch.setattr(
+        logging.getLogger("distributed"), "handlers", [logging.StreamHandler(shown)]
+    )
+    cluster = system.cluster()
+    logging.getLogger("distributed").addHandler(logging.StreamHandler(logged))  # has no filter
+    context = cluster.security.get_connection_args("worker")["ssl_context"]
+    hello = ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(ssl.MemoryBIO(), hello).do_handshake()
+    with socket.create_connection(("127.0.0.1", cluster.scheduler.port)) as peer:
+        if how != "is silent":
+            peer.sendall(b"x" * 5 if how == "speaks no TLS" else hello.read())
+            peer.recv(1)
+    wait_until(lambda: "TLS handshake failed" in logged.getvalue())
+    assert ("TLS handshake failed" in shown.getvalue()) == (how == "speaks no TLS")
 
 
 @pytest.mark.on("local")
