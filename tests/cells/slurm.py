@@ -1,7 +1,9 @@
 """A private Slurm cluster, with its own munge daemon. Only ``wide.q`` has several nodes."""
 
 import contextlib
+import itertools
 import os
+import signal
 
 import psutil
 
@@ -93,9 +95,11 @@ class Slurm(Cell):
         for shell in [it for it in psutil.process_iter(["cmdline"]) if spool in str(it.info)]:
             processes = [shell.parent(), shell, *shell.children(recursive=True), *processes]
         self.kill(name)
-        for each in processes:
+        # None may see another die: srun, or its child, would kill the step on the other nodes.
+        # Children go first, since Linux wakes a stopped process that is orphaned.
+        for number, each in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes[::-1]):
             with contextlib.suppress(psutil.NoSuchProcess):
-                each.kill()
+                each.send_signal(number)
         for state in ("DRAIN", "DOWN"):  # 24.11 would at once give jobs to one that is only down
             self.run("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=test")
         try:
