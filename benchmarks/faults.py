@@ -41,11 +41,11 @@ COMMAND_FAULTS = {
 
 
 class Wrappers:
-    """A site's scripts around the batch system's commands, in a folder for the ``PATH``."""
+    """A site's scripts around the batch system's commands, in a directory for the ``PATH``."""
 
-    def __init__(self, folder):
-        self.folder = folder
-        folder.mkdir()
+    def __init__(self, directory):
+        self.directory = directory
+        directory.mkdir()
         self._real = {name: shutil.which(name) for each in COMMAND_FAULTS.values() for name in each}
         self.choose("honest commands")
 
@@ -53,10 +53,10 @@ class Wrappers:
         for name, real in self._real.items():
             count = 'echo >> "$0.calls"; n=$(wc -l < "$0.calls")'
             lines = ["#!/bin/bash", f"real={real}", count, COMMAND_FAULTS[fault].get(name, "")]
-            new = self.folder / "new"
+            new = self.directory / "new"
             new.write_text("\n".join([*lines, 'exec $real "$@"\n']))
             new.chmod(0o755)
-            new.replace(self.folder / name)
+            new.replace(self.directory / name)
 
 
 class Faults:

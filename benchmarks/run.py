@@ -61,17 +61,17 @@ TRIALS = [
 
 def run_trial(cell, system, trial, library):
     queue = contextlib.nullcontext() if trial.jobs_start else cell.full()
-    with tempfile.TemporaryDirectory() as folder, queue:
+    with tempfile.TemporaryDirectory() as directory, queue:
         done = subprocess.run(
             [sys.executable, "-m", "trials", library, system, *trial.call.split()],
             env={
                 **cell.environ,
-                "HOME": folder,
-                "XDG_STATE_HOME": folder,
+                "HOME": directory,
+                "XDG_STATE_HOME": directory,
                 "PATH": PATH,
                 "PYTHONPATH": f"{HERE}:{TESTS}",
             },
-            cwd=folder,
+            cwd=directory,
             capture_output=True,
             text=True,
         )

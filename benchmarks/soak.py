@@ -28,7 +28,7 @@ from faults import COMMAND_FAULTS, HANG_SECONDS, PROLOGUE, Faults, Wrappers
 from helpers import ON_LOOPBACK, keeper_of
 
 from dask_drmaa import DRMAACluster
-from dask_drmaa.display.table import note
+from dask_drmaa.display.jobs import note
 from dask_drmaa.state.events import JobEvent
 
 #: Each with the warning before a kill that is usual at real sites.
@@ -154,10 +154,12 @@ def main():
 
     make_cell, keywords = SYSTEMS[arguments.system]
     began = time.monotonic()
-    with make_cell() as cell, tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        wrappers = Wrappers(Path(folder, "bin"))
-        os.environ.update(cell.env, HOME=folder, PATH=f"{wrappers.folder}:{os.environ['PATH']}")
+    with make_cell() as cell, tempfile.TemporaryDirectory() as directory:
+        os.chdir(directory)
+        wrappers = Wrappers(Path(directory, "bin"))
+        os.environ.update(
+            cell.env, HOME=directory, PATH=f"{wrappers.directory}:{os.environ['PATH']}"
+        )
         dask.config.set(QUIET_DASK)
         options = {"job_script_prologue": PROLOGUE, "scheduler_options": ON_LOOPBACK, **keywords}
         with DRMAACluster(n_workers=1, **options) as cluster, cluster.get_client() as client:

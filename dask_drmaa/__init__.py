@@ -14,9 +14,8 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .adaptive import Adaptive
-    from .batch.keeper.raw import get_session
     from .cluster import DRMAACluster
-    from .scheduling.connection import connect
+    from .dask_ext.client import connect
     from .sge import SGECluster
 
 __version__ = "1.0.0"
@@ -32,7 +31,6 @@ __all__ = [
     "UnreachableError",
     "WorkerStartError",
     "connect",
-    "get_session",
 ]
 
 # These import Dask, which the keeper, a starting job and `--help` must not pay for.
@@ -40,8 +38,7 @@ _LAZY = {
     "Adaptive": "adaptive",
     "DRMAACluster": "cluster",
     "SGECluster": "sge",
-    "connect": "scheduling.connection",
-    "get_session": "batch.keeper.raw",
+    "connect": "dask_ext.client",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any name

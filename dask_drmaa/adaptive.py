@@ -8,9 +8,9 @@ import dask.config
 import distributed
 from distributed.deploy import Cluster
 
-from . import checks, units
+from .config import hints
 from .control.interface import AdaptiveSettings, Control
-from .spec import compat
+from .utils import checks, units
 
 _INTERVAL = 0.5
 
@@ -24,13 +24,15 @@ class Adaptive(distributed.Adaptive):
 
     def __init__(self, cluster: Cluster, *legacy: Any, pool: Any = None, **keywords: Any) -> None:
         self.state = "inactive"  # Dask's __del__ reads it, even after an error here
-        ours, keywords = compat.adaptive_arguments(cluster, legacy, keywords, by_hand=not pool)
+        ours, keywords = hints.adaptive_arguments(cluster, legacy, keywords, by_hand=not pool)
         values = _checked(keywords)
         self._pool, self._default_pool = pool or ours.default_pool, ours.default_pool
         self._controller: Control = ours.controller
         self._controller.check(self._pool.name, {}, workers=values.get("minimum", 0))
         self._idle_timeout = values.pop("idle_timeout", None)
-        super().__init__(ours, **{"interval": _INTERVAL, **values})
+        self._log_filter = ours.log_filter
+        with self._log_filter.applied():
+            super().__init__(ours, **{"interval": _INTERVAL, **values})
         self._pool.follow(self, self._settings())
 
     async def adapt(self) -> None:
@@ -46,7 +48,8 @@ class Adaptive(distributed.Adaptive):
 
     def stop(self, reason: str = "unknown") -> None:
         if self.state in ("starting", "running"):
-            super().stop(reason)
+            with self._log_filter.applied():
+                super().stop(reason)
             self._pool.notice_stop()
 
 

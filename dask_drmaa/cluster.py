@@ -10,20 +10,20 @@ import distributed
 from distributed import Status
 from distributed.utils import NoOpAwaitable
 
-from . import checks, notices, units
 from .adaptive import Adaptive
+from .config import defaults, hints
+from .config.options import CHECKS, ClusterOptions, JobOptions
 from .control.controller import Controller
 from .control.history import History
 from .control.interface import DEFAULT_POOL, Event, WarningEvent
-from .display.dashboard import add_jobs_page
+from .dask_ext.cluster import called_by_adaptive
+from .detached import launch, records
+from .detached.remote import RemoteController
+from .display.overview import add_jobs_page
+from .display.progress import Wait
 from .display.view import ClusterView
-from .display.waiting import Wait
 from .pool import Pool
-from .scheduling.policies import called_by_policy
-from .service import launch, records
-from .service.remote import RemoteController
-from .spec import compat, config
-from .spec.options import CHECKS, ClusterOptions, JobOptions
+from .utils import checks, output, units
 
 _Self = TypeVar("_Self", bound="DRMAACluster")
 #: Those whose scheduler is in this process.
@@ -125,7 +125,7 @@ class DRMAACluster(ClusterView):
         super().__init__(controller, asynchronous, loop)
 
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
-        of_cluster, of_jobs = config.parse({**self._fixed, **keywords})
+        of_cluster, of_jobs = defaults.parse({**self._fixed, **keywords})
         return replace(of_cluster, fits_large_tasks=self._fits_large_tasks), of_jobs
 
     async def _start(self) -> None:
@@ -153,7 +153,8 @@ class DRMAACluster(ClusterView):
         if isinstance(self.controller, RemoteController):
             self.history.live.clear()  # it would hear of their end no more
         for adaptive in filter(None, (pool.adaptive for pool in self._pools.values())):
-            distributed.Adaptive.stop(adaptive)  # ours would stop a detached cluster's adapting
+            with self.log_filter.applied():
+                distributed.Adaptive.stop(adaptive)  # ours would stop a detached cluster's adapting
         super()._release()  # last, since it ends silence_logs=
 
     # Scaling
@@ -180,7 +181,7 @@ class DRMAACluster(ClusterView):
 
     def scale_down(self, workers: str | Iterable[str]) -> None:
         """End the jobs of these workers, given by name or address, after they hand over."""
-        self.controller.stop(_listed(workers), called_by_policy.get())
+        self.controller.stop(_listed(workers), called_by_adaptive())
 
     def start_workers(self, n: int = 1, **overrides: Any) -> Any:
         """Submit ``n`` more jobs as one array, and return their ids.
@@ -188,7 +189,7 @@ class DRMAACluster(ClusterView):
         ``overrides`` are job keywords or template attributes, for these jobs and their
         replacements. ``args`` and ``nativeSpecification`` add to the stored ones.
         """
-        n, overrides = checks.one("n", n, checks.count), compat.job_keywords(overrides)
+        n, overrides = checks.one("n", n, checks.count), hints.job_keywords(overrides)
         self.controller.check(DEFAULT_POOL, overrides)
         return self.sync(self._start_workers, n, overrides)
 
@@ -201,7 +202,7 @@ class DRMAACluster(ClusterView):
 
         With ``sync``, return only when they have ended.
         """
-        job_ids = self.controller.stop(_listed(ids), by_policy=False)
+        job_ids = self.controller.stop(_listed(ids), by_adaptive=False)
         if sync:
             return self.sync(self._until_ended, job_ids)
         return NoOpAwaitable() if self.asynchronous else None
@@ -220,7 +221,7 @@ class DRMAACluster(ClusterView):
     def add_pool(self, name: str, **overrides: Any) -> Pool:
         """Another sort of job on this scheduler, with its own ``scale`` and ``adapt``."""
         checks.one("name", name or "", checks.name)
-        overrides = compat.job_keywords(overrides)
+        overrides = hints.job_keywords(overrides)
         self.controller.check(DEFAULT_POOL, overrides)
         self.controller.add_pool(name, overrides)
         return self.pools[name]
@@ -319,7 +320,7 @@ class DRMAACluster(ClusterView):
 
 def _log_warning(event: Event) -> None:
     if isinstance(event, WarningEvent) and not event.shown:
-        notices.show(str(event), drmaa_event=event)
+        output.show_warning(str(event), drmaa_event=event)
 
 
 def _listed(workers: Any) -> list[str]:

@@ -3,8 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-NOT_REACHED = "No worker reached the scheduler"
-QUEUES_HEADING = "The queues, each with its largest node:"
 RAISE_BUDGET = "To go on, raise cluster.max_core_hours, or --max-core-hours in a shell."
 UNUSED_NODES = (
     "The native options ask for several nodes, but a job's workers use only the first. To use them "
@@ -31,6 +29,8 @@ class UnreachableError(BatchSystemError):
 class SubmissionError(BatchSystemError):
     """The batch system refused a submission."""
 
+    #: The refusal alone, without the list of queues or other advice.
+    summary = ""
     #: Whether the batch system says that the cause will pass.
     retryable = False
     #: Whether that cause is a limit on the number of jobs, and whether fewer may be accepted now.
@@ -66,7 +66,7 @@ def suggestion(word: object, valid: Iterable[str]) -> str:
 
 def connection_advice(address: str) -> str:
     return (
-        f"{NOT_REACHED} at {address}. If the nodes know its host by another "
+        f"No worker reached the scheduler at {address}. If the nodes know its host by another "
         'name, set scheduler_options={"contact_address": ...}; if a firewall is in the way, set '
         'scheduler_options={"port": ...}; to use another network, set interface=.'
     )

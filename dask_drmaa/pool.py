@@ -6,14 +6,14 @@ import math
 from typing import Any
 
 import distributed
-from distributed.deploy import Cluster
 from distributed.utils import NoOpAwaitable
 
-from . import adaptive, checks, units
+from . import adaptive
 from .control.history import History
 from .control.interface import DEFAULT_POOL, AdaptiveSettings, Control
-from .display.table import JobTable
-from .scheduling.policies import called_by_policy
+from .dask_ext.cluster import BaseCluster, called_by_adaptive
+from .display.jobs import JobTable
+from .utils import checks, units
 
 _AMOUNTS: dict[str, checks.Check] = {
     "n": checks.count,
@@ -26,7 +26,9 @@ _AMOUNTS: dict[str, checks.Check] = {
 class Pool:
     """Jobs of one sort on a cluster's scheduler. Made by ``cluster.add_pool()``."""
 
-    def __init__(self, name: str, cluster: Cluster, controller: Control, history: History) -> None:
+    def __init__(
+        self, name: str, cluster: BaseCluster, controller: Control, history: History
+    ) -> None:
         self.name = name
         self.adaptive: distributed.Adaptive | None = None
         self._cluster, self._controller, self._history = cluster, controller, history
@@ -55,11 +57,11 @@ class Pool:
         if len(amounts) != 1:
             raise TypeError("scale() takes one of n, jobs=, cores= and memory=.")
         [(unit, amount)] = amounts.items()
-        by_policy = called_by_policy.get()
-        if amount and not by_policy:  # a policy would only log the error, over and over
+        by_adaptive = called_by_adaptive()
+        if amount and not by_adaptive:  # a policy would only log the error, over and over
             self._controller.check(self.name, {})
-        self._controller.resize(self.name, amount, "workers" if unit == "n" else unit, by_policy)
-        if not by_policy:
+        self._controller.resize(self.name, amount, "workers" if unit == "n" else unit, by_adaptive)
+        if not by_adaptive:
             self._replace_adaptive(None)
             self._adaptive_keywords = {}
         return NoOpAwaitable() if self._cluster.asynchronous else None
@@ -83,7 +85,8 @@ class Pool:
             made = Adaptive(self._cluster, pool=self, **keywords)
         elif self.name == DEFAULT_POOL:
             self._controller.check(self.name, {})
-            made = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
+            with self._cluster.log_filter.applied():
+                made = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
             self.follow(made, None)
         else:
             raise TypeError("Only a subclass of dask_drmaa.Adaptive can adapt an added pool.")
@@ -106,7 +109,8 @@ class Pool:
     def _replace_adaptive(self, new: distributed.Adaptive | None) -> None:
         old, self.adaptive = self.adaptive, new
         if old:
-            old.stop()
+            with self._cluster.log_filter.applied():
+                old.stop()
 
     def _in_workers(self, keywords: dict[str, Any]) -> dict[str, Any]:
         spec = self._controller.snapshot().pools[self.name].spec

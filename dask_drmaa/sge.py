@@ -3,8 +3,8 @@
 from typing import Any
 
 from .cluster import DRMAACluster
+from .config import hints
 from .control.interface import DEFAULT_POOL
-from .spec import compat
 
 
 class SGECluster(DRMAACluster):
@@ -19,4 +19,4 @@ class SGECluster(DRMAACluster):
 
     def start_workers(self, n: int = 1, *legacy: Any, **overrides: Any) -> Any:
         processes = self.controller.snapshot().pools[DEFAULT_POOL].spec.processes
-        return super().start_workers(n, **compat.sge_overrides(legacy, overrides, processes))
+        return super().start_workers(n, **hints.sge_overrides(legacy, overrides, processes))

@@ -30,7 +30,7 @@ from cells.gridengine import PROGRAMS
 from helpers import KEEPER, ON_LOOPBACK, keepers, write_module
 
 import dask_drmaa
-from dask_drmaa.service import records, stopping
+from dask_drmaa.detached import records, stopping
 
 #: The variables that name libraries built by hand.
 LIBRARIES = {"slurm-drmaa": "TEST_SLURM_DRMAA", "pbs-drmaa": "TEST_PBS_DRMAA"}
@@ -116,7 +116,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(autouse=True)
-def own_folder(tmp_path, monkeypatch):
+def own_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
@@ -231,14 +231,14 @@ def system(request, cells, monkeypatch):
 @pytest.fixture
 def commands(tmp_path, monkeypatch):
     """Put a shell script in front of a command, which it has as ``$real``."""
-    folder = tmp_path / "bin"
-    folder.mkdir()
-    monkeypatch.setenv("PATH", str(folder), prepend=":")
+    directory = tmp_path / "bin"
+    directory.mkdir()
+    monkeypatch.setenv("PATH", str(directory), prepend=":")
 
     def replace(name, script):
-        real = shutil.which(name, path=os.environ["PATH"].replace(f"{folder}:", ""))
-        (folder / name).write_text(f"#!/bin/bash\nreal={real}\n{script}\n")
-        (folder / name).chmod(0o755)
+        real = shutil.which(name, path=os.environ["PATH"].replace(f"{directory}:", ""))
+        (directory / name).write_text(f"#!/bin/bash\nreal={real}\n{script}\n")
+        (directory / name).chmod(0o755)
 
     return replace
 
@@ -256,12 +256,12 @@ def calls(commands, tmp_path):
 
 @pytest.fixture
 def own_module(tmp_path, monkeypatch):
-    """Write a module in a new folder on ``sys.path``, and import it."""
+    """Write a module in a new directory on ``sys.path``, and import it."""
 
     def make(text):
         name = f"model_{uuid.uuid4().hex}"
-        write_module(tmp_path / f"{name} folder/{name}.py", text)
-        monkeypatch.syspath_prepend(tmp_path / f"{name} folder")
+        write_module(tmp_path / f"{name} directory/{name}.py", text)
+        monkeypatch.syspath_prepend(tmp_path / f"{name} directory")
         return importlib.import_module(name)
 
     return make

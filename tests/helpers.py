@@ -11,12 +11,14 @@ from pathlib import Path
 
 import psutil
 
-from dask_drmaa.batch.keeper import server
+from dask_drmaa.backends.keeper import server
+from dask_drmaa.config.options import JobOptions
 from dask_drmaa.control.history import History
-from dask_drmaa.service import records
-from dask_drmaa.spec.options import JobOptions
+from dask_drmaa.detached import records
 from dask_drmaa.state.cluster import ClusterState
 
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
 #: In a keeper's command line.
 KEEPER = server.__name__
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
@@ -127,20 +129,20 @@ def stays(condition, seconds):
         time.sleep(0.1)
 
 
-def gated(folder):
-    """A task that notes each of its starts in ``folder``, and runs until that holds ``open``."""
-    folder = Path(folder).absolute()
-    folder.mkdir(exist_ok=True)
+def gated(directory):
+    """A task that notes each of its starts in ``directory``, and runs until that holds ``open``."""
+    directory = Path(directory).absolute()
+    directory.mkdir(exist_ok=True)
 
     def task(number):
-        with open(folder / "starts", "a") as starts:
+        with open(directory / "starts", "a") as starts:
             starts.write(f"{number}\n")
-        while not (folder / "open").exists():
+        while not (directory / "open").exists():
             time.sleep(0.05)
         return number
 
     def starts():
-        path = folder / "starts"
+        path = directory / "starts"
         return sorted(map(int, path.read_text().split())) if path.exists() else []
 
-    return task, starts, (folder / "open").touch
+    return task, starts, (directory / "open").touch

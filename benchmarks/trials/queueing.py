@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from time import perf_counter
 
-from dask_drmaa.batch.jobs import indices
+from dask_drmaa.backends.jobs import indices
 
 from .common import SYSTEM, Stalls, at_random_phase, cluster_with, keeper_megabytes, megabytes
 
@@ -55,13 +55,13 @@ def queue():
 
 def count_requests():
     """A function that tells how many of the batch system's commands have been run."""
-    folder, log = Path("bin").absolute(), Path("requests").absolute()
-    folder.mkdir()
+    directory, log = Path("bin").absolute(), Path("requests").absolute()
+    directory.mkdir()
     log.touch()
     for name in ("qstat", "qalter", "qdel", "qconf", "sbatch", "squeue", "scancel", "scontrol"):
-        (folder / name).write_text(f'#!/bin/sh\necho >> {log}\nexec {shutil.which(name)} "$@"\n')
-        (folder / name).chmod(0o755)
-    os.environ["PATH"] = f"{folder}:{os.environ['PATH']}"
+        (directory / name).write_text(f'#!/bin/sh\necho >> {log}\nexec {shutil.which(name)} "$@"\n')
+        (directory / name).chmod(0o755)
+    os.environ["PATH"] = f"{directory}:{os.environ['PATH']}"
     return lambda: log.stat().st_size
 
 

@@ -38,7 +38,7 @@ _SINGLE = {
     "memory-resource": "Grid Engine: the resource for memory",
     "gpu-resource": "Grid Engine: the resource for GPUs",
     "python": "the nodes' Python, or a command that starts it",
-    "script": "a script to run in the place of our workers",
+    "script": "a script to run instead of our workers",
     "interface": "the workers' network interface",
     "local-directory": "scratch space on the nodes",
     "death-timeout": "how long a worker tries to reach the scheduler",
@@ -48,7 +48,7 @@ _SINGLE = {
     "max-core-hours": "end the jobs when they have cost this much",
     "backend": "auto, drmaa, slurm, htcondor, pbs, lsf, allocation or local",
     "dialect": "whose options an unrecognised libdrmaa takes",
-    "log-directory": "a folder that the nodes can write to",
+    "log-directory": "a directory that the nodes can write to",
     "name": "name of the cluster",
     "max-jobs": "refuse to ask for more jobs than this (default: 10000)",
 }
@@ -173,12 +173,13 @@ def _read(name: str, words: list[str]) -> dict[str, Any]:
 
 
 def _as_for_sbatch(flag: str) -> UsageError | None:
-    from ..spec import compat  # only now, since it imports Dask
+    from ..backends import registry
 
+    keywords, native = registry.foreign_options()
     name = flag.removeprefix("--").replace("-", "_")
-    if keyword := compat.OF_SBATCH.get(name):
+    if keyword := keywords.get(name):
         return UsageError(f"there is no {flag} here: use --{keyword.replace('_', '-')}")
-    if option := compat.NATIVE.get(name):
+    if option := native.get(name):
         return UsageError(f"there is no {flag} here: use --job-extra-directives={option}")
     return None
 

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import platform
-import re
 import shlex
 import textwrap
 import time
@@ -14,21 +13,22 @@ import distributed
 from distributed.core import Status
 from distributed.versions import get_versions
 
-from .. import __version__, checks, units
-from ..batch import logs
-from ..batch.dialects import DIALECTS
+from .. import __version__
+from ..backends import registry
 from ..cluster import DRMAACluster
 from ..control import failures
 from ..control.history import JobRecord
 from ..control.interface import Reason, State
 from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, connection_advice
+from ..jobscript import logs
+from ..utils import checks, units
 
 _STEPS = (
     "library",
     "session",
     "submission",
     "job start",
-    "shared folder",
+    "shared directory",
     "launcher",
     "connection back",
     "matching versions",
@@ -80,7 +80,7 @@ def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float
     job = cluster.jobs[job_id]
     yield f"job {job_id}"
     yield _start(job, queue)
-    yield _shared_folder(job)
+    yield _shared_directory(job)
     yield _launcher(cluster, job) if job.status.array.nodes > 1 else ""
     yield _connection(cluster, job)
     yield _versions(cluster)
@@ -95,32 +95,31 @@ def _start(job: JobRecord, seconds: float) -> str:
         )
     if job.status.started_at is None and job.exit_status is None:
         usual = (
-            f"\nThe usual cause is that the node cannot write {job.stderr}. Give a shared folder "
+            f"\nThe usual cause is that the node cannot write {job.stderr}. Give a shared directory "
             "with --log-directory."
         )
-        raise Fault(failures.summary(job) + ("" if job.status.fault else usual))
+        raise Fault(failures.summary(job) + ("" if job.status.cause else usual))
     return f"on {job.host}" if job.host else "started"
 
 
-def _shared_folder(job: JobRecord) -> str:
+def _shared_directory(job: JobRecord) -> str:
     def has_written() -> bool:
-        return f"Job {job.job_id} started" in (logs.tail(job.stderr, 10_000) or "")
+        return bool(logs.start_host(job.stderr, job.job_id))
 
     if not _until(has_written, 3 if job.state is State.ENDED else _FILE_SYSTEM_SECONDS):
         raise Fault(
             f"The job did not write to {job.stderr}, or could not read its script.\n"
-            "Give a folder that the nodes share with this host, with --log-directory."
+            "Give a directory that the nodes share with this host, with --log-directory."
         )
     return f"the job read its script and wrote {job.stderr}"
 
 
 def _launcher(cluster: DRMAACluster, job: JobRecord) -> str:
-    program = DIALECTS[cluster.controller.snapshot().site.dialect].launcher.program or "bash"
+    program = registry.dialect_for(cluster.controller.snapshot().site).launcher.program or "bash"
     paths = [job.node_log(node) for node in range(job.status.array.nodes)]
 
     def hosts() -> list[str]:
-        texts = "\n".join(logs.tail(path, 10_000) or "" for path in paths)
-        return re.findall(rf"Job {re.escape(job.job_id)} started on (\S+)", texts)
+        return [host for path in paths if (host := logs.start_host(path, job.job_id))]
 
     # The cluster gives up on a node that does not start, so this needs no deadline of its own.
     _until(lambda: len(hosts()) == len(paths) or bool(job.status.departure), float("inf"))
@@ -182,10 +181,10 @@ def _versions(cluster: DRMAACluster) -> str:
 
 
 def _cancellation(cluster: DRMAACluster, job: JobRecord) -> str:
-    cluster.controller.stop([job.job_id], by_policy=False, at_once=True)
+    cluster.controller.stop([job.job_id], by_adaptive=False, at_once=True)
     # An end that we merely gave up waiting for would come later than this.
     if not _until(lambda: job.state is State.ENDED, 25) or job.reason is not Reason.STOPPED:
-        command = DIALECTS[cluster.controller.snapshot().site.dialect].cancel_command
+        command = registry.dialect_for(cluster.controller.snapshot().site).cancel_command
         raise Fault(f"The job did not leave the queue. Try: {command} {shlex.quote(job.job_id)}")
     return f"job {job.job_id} has left the queue"
 

@@ -6,10 +6,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from ..columns import aligned
+from ..detached import health, records
+from ..detached.record import Record
 from ..errors import BatchSystemError
-from ..service import health, records
-from ..service.record import Record
+from ..utils.output import aligned
 
 _HEADINGS = ("name", "state", "workers", "jobs", "started", "scheduler")
 

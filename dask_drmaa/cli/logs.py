@@ -3,7 +3,7 @@
 import shutil
 import sys
 
-from ..service import records
+from ..detached import records
 
 
 def run(_keywords: object, cluster: str) -> int:

@@ -10,16 +10,16 @@ from typing import Any
 
 from distributed import Status
 
-from .. import checks
 from ..cluster import DRMAACluster
+from ..config import defaults
 from ..control.interface import Event, WarningEvent
-from ..display.changes import Changes
+from ..display.jobs import Changes
 from ..errors import BatchSystemError
-from ..spec import config
+from ..utils import checks
 
 
 def run(keywords: dict[str, Any], workers: int | None = None, **bounds: Any) -> int:
-    settings = config.combine(keywords)
+    settings = defaults.combine(keywords)
     path = keywords["connection_file"] = settings.get("connection_file") or "dask-drmaa.json"
     if settings.get("security") is False and "port" not in settings["scheduler_options"]:
         keywords["scheduler_options"]["port"] = 8786
@@ -73,8 +73,8 @@ def _follow(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) -> None:
         snapshot = cluster.controller.snapshot()
         if snapshot.over_budget and not cluster.workers:
             raise BatchSystemError(snapshot.over_budget)
-        stuck = any(pool.stuck for pool in snapshot.pools.values())
-        if cause and stuck and not cluster.workers:
+        paused = any(pool.paused for pool in snapshot.pools.values())
+        if cause and paused and not cluster.workers:
             raise BatchSystemError(cause)
         if causes:
             print(cause, file=sys.stderr)

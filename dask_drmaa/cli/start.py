@@ -6,10 +6,10 @@ from typing import Any
 
 from .. import adaptive
 from ..cluster import DRMAACluster
+from ..config import defaults
 from ..control.interface import DEFAULT_POOL
+from ..detached import launch, records
 from ..errors import BatchSystemError
-from ..service import launch, records
-from ..spec import config
 from . import scale, status
 from .serve import hide_pause_warnings
 
@@ -18,7 +18,7 @@ def run(keywords: dict[str, Any], cluster: str, workers: int | None = None, **bo
     sys.path.append(os.getcwd())  # the scheduler unpickles the tasks of scripts that attach
     hide_pause_warnings()
     keywords = _as_in_python(keywords)
-    options, job = config.parse({**keywords, "name": records.checked(cluster)})
+    options, job = defaults.parse({**keywords, "name": records.checked(cluster)})
     # The size goes with the start, since nobody may be left to set it after a wait in the queue.
     size = adaptive.settings_for(bounds) if bounds else workers
     is_new = launch.ensure(options, job, keywords, size).token == options.token

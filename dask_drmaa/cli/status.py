@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 from ..cluster import DRMAACluster
 from ..control.history import JobRecord
 from ..control.interface import PoolStatus
+from ..detached import health, records
 from ..display import overview
 from ..display.usage import Usage
-from ..service import health, records
 from . import list as listing
 
 _WARNINGS = 5
@@ -64,7 +64,7 @@ def facts(handle: DRMAACluster) -> dict[str, Any]:
 
 
 def _size(pool: PoolStatus) -> dict[str, Any]:
-    size: dict[str, Any] = {"wanted": pool.wanted, "adapts": pool.adapts, "idle": pool.rests}
+    size: dict[str, Any] = {"wanted": pool.wanted, "adapts": pool.adapts, "idle": pool.idle}
     if bounds := pool.settings:
         maximum = bounds.maximum if bounds.maximum < math.inf else None  # JSON has no infinity
         size |= {"minimum": bounds.minimum, "maximum": maximum}

@@ -3,9 +3,9 @@
 import os
 
 from ..control import usage
+from ..detached import health, records, stopping
 from ..display.usage import Usage
 from ..errors import BatchSystemError
-from ..service import health, records, stopping
 
 
 def run(_keywords: object, cluster: str) -> int:

@@ -6,14 +6,14 @@ import time
 from collections import Counter
 from time import monotonic
 
-from .. import units
-from ..batch import allocation
-from ..batch.jobs import Reason
+from ..backends import allocation
+from ..backends.jobs import Reason
 from ..errors import UnreachableError
 from ..state import walltime
 from ..state.cluster import ClusterState
 from ..state.events import Change, Event, JobEvent
 from ..state.retries import LONGEST_PAUSE, TRIES
+from ..utils import units
 from . import failures
 from .history import JobRecord
 

@@ -9,20 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from distributed import Scheduler, SchedulerPlugin
+from distributed import SchedulerPlugin
 
+from ..config import places
+from ..config.job import JobSpec, resolve
+from ..config.options import ClusterOptions, JobOptions
+from ..dask_ext import client, credentials, internals, network, threads
+from ..dask_ext.scheduler import Scheduler
 from ..errors import ClosedError
-from ..scheduling import backlog, connection, credentials, network, threads
-from ..scheduling.news import News
-from ..spec import places
-from ..spec.job import JobSpec, resolve
-from ..spec.options import ClusterOptions, JobOptions
+from ..jobscript.files import ClusterFiles
 from ..state.cluster import ClusterState
 from ..state.events import EventStream, Listener, ScalingEvent
 from ..state.jobs import Job
-from ..submit.files import ClusterFiles
-from . import usage
+from . import backlog, usage
 from .interface import DEFAULT_POOL, AdaptiveSettings, Snapshot
+from .notifier import Notifier
 from .runtime import Runtime
 
 _T = TypeVar("_T")
@@ -32,14 +33,16 @@ class Controller:
     """Making one checks its options and starts nothing. It can be scaled before it starts."""
 
     def __init__(self, options: ClusterOptions, job: JobOptions) -> None:
+        internals.check()
         self._options, self._job = options, job
+        self.silence_logs = options.silence_logs
         self._files = ClusterFiles(options)
         self.tag = self._files.tag
         self.name = options.name or options.token
         self.security = credentials.resolve(options.security)
         network.check(options.scheduler_options, self.security)
         if options.connection_file:
-            connection.check_free(Path(options.connection_file))
+            client.check_connection_file(Path(options.connection_file))
         template = {
             "jobName": job.job_name or f"dask-{self._files.label}",
             "workingDirectory": os.getcwd(),
@@ -57,7 +60,7 @@ class Controller:
         #: Undoes as much of the start as was done, and needs no event loop.
         self._cleanup = contextlib.ExitStack()
         self.check(DEFAULT_POOL, {})
-        self.resize(DEFAULT_POOL, options.n_workers, "workers", by_policy=False)
+        self.resize(DEFAULT_POOL, options.n_workers, "workers", by_adaptive=False)
 
     # For the process that holds the controller
 
@@ -76,8 +79,8 @@ class Controller:
         return self._runtime.scheduler
 
     @property
-    def news(self) -> News:
-        return self._started.news
+    def notifier(self) -> Notifier:
+        return self._started.notifier
 
     @property
     def events(self) -> EventStream:
@@ -186,12 +189,12 @@ class Controller:
     def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
         self._change(self._state.add_pool, name, self._job.changed(overrides))
 
-    def resize(self, pool: str, amount: int, unit: str, by_policy: bool) -> None:
-        self._change(self._state.scale, pool, amount, unit, by_policy, self._load)
+    def resize(self, pool: str, amount: int, unit: str, by_adaptive: bool) -> None:
+        self._change(self._state.scale, pool, amount, unit, by_adaptive, self._load)
 
-    def stop(self, workers: Sequence[str], by_policy: bool, at_once: bool = False) -> list[str]:
+    def stop(self, workers: Sequence[str], by_adaptive: bool, at_once: bool = False) -> list[str]:
         now = time.monotonic()
-        return self._change(self._state.stop, workers, by_policy, at_once, now, self._load)
+        return self._change(self._state.stop, workers, by_adaptive, at_once, now, self._load)
 
     def limit_spending(self, core_hours: float | None) -> None:
         self._change(self._state.limit_spending, core_hours, time.monotonic())

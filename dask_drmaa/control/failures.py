@@ -5,30 +5,28 @@ import contextlib
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
+from time import monotonic
+from typing import NamedTuple
 
-from .. import causes, units
-from ..batch import logs
-from ..batch.jobs import Reason, Report, State
-from ..errors import (
-    NOT_REACHED,
-    BatchSystemError,
-    SubmissionError,
-    WorkerStartError,
-    connection_advice,
-)
+from .. import causes
+from ..backends.jobs import Reason, Report, State
+from ..causes import Cause, Kind
+from ..errors import BatchSystemError, SubmissionError, WorkerStartError, connection_advice
+from ..jobscript import logs
+from ..jobscript.builder import JobBuilder
+from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
 from ..state.retries import TRIES, Retries, Streak
-from ..submit.builder import JobBuilder
-from . import nodes
+from ..utils import units
 from .history import JobRecord
 
 #: A file system that hangs must not hold up cancellations.
 _LOG_SECONDS = 3
 #: This status tells little, since batch systems also cancel jobs that way.
 _AFTER_SIGKILL = 137
-_AFTER_CRASH = [128 + number for number in causes.CRASHES]
+_AFTER_CRASH = [128 + number for number in causes.CRASH_SIGNALS]
 
 
 async def log_of(job: JobRecord, node: int | None = None) -> str:
@@ -69,35 +67,37 @@ async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | 
         for job, report in listed:
             if report and report.exit_status and not job.reason and (at := state.find(job.job_id)):
                 if job.array.nodes > 1 and job.connected_at is None and not report.reason:
-                    await nodes.examine(at[0], job)
-                cause = job.fault or await _cause(at[0], job, report.exit_status)
+                    await examine_nodes(at[0], job)
+                cause = job.cause or await _cause(at[0], job, report.exit_status)
                 if cause:
-                    state.note_fault(job, cause)
+                    state.note_cause(job, cause)
 
     with contextlib.suppress(asyncio.TimeoutError):
         await asyncio.wait_for(note(), _LOG_SECONDS)
 
 
-async def _cause(job_set: JobSet, job: Job, status: int) -> str:
+async def _cause(job_set: JobSet, job: Job, status: int) -> causes.Cause | None:
     if job.connected_at is not None:
         has_died = not job_set.spec.nanny and status != _AFTER_SIGKILL
-        return f"A worker has died. {causes.exited(status, 0)}" if has_died else ""
+        return causes.from_exit_status(status).after("A worker has died.") if has_died else None
     log = await log_of(JobRecord(job.job_id, job))
     cause = await asyncio.to_thread(logs.cause, log, job_set.spec.login_shell)
-    if NOT_REACHED in cause and job.array.submitted_at < job_set.stalled_at:
-        return "It gave up on the scheduler, whose process was stopped or stalled."
-    return cause or (causes.exited(status, 0) if status in _AFTER_CRASH else "")
+    unreachable = causes.Kind.SCHEDULER_UNREACHABLE
+    if cause and cause.kind is unreachable and job.array.submitted_at < job_set.stalled_at:
+        message = "It gave up on the scheduler, whose process was stopped or stalled."
+        return causes.Cause(unreachable, message)
+    return cause or (causes.from_exit_status(status) if status in _AFTER_CRASH else None)
 
 
 def summary(job: JobRecord) -> str:
     """How a job ended, and why if it has said so."""
     if job.reason is None and job.status.failed_node is not None:
-        return f"Job {job.job_id} works without all its nodes. {job.status.fault}"
+        return f"Job {job.job_id} works without all its nodes. {job.status.cause}"
     where = f" on {job.host}" if job.host else ""
     facts = [f"exit status {job.exit_status}" if job.exit_status is not None else ""]
     more = "; ".join(filter(None, [*facts, job.status.detail]))
     ending = f"Job {job.job_id}{where}: {job.reason}{f' ({more})' if more else ''}."
-    return f"{ending} {job.status.fault}".rstrip()
+    return f"{ending} {job.status.cause or ''}".rstrip()
 
 
 def trying_again(streak: Streak) -> str:
@@ -111,8 +111,19 @@ def _request(retries: Retries, builder: JobBuilder) -> list[str]:
     return []
 
 
-async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystemError, str]:
-    """The error for jobs that are no longer submitted, and its text without how to resume."""
+class Pause(NamedTuple):
+    """Why a pool submits no more jobs, and how to resume."""
+
+    error_class: type[BatchSystemError]
+    text: str
+    remedy: str
+
+    def error(self) -> BatchSystemError:
+        return self.error_class(self.text + self.remedy)
+
+
+async def why_paused(retries: Retries, builder: JobBuilder) -> Pause:
+    """Explain a pause in submission, with the request or the end of the last job's log."""
     resume, job = "then call scale() or adapt() again.", retries.paused_by
     streaks = retries.refusals, retries.failed_starts, retries.short_lives
     patience = max(streaks, key=lambda streak: streak.last).patience
@@ -120,7 +131,7 @@ async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystem
     if not isinstance(job, Job):
         cause = "\n".join([str(job), *_request(retries, builder), *tried])
         advice = f"No more jobs will be submitted. Fix the cause, {resume}"
-        return SubmissionError(f"{cause}\n{advice}"), cause
+        return Pause(SubmissionError, cause, f"\n{advice}")
 
     if (starts := retries.failed_starts).is_over(TRIES):
         how = "had a node that failed" if job.connected_at else "ended before a worker connected"
@@ -136,12 +147,50 @@ async def why_paused(retries: Retries, builder: JobBuilder) -> tuple[BatchSystem
         apart = os.path.dirname(record.stdout) != os.path.dirname(log)
         also = f", and to {record.stdout}" if apart else ""
         lines += [f"It wrote nothing to {log}. Can the nodes write there{also}?"]
-    if job.exit_status == 127 and f"Job {job.job_id} started" not in text:
-        folder = builder.files.private
-        lines += [f"The nodes may not see {folder}. Set log_directory= to a shared folder."]
+    if job.exit_status == 127 and not await asyncio.to_thread(logs.start_host, log, job.job_id):
+        directory = builder.files.private
+        lines += [f"The nodes may not see {directory}. Set log_directory= to a shared directory."]
     ended_by_us = job.terminated or job.ended_at is None
     if job.reason is Reason.NEVER_CONNECTED and job.started_at and ended_by_us:
         lines += ["It was ended after start_timeout=; raise that if the start is only slow."]
         lines += [connection_advice(builder.address)]
     cause = "\n".join(lines)
-    return WorkerStartError(f"{cause}\nFix the cause (see cluster.job_script()), {resume}"), cause
+    return Pause(WorkerStartError, cause, f"\nFix the cause (see cluster.job_script()), {resume}")
+
+
+_LOG_LINES, _LOG_BYTES = 100_000, 2**22
+
+
+async def find_failed_nodes(state: ClusterState) -> None:
+    """Look at the jobs of which some nodes have connected, and others not yet."""
+    for job_set in state.sets:
+        for job in job_set.counted() if job_set.spec.nodes > 1 else ():
+            if job.addresses and not job.is_complete:
+                due = (job.connected_at or 0) + job_set.spec.start_timeout
+                await examine_nodes(job_set, job, overdue=monotonic() > due)
+
+
+async def examine_nodes(job_set: JobSet, job: Job, overdue: bool = False) -> None:
+    if found := await asyncio.to_thread(_failed_node, job_set, job, overdue):
+        workers.node_failed(job_set, job, *found, monotonic())
+
+
+def _failed_node(job_set: JobSet, job: Job, overdue: bool) -> tuple[int, Cause] | None:
+    """The number of the first node that has failed, and a sentence with its name and the cause."""
+    record = JobRecord(job.job_id, job)
+    hosts, ended = logs.read_log(logs.tail(record.stderr, _LOG_LINES, _LOG_BYTES) or "")
+    missing = set(range(job.array.nodes)) - job.nodes_up
+    if not (failed := sorted(missing & ended or (missing if overdue else ()))):
+        return None
+    names = [hosts[node] if node < len(hosts) else f"number {node}" for node in failed]
+    others = f" (as did {', '.join(names[1:10])}{', ...' * (len(names) > 10)})" * (len(names) > 1)
+    log, cause = record.node_log(failed[0]), None
+    if not os.path.exists(log):
+        why = f"It wrote nothing to {log}: either the launcher failed, or it lacks that directory."
+    elif failed[0] in ended:
+        cause, why = logs.cause(log, job_set.spec.login_shell), ""
+    else:
+        why = "It had no worker after start_timeout=; raise that if the start is only slow."
+    return failed[0], (cause or Cause(Kind.START_FAILED, why)).after(
+        f"The node {names[0]} failed to start{others}."
+    )

@@ -5,7 +5,7 @@ from collections import deque
 from operator import attrgetter
 
 from ..state.events import Change, Event, JobEvent, ScalingEvent, WarningEvent
-from ..state.jobs import ID, JobStatus, log_path
+from ..state.jobs import ID, JobStatus
 
 _ENDED_KEPT = 200
 _PUBLIC = ("job_id", "pool", "state", "host", "exit_status", "reason", "detail")
@@ -28,19 +28,22 @@ class JobRecord:
 
     @property
     def stdout(self) -> str:
-        return log_path(self.status.array.stdout, self.job_id)
+        return self.status.array.log_path(self.status.array.stdout, self.job_id)
 
     @property
     def stderr(self) -> str:
         """Options of the site's, or placeholders that we do not know, may have moved it."""
         array = self.status.array
-        path, link = (log_path(each, self.job_id) for each in (array.stderr, array.stderr_link))
+        path, link = (
+            array.log_path(each, self.job_id) for each in (array.stderr, array.stderr_link)
+        )
         moved = path == link or not os.path.isfile(path)
         return os.readlink(link) if moved and os.path.islink(link) else path
 
     def node_log(self, node: int) -> str:
         """In a job of several nodes."""
-        return log_path(self.status.array.node_log, self.job_id).replace(f"{ID}node", str(node))
+        array = self.status.array
+        return array.log_path(array.node_log, self.job_id).replace(f"{ID}node", str(node))
 
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{name}={getattr(self, name)!r}' for name in _PUBLIC)})"

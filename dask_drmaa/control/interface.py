@@ -6,8 +6,8 @@ Only plain data passes here, so the controller may be in another process.
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ..batch.jobs import Reason, State
-from ..batch.requests import Site
+from ..backends.jobs import Reason, State
+from ..backends.requests import Site
 from ..state.events import Event, JobEvent, Listener, ScalingEvent, WarningEvent
 from ..state.jobs import JobStatus
 from ..state.pool import DEFAULT_POOL, AdaptiveSettings, PoolStatus
@@ -62,14 +62,14 @@ class Control(Protocol):
 
     def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None: ...
 
-    def resize(self, pool: str, amount: int, unit: str, by_policy: bool) -> None:
+    def resize(self, pool: str, amount: int, unit: str, by_adaptive: bool) -> None:
         """Want ``amount`` of workers, jobs, cores or memory.
 
         Jobs that a policy gives up stay if their work has nowhere to go. A person's choice ends
         adaptation, and any pause in submission.
         """
 
-    def stop(self, workers: Sequence[str], by_policy: bool, at_once: bool = False) -> list[str]:
+    def stop(self, workers: Sequence[str], by_adaptive: bool, at_once: bool = False) -> list[str]:
         """End jobs, given by id, worker name or address, and return their ids."""
 
     def limit_spending(self, core_hours: float | None) -> None: ...

@@ -1,23 +1,22 @@
 """Make sure that nobody waits in silence: warn of trouble, and fail tasks that can never run."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from time import monotonic
 
-from distributed import Scheduler
-
-from .. import units
-from ..batch.jobs import Reason
+from ..backends.jobs import Reason
+from ..config.job import Needs
+from ..dask_ext.scheduler import Scheduler
 from ..errors import SubmissionError, WorkerStartError
-from ..scheduling import backlog
-from ..scheduling.census import Census, fail_stranded
-from ..spec.job import Needs
+from ..jobscript.builder import JobBuilder
 from ..state import walltime
 from ..state.cluster import ClusterState
-from ..state.events import Change, Event, JobEvent, never
+from ..state.events import QUIET_SECONDS, Change, Condition, Event, JobEvent
 from ..state.job_set import JobSet
-from ..submit.builder import JobBuilder
-from . import failures
+from ..utils import units
+from . import backlog, failures
+from .backlog import Census, fail_stranded
+from .deaths import spill_failure
 from .history import JobRecord
 
 #: Tasks are often submitted a moment before the call that provides their workers.
@@ -39,8 +38,11 @@ class Monitor:
         self._unpaused_at = self._full_at = monotonic()
         self._reported: dict[JobSet, object] = {}
         #: By the topic of its warning: a job that has failed, what is done about that, and
-        #: whether that still holds.
-        self._failed: dict[Hashable, tuple[JobRecord, str, Callable[[], bool]]] = {}
+        #: whether that still condition.
+        self._failed: dict[Hashable, tuple[JobRecord, str, Condition | None]] = {}
+        #: The topics of the trouble that this round has found so far, and that the last one found.
+        self._found: set[Hashable] = set()
+        self._found_before: set[Hashable] = set()
         state.events.subscribe(self._note_failed_job)
 
     async def running_workers(self, awaited: int, waited: float) -> int:
@@ -54,15 +56,16 @@ class Monitor:
         widest, places = max(each.spec.workers for each in self._state.sets), self._state.places
         if places is not None and awaited > widest * len(places):
             raise WorkerStartError(f"{awaited} workers cannot come. {self._state.describe_room()}")
-        stuck = [each for each in self._state.sets if each.stuck()]
+        paused = [each for each in self._state.sets if each.is_paused()]
         wanted = sum(pool.wanted("workers") for pool in self._state.pools.values())
-        lacking = sum(each.missing() * each.spec.workers for each in stuck)
-        if stuck and wanted - lacking < awaited:
-            raise (await failures.why_paused(stuck[0].retries, self._builder))[0]
+        lacking = sum(each.missing() * each.spec.workers for each in paused)
+        if paused and wanted - lacking < awaited:
+            raise (await failures.why_paused(paused[0].retries, self._builder)).error()
         if wanted < awaited and waited > _HINT_SECONDS:
             self._warn(
                 f"Waiting for {awaited} worker(s), but only {wanted} have been asked for.",
                 remedy=f" Call scale({awaited}) or adapt(minimum={awaited}) first.",
+                quiet_seconds=_HINT_SECONDS - 1,  # so that the next wait has its own warning
             )
         return running
 
@@ -75,29 +78,35 @@ class Monitor:
         return any(s.missing() or not all(job.addresses for job in s.counted()) for s in sets)
 
     async def run(self) -> None:
+        self._found_before, self._found = self._found, set()
         await self._report_failed_jobs()
-        await self._report_stuck_sets()
+        await self._report_paused_sets()
         stranded, awaited = await self._census.stranded()
         await self._look_after_tasks(set() if self._state.over_budget else stranded)
         self._report_missing_workers(awaited)
         self._report_paused_workers()
         self._report_expiring_actors()
         if backlog.joblib_runs_at_home(self._scheduler):
-            self._warn(
+            self._warn_while_found(
                 "The cluster has one thread, and with no more than that joblib runs its calls in "
                 "your own process. Have two before it starts: client.wait_for_workers(2)."
             )
 
+    def _warn_while_found(self, text: str, topic: Hashable = None, remedy: str = "") -> None:
+        """Warn of trouble that each round looks for. The warning clears when a round finds none."""
+        self._found.add(topic := topic or text)
+        self._warn(text, topic, remedy, lambda: topic in self._found or topic in self._found_before)
+
     def _note_failed_job(self, event: Event) -> None:
         if isinstance(event, JobEvent) and event.change is Change.NODE_FAILED:
             job = JobRecord(event.job_ids[0], event.status)
-            self._failed.setdefault(job.job_id, (job, "\nA successor is asked for.", never))
+            self._failed.setdefault(job.job_id, (job, "\nA successor is asked for.", None))
         elif isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
             job, array = JobRecord(event.job_ids[0], event.status), event.status.array
             # Warn once for each array whose jobs had connected, and once for all failed starts,
             # or for each spell of them if such jobs have worked.
             spell, sequel = event.status.connected_at and array.number, ""
-            holds: Callable[[], bool] = never
+            condition: Condition | None = None
             for each in self._state.pools[job.pool].sets:
                 starts = each.retries.failed_starts
                 if spell or each.spec.kind != array.kind:
@@ -106,25 +115,35 @@ class Monitor:
                     return  # it could never have started, as the warning of the pause says
                 if starts.patience:
                     spell, sequel = starts.since, f"\n{failures.trying_again(starts)}"
-                    holds = partial(each.suffers, starts)
+                    condition = partial(each.is_retrying, starts)
             topic = job.pool, job.reason, job.exit_status, spell
-            self._failed.setdefault(topic, (job, sequel, holds))
+            self._failed.setdefault(topic, (job, sequel, condition))
 
     async def _report_failed_jobs(self) -> None:
         failed, self._failed = self._failed, {}
-        for topic, (job, sequel, holds) in failed.items():
+        for topic, (job, sequel, condition) in failed.items():
             ran = job.status.started_at is not None or job.exit_status is not None
             log = f" Its log is {await failures.log_of(job)}" if ran else ""
-            self._warn(f"{failures.summary(job)}{log}{sequel}", topic, holds=holds)
+            self._warn(
+                f"{failures.summary(job)}{log}{sequel}",
+                topic,
+                condition=condition,
+                quiet_seconds=QUIET_SECONDS,
+            )
 
-    async def _report_stuck_sets(self) -> None:
-        stuck = {each: each.retries.paused_by for each in self._state.sets if each.stuck()}
-        for each, paused_by in stuck.items():
-            if self._reported.get(each) is not paused_by and each.stuck():
-                error, cause = await failures.why_paused(each.retries, self._builder)
-                text, remedy = f"In pool {each.pool!r}: {cause}", str(error).removeprefix(cause)
-                self._warn(text, paused_by, remedy, holds=each.stuck, is_pause=True)
-        self._reported = dict(stuck)
+    async def _report_paused_sets(self) -> None:
+        paused = {each: each.retries.paused_by for each in self._state.sets if each.is_paused()}
+        for each, paused_by in paused.items():
+            if self._reported.get(each) is not paused_by and each.is_paused():
+                pause = await failures.why_paused(each.retries, self._builder)
+                self._warn(
+                    f"In pool {each.pool!r}: {pause.text}",
+                    paused_by,
+                    pause.remedy,
+                    condition=each.is_paused,
+                    is_pause=True,
+                )
+        self._reported = dict(paused)
 
     async def _look_after_tasks(self, stranded: set[Needs]) -> None:
         now = monotonic()
@@ -133,12 +152,12 @@ class Monitor:
         self._stranded_since = {needs: self._stranded_since.get(needs, now) for needs in stranded}
         for needs, able in self._state.able(stranded).items():
             since = self._stranded_since[needs]
-            stuck = [each for each in able if each.stuck()]
+            paused = [each for each in able if each.is_paused()]
             if self._state.places == [] and not self._state.jobs():
                 error: Exception = WorkerStartError(self._state.describe_room())
                 await fail_stranded(self._scheduler, error, needs)
-            elif stuck and not any(self._may_deliver(each, needs) for each in able):
-                error, _ = await failures.why_paused(stuck[0].retries, self._builder)
+            elif paused and not any(self._may_deliver(each, needs) for each in able):
+                error = (await failures.why_paused(paused[0].retries, self._builder)).error()
                 await fail_stranded(self._scheduler, error, needs)
             elif now > since + _HINT_SECONDS:
                 self._hint(needs, able, now - since)
@@ -147,7 +166,7 @@ class Monitor:
         # Look twice, since Dask lifts a shuffle's worker restrictions a moment after a loss.
         for places in awaited & self._awaited:
             if not any(map(self._state.find, places)):  # or it is the name of one that is coming
-                self._warn(
+                self._warn_while_found(
                     f"Tasks may run only on {', '.join(sorted(places))}, and no such worker is "
                     "connected. Submit them again, with allow_other_workers=True."
                 )
@@ -158,17 +177,21 @@ class Monitor:
             self._unpaused_at = monotonic()
         elif monotonic() > self._unpaused_at + _PAUSE_SECONDS:
             text = "Tasks are waiting, but every worker has paused because its memory is nearly"
-            if spill_error := backlog.spill_error(self._scheduler):
-                self._warn(f"{text} full. {spill_error}")
+            if cause := next(
+                filter(None, map(spill_failure, self._scheduler.workers.values())), None
+            ):
+                self._warn_while_found(f"{text} full. {cause}")
             else:
-                self._warn(f"{text} full.", remedy=" If that lasts, ask for more memory=.")
+                self._warn_while_found(
+                    f"{text} full.", remedy=" If that lasts, ask for more memory=."
+                )
 
     def _report_expiring_actors(self) -> None:
         for job in [job for job in self._state.jobs() if job.addresses]:
             expiring = job.departure and job.departure.reason is Reason.WALLTIME
             if expiring and (actors := backlog.actors(self._scheduler, job)):
                 left = units.clock(max(0, walltime.last_call(job) - monotonic()))
-                self._warn(
+                self._warn_while_found(
                     f"The walltime of job {job.job_id} will end {len(actors)} actor(s), such as "
                     f"{actors[0]!r}, in {left}. An actor cannot move: save its state, and make a "
                     "new one.",
@@ -185,29 +208,29 @@ class Monitor:
         waiting = [job for each in able for job in each.jobs.values() if job.waits]
         asked_for = any(each.wanted or each.jobs for each in able)
         if not able:
-            self._warn(
+            self._warn_while_found(
                 f"{tasks} cannot run: no pool's workers have that.",
                 topic=("unserved", *sorted(name for name, _ in needs)),
                 remedy=" Give it in resources=, to the cluster or to add_pool().",
             )
         elif not (asked_for or self._state.room):
-            self._warn(
+            self._warn_while_found(
                 f"{tasks} are waiting, but the cluster has room for {self._state.most_jobs:,} "
                 "job(s), and that many of other kinds are asked for.",
                 remedy=" Scale those down first, or have their pool adapt().",
             )
         elif not asked_for and monotonic() > self._full_at + _HINT_SECONDS:  # adapting takes time
             owner = f"the pool {able[0].pool!r}" if needs else "the cluster"
-            self._warn(
+            self._warn_while_found(
                 f"{tasks} are waiting, but no job that could run them has been asked for.",
                 remedy=f" Call scale(n) or adapt() on {owner}.",
             )
         elif waited > _LONG_WAIT_SECONDS and waiting:
             why = f" ({waiting[0].detail})" if waiting[0].detail else ""
             text = f"{tasks} are waiting for job {waiting[0].job_id}, which is {waiting[0].state}"
-            self._warn(f"{text}{why}.", topic=("queued", needs))
+            self._warn_while_found(f"{text}{why}.", topic=("queued", needs))
         elif waiting and backlog.joblib_waits(self._scheduler):
-            self._warn(
+            self._warn_while_found(
                 "joblib waits for a worker, by default for only 10 s, and the job is still in the "
                 'queue. Give parallel_config("dask", wait_for_workers_timeout=3600).'
             )

@@ -1,17 +1,76 @@
 """Run each pool's turns of adaptive scaling, on a view of the scheduler that the pools share."""
 
+import asyncio
+import math
 import time
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Any
 
-from distributed import Scheduler
+import dask.config
+from dask.utils import parse_timedelta
 
-from ..scheduling import backlog
-from ..scheduling.census import Census
-from ..scheduling.scatter import Scatters
+from ..dask_ext.scheduler import Scheduler
 from ..state.adaptation import Demand, Round, add_sets_for_large_tasks
 from ..state.cluster import ClusterState
 from ..state.events import ScalingEvent
 from ..state.policy import Work
 from ..state.pool import AdaptiveSettings, PoolState
+from . import backlog
+from .backlog import Census
+
+#: Data can go wherever a task without resources could run.
+_NO_NEEDS = ()
+
+
+class Scatters:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        state: ClusterState,
+        expects_worker: Callable[[float], Awaitable[bool]],
+    ) -> None:
+        """``expects_worker`` is told the seconds waited. It raises if the jobs cannot start."""
+        self._scheduler, self._state, self._expects_worker = scheduler, state, expects_worker
+        self._looked_at = -math.inf
+
+    @property
+    def waiting(self) -> bool:
+        """Whether one waits for a first worker. Adaptive scaling starts a job for it."""
+        return not self._scheduler.running and monotonic() < self._looked_at + 1
+
+    async def _look_for_worker(self, waited: float) -> bool:
+        """Whether one is coming. Each kind of scatter asks ten times a second."""
+        self._looked_at = monotonic()
+        return await self._expects_worker(waited)
+
+    async def before_direct_scatter(self) -> None:
+        """Wake the pools that could take the data, and raise if their jobs cannot start."""
+        self._state.wake_for(_NO_NEEDS)
+        if not self._scheduler.running:
+            await self._look_for_worker(0)
+
+    async def before_scatter(self, comm: Any, timeout: float) -> None:
+        """Wait until a worker is up. Only a timeout of the user's own applies to a queued job."""
+        self._state.wake_for(_NO_NEEDS)
+        # A client does not say whether its timeout is the user's own or the default.
+        patient = timeout == parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        began = since = monotonic()
+        while not self._scheduler.running:
+            expected = await self._look_for_worker(monotonic() - began)
+            if expected and patient:
+                since = monotonic()
+            if (comm and comm.closed()) or monotonic() > since + timeout:
+                why = self._why(expected)
+                raise TimeoutError(f"scatter found no worker in {timeout:g} s. {why}")
+            await asyncio.sleep(0.1)
+
+    def _why(self, expected: bool) -> str:
+        if expected:
+            return "Leave out timeout=, or call client.wait_for_workers(1) first."
+        if self._scheduler.workers:
+            return "Every worker is leaving, or has paused because its memory is nearly full."
+        return "None has been asked for: call scale() or adapt() on the cluster first."
 
 
 class Scaler:

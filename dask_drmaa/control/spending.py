@@ -4,21 +4,20 @@ import asyncio
 from functools import partial
 from time import monotonic
 
-from distributed import Scheduler
-
-from .. import units
+from ..dask_ext.scheduler import Scheduler
 from ..errors import RAISE_BUDGET
-from ..scheduling import backlog, census
-from ..scheduling.activity import Activity
 from ..state import idleness
 from ..state.cluster import ClusterState
+from ..utils import units
+from . import backlog
+from .usage import Activity
 
 _WARNING_SHARE = 0.8
 _STIMULUS = "drmaa-budget"
 
 
 class Spending:
-    def __init__(self, scheduler: Scheduler, state: ClusterState, counts: census.Census) -> None:
+    def __init__(self, scheduler: Scheduler, state: ClusterState, counts: backlog.Census) -> None:
         self._scheduler, self._state, self._census = scheduler, state, counts
         self._activity = Activity(scheduler, state)
         scheduler.add_plugin(self._activity, name="drmaa-activity")
@@ -40,7 +39,7 @@ class Spending:
         if idle:
             connected = backlog.demand(self._scheduler, state, []).connected
             for each in idle:
-                if not self._activity.runs or each.spec.max_idle is None:
+                if not self._scheduler.broadcasts or each.spec.max_idle is None:
                     idleness.rest(each, connected)
 
     # The limit
@@ -54,7 +53,7 @@ class Spending:
         remedy = f" {RAISE_BUDGET}"
         if state.over_budget:
             text = f"{state.over_budget} Its jobs are ended, and their results are lost."
-            state.events.warn(text, ("spent", limit), remedy, lambda: state.over_budget)
+            state.events.warn(text, ("spent", limit), remedy, condition=lambda: state.over_budget)
             await self._end_all()
         elif hours >= _WARNING_SHARE * limit:
             cores = state.meter.cores_running()
@@ -65,7 +64,7 @@ class Spending:
                 f"{left} Then its jobs end, with their results.",
                 ("nearly spent", limit),
                 remedy,
-                holds=lambda: state.max_core_hours == limit and not state.over_budget,
+                condition=lambda: state.max_core_hours == limit and not state.over_budget,
             )
 
     async def _end_all(self) -> None:
@@ -73,7 +72,7 @@ class Spending:
         state, scheduler = self._state, self._scheduler
         for each in state.sets:
             each.abandon("max_core_hours", monotonic())
-        await census.fail_unfinished(scheduler, state.budget_error())
+        await backlog.fail_unfinished(scheduler, state.budget_error())
         addresses = [address for job in state.jobs() for address in job.addresses]
         # They also exit if the batch system does not answer.
         remove = partial(scheduler.remove_worker, expected=True, stimulus_id=_STIMULUS)

@@ -9,17 +9,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
+from typing import Any
 
-from ..batch.keeper.ledger import LATE_ARRIVAL_SECONDS
-from ..batch.requests import Submission
-from ..errors import QUEUES_HEADING, BatchSystemError, ClosedError, SubmissionError
-from ..spec.job import resolve
+from ..backends.keeper.client import KeeperClient
+from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS
+from ..backends.requests import Submission
+from ..config.job import resolve
+from ..errors import BatchSystemError, ClosedError, SubmissionError
+from ..jobscript.builder import JobBuilder
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import JobArray
-from ..submit.builder import JobBuilder
 from . import failures
-from .calls import Calls
 
 #: Listings that must lack a failed submission, and the pause before each: after a refusal, and
 #: after no answer, when the batch system may get to the listing first.
@@ -29,6 +30,61 @@ _ATTEMPTS_KEPT = 200
 _FILES_SECONDS = 10
 _SMALLER_ARRAYS = "The jobs are split into smaller arrays."
 _PLAIN_JOBS = "The jobs are submitted one by one. To do so from the start, pass job_arrays=False."
+
+
+_SLOW_SECONDS = 10
+#: An outage is over when no call has failed for this long.
+_CALM_SECONDS = 120
+
+
+class Calls:
+    def __init__(self, state: ClusterState, keeper: KeeperClient, submit_advice: str) -> None:
+        self._state, self.keeper, self._submit_advice = state, keeper, submit_advice
+        self._failing: set[str] = set()
+        self._failed_at = -math.inf
+
+    @property
+    def in_outage(self) -> bool:
+        """Whether the warning of an outage still stands."""
+        return monotonic() < self._failed_at + _CALM_SECONDS
+
+    async def __call__(self, method: str, *arguments: object) -> Any:
+        timer = asyncio.ensure_future(self._warn_if_slow())
+        try:
+            answer = await self.keeper.call(method, *arguments)
+        except BatchSystemError as error:
+            # One failure is no news, and a submission's is judged once it has been looked for.
+            if method in self._failing and method != "submit":
+                self._warn(str(error))
+            self._failing.add(method)
+            if method == "submit" and self._submit_advice and not _is_a_limit(error):
+                error.args = (f"{error}\n{self._submit_advice}",)
+            raise
+        finally:
+            timer.cancel()
+        self._failing.discard(method)
+        return answer
+
+    async def _warn_if_slow(self) -> None:
+        for _ in range(_SLOW_SECONDS):  # in steps, so that a stall of this process counts as one
+            await asyncio.sleep(1)
+        self._warn(f"It has not answered for {_SLOW_SECONDS} s.")
+
+    def _warn(self, words: str) -> None:
+        self._failed_at = monotonic()
+        if not self._state.closed:
+            advice = "Connected workers carry on, and requests are tried again until it answers."
+            text = f"Cannot reach the batch system. {words} {advice}"
+            self._state.events.warn(
+                text,
+                "outage",
+                condition=lambda: self._failing and self.in_outage,
+                quiet_seconds=_CALM_SECONDS,
+            )
+
+
+def _is_a_limit(error: BatchSystemError) -> bool:
+    return isinstance(error, SubmissionError) and (error.retryable or error.too_large)
 
 
 @dataclass
@@ -117,7 +173,7 @@ class Submitter:
         job = await asyncio.to_thread(self._builder.build, spec, place=place)
         await asyncio.to_thread(files.store, job.files)
         for warning in job.warnings:
-            self._warn(warning)
+            self._warn(warning, quiet_seconds=math.inf)  # it is about the keywords, which stay
         script, number = job.template["args"][0], next(self._serial)
         inputs = tuple(path for name in job.files if (path := str(files.private / name)) != script)
         count, tag = job_set.to_submit(monotonic()), f"{files.tag.prefix}{number}"
@@ -131,23 +187,22 @@ class Submitter:
         attempt.accepted = True
         if refusal := attempt.job_set.retries.array_refusal:
             what = _SMALLER_ARRAYS if attempt.submission.is_array else _PLAIN_JOBS
-            words = str(refusal).partition(QUEUES_HEADING)[0].partition("\nusage:")[0]
-            self._warn(f"{words.rstrip()}\n{what}", what)
+            self._warn(f"{refusal.summary or refusal}\n{what}", what)
         self._state.restore(attempt.job_set)
         attempt.job_set.submitted(job_ids, attempt.array._replace(submitted_at=monotonic()))
 
     # Jobs whose ids no submission gave us
 
-    def surveyed(self, strays: Mapping[str, list[str]], asked_at: float) -> None:
-        """``strays`` are the cluster's live jobs that it had not asked about, by their mark."""
-        for mark, listed in strays.items():
+    def handle_poll(self, orphans: Mapping[str, list[str]], asked_at: float) -> None:
+        """``orphans`` are the cluster's live jobs that it had not asked about, by their mark."""
+        for mark, listed in orphans.items():
             attempt = self._origin(mark)
             under_way = attempt is self._open and attempt.error is None
             job_ids = [job_id for job_id in listed if not self._state.find(job_id)]
             if job_ids and attempt.accepted:
                 self._state.restore(attempt.job_set)
                 array = attempt.array._replace(submitted_at=monotonic())
-                attempt.job_set.strayed(job_ids, array, monotonic())
+                attempt.job_set.add_orphans(job_ids, array, monotonic())
             elif job_ids and not under_way:
                 self._accept(attempt, job_ids)
         if (lost := self._open) and lost.error and asked_at >= self.look_at:
@@ -204,13 +259,15 @@ class Submitter:
             self._answer(job_set, error)
         elif refusal and refusal.at_limit:
             text = f"{error} The rest are submitted as room frees up."
-            self._warn(text, "job limit", holds=lambda: retries.at_limit and job_set.missing())
+            self._warn(text, "job limit", condition=lambda: retries.at_limit and job_set.missing())
         elif retries.refusals.patience and not retries.paused_by:
             if not refusal and self._call.in_outage:
                 return  # that has had its warning
             streak = retries.refusals
             text = f"{error}\n{failures.trying_again(streak)}"
-            self._warn(text, (job_set.pool, streak.since), holds=partial(job_set.suffers, streak))
+            self._warn(
+                text, (job_set.pool, streak.since), condition=partial(job_set.is_retrying, streak)
+            )
 
     def _answer(self, job_set: JobSet, error: Exception | None = None) -> None:
         waiter = self._waiters.pop(job_set)

@@ -2,12 +2,17 @@
 
 import math
 import textwrap
+from collections.abc import Callable
 
-from .. import units
+from tornado.web import RequestHandler
+
 from ..control.history import History
 from ..control.interface import Control, PoolStatus, Snapshot
+from ..dask_ext import network
+from ..dask_ext.scheduler import Scheduler
+from ..utils import units
 from . import html
-from .table import JobTable, counts
+from .jobs import JobTable, counts
 from .timeline import timeline
 from .usage import Usage, amount
 
@@ -57,7 +62,7 @@ def size(pool: PoolStatus) -> str:
         words += f", and adapts from {bounds.minimum} to {most}"
     elif pool.adapts:
         words += ", and adapts"
-    return words + "; idle until its next task" * pool.rests + "; paused by a fault" * pool.stuck
+    return words + "; idle until its next task" * pool.idle + "; paused by a fault" * pool.paused
 
 
 def _job(pool: PoolStatus) -> str:
@@ -73,3 +78,40 @@ def _job(pool: PoolStatus) -> str:
         " ".join(" ".join(spec.job_extra_directives).split()),
     ]
     return ", ".join(str(each) for each in facts if each)
+
+
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="color-scheme" content="light dark">
+<title>Dask: Jobs</title>
+<body style="font: 14px sans-serif; margin: 24px">
+<p><a href="status">Dask's dashboard</a></p>
+<main>{}</main>
+<script>
+const main = document.querySelector("main");
+async function refresh() {{
+  try {{
+    const page = await (await fetch(location.href)).text();
+    const fresh = new DOMParser().parseFromString(page, "text/html").querySelector("main");
+    if (getSelection().isCollapsed) main.innerHTML = fresh.innerHTML;
+    document.title = "Dask: Jobs";
+    main.style.opacity = 1;
+  }} catch {{
+    document.title = "Dask: Jobs (the cluster does not answer)";
+    main.style.opacity = 0.4;
+  }}
+  setTimeout(refresh, 2000);
+}}
+setTimeout(refresh, 2000);
+</script>
+</html>
+"""
+
+
+def add_jobs_page(scheduler: Scheduler, content: Callable[[], str]) -> None:
+    class Jobs(RequestHandler):
+        def get(self) -> None:
+            self.write(_PAGE.format(content()).encode(errors="replace"))
+
+    network.add_page(scheduler, "jobs", Jobs)

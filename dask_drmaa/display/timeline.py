@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from html import escape
 from time import monotonic
 
-from .. import units
 from ..control.history import JobRecord
+from ..utils import units
 from . import html
-from .table import alike, note
+from .jobs import alike, note
 
 #: They stand out on white and on black, and differ for colour-blind readers too.
 _COLOURS = {

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import units
-from ..columns import aligned
+from ..utils import units
+from ..utils.output import aligned
 from . import html
 
 _HEADINGS = ("pool", "core-hours", "GPU-hours", "busy", "peak memory", "queue wait", "jobs")

@@ -8,12 +8,12 @@ from distributed import Status
 from distributed.utils import Log, Logs
 from tornado.ioloop import PeriodicCallback
 
-from ..batch.logs import tail
 from ..control.history import History, JobRecord
 from ..control.interface import Control
-from ..scheduling.cluster import BaseCluster
+from ..dask_ext.cluster import BaseCluster
+from ..jobscript.logs import tail
+from .jobs import JobTable, counts
 from .overview import overview
-from .table import JobTable, counts
 from .usage import Usage
 
 _REFRESH_SECONDS = 1

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, NoReturn
 import distributed
 from distributed.deploy.utils import nprocesses_nthreads
 
-from .. import checks
 from ..adaptive import Adaptive
 from ..cluster import DRMAACluster
+from ..config.options import ClusterOptions, JobOptions
 from ..control.interface import DEFAULT_POOL
-from ..spec.options import ClusterOptions, JobOptions
+from ..utils import checks
 from . import script
 from .settings import BOOKING, Settings, check_section, size
 
@@ -88,8 +88,8 @@ class JobQueueCluster(DRMAACluster):
             **self._request(settings, [*settings["job_extra_directives"], *directives]),
             **script.keywords(settings, prologue, processes),
         }
-        if folder := settings["log_directory"] or settings["shared_temp_directory"]:
-            keywords["log_directory"] = folder
+        if directory := settings["log_directory"] or settings["shared_temp_directory"]:
+            keywords["log_directory"] = directory
         if options := settings["scheduler_options"]:
             keywords |= {"scheduler_options": options, "protocol": options.get("protocol")}
         return keywords

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .. import checks, units
+from ..utils import checks, units
 from .core import JobQueueCluster
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import Settings, size

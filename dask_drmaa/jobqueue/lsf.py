@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from .. import checks
-from ..batch.dialects.base import read_clock
-from ..batch.sessions.lsf import memory_unit
+from ..backends.dialect import read_clock
+from ..backends.lsf.session import memory_unit
+from ..utils import checks
 from .core import JobQueueCluster, without_comments
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import Settings, seconds, size, time_check

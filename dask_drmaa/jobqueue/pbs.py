@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any
 
-from .. import checks, units
-from ..batch.dialects.base import read_clock
+from ..backends.dialect import read_clock
+from ..utils import checks, units
 from .core import JobQueueCluster, without_comments
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import Settings, seconds, time_check

@@ -9,7 +9,7 @@ from typing import Any
 
 import dask.config
 
-from ..spec import worker_args
+from ..config import worker_args
 from .settings import LIKE_BASH, Settings
 
 _USUAL_COMMAND = "distributed.cli.dask_worker"
@@ -27,9 +27,9 @@ def keywords(settings: Settings, prologue: list[str], processes: int) -> dict[st
     if prologue and not re.search(r"(?<!\S)-[a-z]*e", flags):
         prologue = [_GO_ON, *prologue, "trap - ERR"]
     arguments = shlex.split(" ".join(settings["worker_extra_args"]))
-    folders, arguments = worker_args.take(arguments, "--local-directory")
+    directories, arguments = worker_args.take(arguments, "--local-directory")
     usual = settings["local_directory"] or dask.config.get("temporary-directory", None)
-    scratch = str(folders[-1] if folders else usual or "")
+    scratch = str(directories[-1] if directories else usual or "")
     advice = "Set a variable in job_script_prologue, and name it here."
     _require_plain("local_directory", re.sub(_VARIABLE, "", scratch), advice)
     prologue = [*prologue, *_where_unset(scratch)]
@@ -51,9 +51,9 @@ def keywords(settings: Settings, prologue: list[str], processes: int) -> dict[st
     return translated
 
 
-def _where_unset(folder: str) -> Iterator[str]:
-    """Lines that set its variables on a node that lacks them, lest a folder be named $SCRATCH."""
-    for variable in re.finditer(_VARIABLE, folder):
+def _where_unset(directory: str) -> Iterator[str]:
+    """Lines that set its variables on a node that lacks them, lest a directory be named $SCRATCH."""
+    for variable in re.finditer(_VARIABLE, directory):
         name = variable[1] or variable[2]
         value = os.environ.get(name, "") if variable[3] is None else variable[3]
         yield f"{name}=${{{name}:-{shlex.quote(value)}}}"

@@ -11,9 +11,9 @@ from typing import Any
 import dask.config
 from dask.utils import parse_bytes
 
-from .. import checks, units
+from ..config import defaults, hints, options
 from ..errors import suggestion
-from ..spec import compat, config, options
+from ..utils import checks, units
 
 NO_LIMIT = ("0", "infinite", "infinity", "unlimited")
 #: Shells whose lines bash mostly reads alike.
@@ -75,8 +75,8 @@ def _shebang(value: Any) -> tuple[str, str]:
     return os.path.basename(shell), " ".join(flags)
 
 
-def _folder(value: Any) -> str:
-    return os.path.expandvars(str(config.with_known_variables(checks.text(value))))
+def _directory(value: Any) -> str:
+    return os.path.expandvars(str(defaults.with_known_variables(checks.text(value))))
 
 
 #: Of every batch system. Each has the key of that name in the configuration, but for ``job_name``.
@@ -88,8 +88,8 @@ _CHECKS: dict[str, checks.Check] = {
     "interface": checks.word,
     "death_timeout": lambda value: units.timeout(value) if value else None,
     "local_directory": checks.text,
-    "log_directory": _folder,
-    "shared_temp_directory": _folder,
+    "log_directory": _directory,
+    "shared_temp_directory": _directory,
     "shebang": _shebang,
     "job_name": checks.name,
     "worker_command": lambda value: " ".join(checks.lines(value)),
@@ -119,8 +119,8 @@ class Settings:
         #: Keywords that go to ``DRMAACluster`` as they are.
         self.others = {name: it for name, it in given.items() if name not in self._checks}
         self._given = {k: None if v == "" else v for k, v in given.items() if k in self._checks}
-        others = compat.cluster_keywords(self.others)
-        with checks.along_with(options.CHECKS | self._checks, others, compat.LACKING):
+        others = hints.cluster_keywords(self.others)
+        with checks.along_with(options.CHECKS | self._checks, others, hints.LACKING):
             with checks.along_with(self._checks, self._given, {}):
                 configured = self._configured()
             checked = checks.apply(self._checks, self._given)
@@ -130,7 +130,7 @@ class Settings:
                     "The cluster needs the cores and the memory of a job, as in cores=8, "
                     f'memory="24GB". Give them as keywords, or under {self.section}.'
                 )
-        for old, new in compat.RENAMED.items():
+        for old, new in hints.RENAMED.items():
             self._values[new] = self._values.get(new) or self._values.get(old) or ()
 
     def __getitem__(self, name: str) -> Any:
@@ -141,7 +141,7 @@ class Settings:
         return any(text in line for text in self["job_directives_skip"])
 
     def unless_skipped(self, value: Any, line: str) -> Any:
-        """``line`` is what dask-jobqueue writes for the value, with {} in the place of that."""
+        """``line`` is what dask-jobqueue writes for the value, with {} instead of that."""
         return None if value is None or self.skips(line.format(value)) else value
 
     def _error(self, mistake: object) -> ValueError:
@@ -150,7 +150,7 @@ class Settings:
 
     def _configured(self) -> dict[str, Any]:
         try:
-            values = config.read_section(self.section, self._read)
+            values = defaults.read_section(self.section, self._read)
         except ValueError as error:
             raise self._error(error) from None
         values.pop("job_name", None)
@@ -176,10 +176,10 @@ class Settings:
             return "the key is name"
         if key in options.CHECKS and key not in BOOKING:
             return "put it under drmaa:"
-        return compat.advice(key) or suggestion(key, ["name", *self._checks.keys() - {"job_name"}])
+        return hints.advice(key) or suggestion(key, ["name", *self._checks.keys() - {"job_name"}])
 
     def _doubt_number(self, name: str, number: int) -> None:
-        doubt = config.bare_number(number)
+        doubt = defaults.bare_number(number)
         if name == "walltime" and number >= 3600:  # as minutes, hardly meant
             raise ValueError(doubt)
         if name != "walltime" or number >= 60:
@@ -189,7 +189,7 @@ class Settings:
 def _strays(config_name: str, keywords: Mapping[str, Any]) -> Iterator[str]:
     """Warnings of keys that stand beside the section, and so are not read."""
     section = f"jobqueue.{config_name}"
-    for key, value in config.section("jobqueue").items():
+    for key, value in defaults.section("jobqueue").items():
         misspelt = key != config_name and str(key).lower() == config_name.lower()
         if misspelt or (value and not isinstance(value, Mapping)):
             yield f"jobqueue.{key} is ignored, as by dask-jobqueue. Keys go under {section}."
@@ -204,7 +204,7 @@ def _strays(config_name: str, keywords: Mapping[str, Any]) -> Iterator[str]:
 def check_section(config_name: str) -> None:
     """Raise if the user has named a section that is not there."""
     if dask.config.get(f"jobqueue.{config_name}", None) is None:
-        sections = config.section("jobqueue")
+        sections = defaults.section("jobqueue")
         hint = f" {suggestion(config_name, sections)}" if sections else ""
         raise ValueError(
             f"Bad config_name={config_name!r}: Dask's configuration has no jobqueue.{config_name}."

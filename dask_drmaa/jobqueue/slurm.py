@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from .. import checks, units
-from ..batch.dialects.slurm import read_time
+from ..backends.slurm.dialect import read_time
+from ..utils import checks, units
 from .core import JobQueueCluster, without_comments
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import NO_LIMIT, Settings, seconds, time_check

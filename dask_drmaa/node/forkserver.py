@@ -15,8 +15,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-import distributed.utils
 import psutil
+
+from ..dask_ext import nanny
 
 
 def start() -> bool:
@@ -32,8 +33,7 @@ def start() -> bool:
         return False
     finally:
         util.spawnv_passfds = spawn
-    # Or the nanny would import pandas, to see whether a server that is yet to start could.
-    distributed.utils._forkserver_preload_set = True  # noqa: SLF001
+    nanny.skip_forkserver_preload()
     return True
 
 

@@ -13,8 +13,8 @@ import os
 import sys
 from typing import Any
 
-from .. import tls
-from . import modules, processes
+from ..dask_ext import tls
+from ..utils import modules, processes
 
 
 def _configure(settings: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ import resource
 
 from dask.utils import parse_bytes
 
-from .. import units
-from ..batch.requests import spare_address_space
+from ..backends.requests import spare_address_space
+from ..utils import units
 
 
 def limit(asked: str, granted: str, processes: int) -> str:
@@ -19,7 +19,7 @@ def limit(asked: str, granted: str, processes: int) -> str:
 
 def _from_ulimit(processes: int) -> int:
     """Grid Engine sets the limit on RSS for one slot, and those on address space for the job."""
-    sizes, slots = [], int(os.environ.get("NSLOTS", processes))
+    sizes, slots = [], int(os.environ.get("DRMAA_SLOTS") or processes)
     for kind in (resource.RLIMIT_RSS, resource.RLIMIT_AS, resource.RLIMIT_DATA):
         if (size := resource.getrlimit(kind)[1]) != resource.RLIM_INFINITY:
             usable = max(size - spare_address_space(processes), size // 3)

@@ -1,6 +1,7 @@
 """Start a job's nannies and workers, and wait for them to end."""
 
 import asyncio
+import contextlib
 import errno
 import multiprocessing
 import os
@@ -9,15 +10,21 @@ import traceback
 from typing import Any
 
 import dask.config
+from distributed import Status
+from distributed.core import rpc
 from distributed.utils import import_term
-from distributed.versions import get_versions
 
 from .. import causes
-from ..batch.requests import share_of
+from ..backends.requests import share_of
+from ..config import worker_args
+from ..dask_ext import internals, versions
+from ..dask_ext.nanny import JobNanny
 from ..errors import connection_advice
-from ..spec import worker_args
-from . import memory, processes, reports, signals
-from .nanny import JobNanny
+from ..utils import processes, signals
+from . import memory
+
+#: How long the scheduler gets to answer a signal, if the job has a worker and so data to lose.
+_ANSWER_SECONDS = 30
 
 
 def _names(job_id: str, nodes: int, count: int) -> list[str]:
@@ -54,16 +61,17 @@ async def serve(
     job_id: str, nodes: int, granted: str, gpus: list[str], arguments: list[str]
 ) -> int:
     """The job's exit status."""
-    signals.record_signals()
+    signals.record_in_main_process()
     keywords = worker_args.parse(arguments)
     address, scratch = keywords["scheduler"], keywords["local_directory"]
     names = _names(job_id, nodes, int(keywords.pop("n_workers")))
     try:
+        internals.check()
         servers = _servers(names, granted, gpus, keywords)
     except Exception as error:
         return _failed_start(error, address, scratch)
     running = asyncio.ensure_future(_run(servers, address, scratch))
-    leaving = asyncio.ensure_future(signals.until_time_is_up(job_id, address, servers))
+    leaving = asyncio.ensure_future(_until_time_is_up(job_id, address, servers))
     await asyncio.wait([running, leaving], return_when=asyncio.FIRST_COMPLETED)
     if name := signals.received():
         processes.end_descendants()
@@ -91,11 +99,27 @@ def _failed_start(error: Exception, address: str, scratch: str) -> int:
     cause: BaseException = error
     while cause.__cause__ and not isinstance(cause.__cause__, asyncio.CancelledError):
         cause = cause.__cause__
-    here = causes.versions(get_versions()["packages"])
-    advice = causes.other_versions(here, dask.config.get("drmaa-job.versions"))
+    kind = causes.Kind.START_FAILED
+    advice = versions.mismatch(versions.installed(), dask.config.get("drmaa-job.versions"))
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
-        advice = causes.full_scratch(os.path.dirname(scratch), os.strerror(cause.errno))
+        kind, advice = causes.scratch_full(os.path.dirname(scratch), os.strerror(cause.errno))
     elif isinstance(error.__cause__ or error, asyncio.TimeoutError | OSError):
-        advice = f"{connection_advice(address)} {advice}"
-    reports.write_cause(f"The worker could not start: {cause!r}. {advice}")
+        kind, advice = causes.Kind.SCHEDULER_UNREACHABLE, f"{connection_advice(address)} {advice}"
+    message = " ".join(f"The worker could not start: {cause!r}. {advice}".split())
+    print(causes.Cause(kind, message).log_line(), file=sys.stderr, flush=True)
     return 1
+
+
+async def _until_time_is_up(job_id: str, address: str, servers: list[Any]) -> None:
+    """Tell the scheduler of each signal. It answers for how long the job may hand over."""
+    loop, told, deadline = asyncio.get_running_loop(), "", float("inf")
+    while loop.time() < deadline:
+        await asyncio.sleep(0.1)
+        if (name := signals.received()) and name != told:
+            told, seconds = name, 0
+            working = any(server.status == Status.running for server in servers)
+            with contextlib.suppress(OSError, asyncio.TimeoutError):
+                async with rpc(address, connection_args=servers[0].connection_args) as scheduler:
+                    telling = scheduler.drmaa_signal(job_id=job_id, signal=name)
+                    seconds = await asyncio.wait_for(telling, _ANSWER_SECONDS if working else 1)
+            deadline = min(deadline, loop.time() + seconds)

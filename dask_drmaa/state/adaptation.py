@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..batch.jobs import Reason, State
-from ..spec import compat
-from ..spec.job import Needs, resolve
+from ..backends.jobs import Reason, State
+from ..config import hints
+from ..config.job import Needs, resolve
 from .cluster import ClusterState
 from .job_set import JobSet
 from .policy import Connected, Decision, Policy, Situation, Work
@@ -92,7 +92,7 @@ def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
             # Half is for the tasks' working memory, and half for the results that Dask keeps.
             total = max(4 * memory, base.spec.memory or 0, 2**30)
             overrides = {"memory": total, "processes": 1, "resources": base.spec.resources}
-            options = base.options.changed(compat.sge_overrides((), overrides, 1))
+            options = base.options.changed(hints.sge_overrides((), overrides, 1))
             if resolve(options, state.template).slots(needs):
                 state.add_set(DEFAULT_POOL, options)
 
@@ -150,8 +150,8 @@ def _carry_out(
     state: ClusterState, job_set: JobSet, decision: Decision, now: float
 ) -> dict[str, Any] | None:
     before = job_set.wanted
-    job_set.stop([job_set.jobs[job_id] for job_id in decision.release], now, by_policy=True)
-    state.resize(job_set, decision.wanted, by_policy=True)
+    job_set.stop([job_set.jobs[job_id] for job_id in decision.release], now, by_adaptive=True)
+    state.resize(job_set, decision.wanted, by_adaptive=True)
     if job_set.wanted == before:
         return None
     return {

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from ..causes import Cause
+from ..config.job import Needs, resolve
+from ..config.options import JobOptions
+from ..config.places import Place
 from ..errors import RAISE_BUDGET, BatchSystemError
-from ..spec.job import Needs, resolve
-from ..spec.options import JobOptions
-from ..spec.places import Place
 from . import workers
 from .events import EventStream
 from .job_set import JobSet, Load
@@ -65,10 +66,10 @@ class ClusterState:
                     return each, each.jobs[job_id]
         return None
 
-    def note_fault(self, job: Job, fault: str) -> None:
+    def note_cause(self, job: Job, cause: Cause) -> None:
         """The job may have ended meanwhile, and then its record stays as it is."""
         if found := self.find(job.job_id):
-            workers.note_fault(found[0], job, fault)
+            workers.note_cause(found[0], job, cause)
 
     def able(self, every_need: Iterable[Needs]) -> dict[Needs, list[JobSet]]:
         """For each, the sets whose jobs can run a task that has it."""
@@ -149,19 +150,19 @@ class ClusterState:
 
     # What is wanted
 
-    def scale(self, name: str, amount: int, unit: str, by_policy: bool, load: Load) -> None:
+    def scale(self, name: str, amount: int, unit: str, by_adaptive: bool, load: Load) -> None:
         """A person's choice also ends adaptation, and any pause."""
         pool = self.pools[name]
         if amount:
             self.check_size(amount / pool.base.spec.size(unit), instead_of=pool.sets)
-        if amount and not by_policy:
+        if amount and not by_adaptive:
             self.require_budget()
-        if not by_policy:
+        if not by_adaptive:
             pool.set_adaptive(False)
             pool.resume()
             pool.wake()
         for each, jobs in pool.sizes_for(amount, unit, load).items():
-            self.resize(each, jobs, by_policy)
+            self.resize(each, jobs, by_adaptive)
 
     def limit_spending(self, core_hours: float | None, now: float) -> None:
         self.max_core_hours, self.over_budget = core_hours, ""
@@ -182,12 +183,12 @@ class ClusterState:
             plain = [each for each in asked_for if not (needs or each.spec.specialised)]
             self.wake(each.pool for each in plain or asked_for)
 
-    def resize(self, job_set: JobSet, jobs: int, by_policy: bool) -> None:
+    def resize(self, job_set: JobSet, jobs: int, by_adaptive: bool) -> None:
         """Growth ends at ``max_jobs``, or when the allocation is full."""
-        job_set.resize(min(jobs, job_set.wanted + self.room), by_policy)
+        job_set.resize(min(jobs, job_set.wanted + self.room), by_adaptive)
 
     def stop(
-        self, workers: Collection[str], by_policy: bool, at_once: bool, now: float, load: Load
+        self, workers: Collection[str], by_adaptive: bool, at_once: bool, now: float, load: Load
     ) -> list[str]:
         by_address = {address: job.job_id for job in self.jobs() for address in job.addresses}
         names = set(workers)
@@ -196,12 +197,12 @@ class ClusterState:
         for each, job in filter(None, found):
             # Dask's Adaptive thinks in workers. Ending a job for one of several would make it ask
             # for the others again.
-            if not by_policy or names.issuperset(job.array.worker_names(job.job_id)):
+            if not by_adaptive or names.issuperset(job.array.worker_names(job.job_id)):
                 chosen.setdefault(each, []).append(job)
         for each, jobs in chosen.items():
-            if by_policy:
+            if by_adaptive:
                 each.review(now, load)  # what a person has given up is not the policy's to keep
-            each.stop(jobs, now, by_policy, deadline=now if at_once else math.inf)
+            each.stop(jobs, now, by_adaptive, deadline=now if at_once else math.inf)
             each.review(now, load)  # so that the next call finds any surplus already leaving
         return [job.job_id for jobs in chosen.values() for job in jobs]
 

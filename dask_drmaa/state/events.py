@@ -1,16 +1,22 @@
-"""The one stream of events, as plain data. Everything that people see of a cluster follows it."""
+"""The cluster's one stream of events, as plain data. Logs and displays all follow this stream."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any, NamedTuple
 
 from .jobs import JobStatus
 
+#: A warning without a condition is repeated only after this long without an occurrence.
+QUIET_SECONDS = 600
 _TOPICS_KEPT = 1000
 
 
 class Change(str, Enum):
+    """What has happened to a job."""
+
     SUBMITTED = "submitted"
     STARTED = "started"
     CONNECTED = "connected"
@@ -18,24 +24,28 @@ class Change(str, Enum):
     NODE_FAILED = "node failed"
     LEAVING = "leaving"
     ENDED = "ended"
-    #: Any other, such as a hold, a new reason for waiting, or the loss of a worker.
+    #: Any other change, such as a hold, a new reason for waiting, or the loss of a worker.
     UPDATED = "updated"
 
 
 class JobEvent(NamedTuple):
+    """One or more jobs have changed in the same way."""
+
     change: Change
     job_ids: Sequence[str]
-    #: Of each of those jobs, after the change.
+    #: The status of each of those jobs after the change.
     status: JobStatus
 
 
 class WarningEvent(NamedTuple):
+    """A warning for the user."""
+
     text: str
-    #: Advice that only the holder of the cluster object can follow. It goes on from the text.
+    #: Advice that only the owner of the cluster object can follow. It continues the text.
     remedy: str = ""
-    #: Whether it says that a pool submits no more.
+    #: Whether the warning says that a pool has stopped submitting jobs.
     is_pause: bool = False
-    #: Whether it is only for the record, because a person has been shown it.
+    #: Whether the user has seen the warning already, so that it only goes into the history.
     shown: bool = False
 
     def __str__(self) -> str:
@@ -51,21 +61,31 @@ class ScalingEvent(NamedTuple):
 
 Event = JobEvent | WarningEvent | ScalingEvent
 Listener = Callable[[Event], None]
+#: Returns a true value for as long as the trouble that a warning describes goes on.
+Condition = Callable[[], object]
 
 
-def never() -> bool:
-    """Whether the warning of a single moment still holds."""
-    return False
+@dataclass
+class _ActiveWarning:
+    number: int
+    event: WarningEvent
+    condition: Condition | None
+    quiet_seconds: float
+    #: The last review at which the condition held, or which followed an occurrence.
+    active_at: float = math.inf
+    occurred: bool = True
+
+    def holds(self) -> bool:
+        return bool(self.condition and self.condition())
 
 
 class EventStream:
+    """Passes events to listeners, and emits each warning once for each occasion."""
+
     def __init__(self) -> None:
         self._listeners: list[Listener] = []
-        #: The number of each topic's warning.
-        self._topics: dict[Hashable, int] = {}
+        self._warnings: dict[Hashable, _ActiveWarning] = {}
         self._numbers = itertools.count()
-        #: By number: warnings that have come up lately, and whether each still holds.
-        self._current: dict[int, tuple[WarningEvent, Callable[[], object]]] = {}
 
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
@@ -79,26 +99,43 @@ class EventStream:
         text: str,
         topic: Hashable = None,
         remedy: str = "",
-        holds: Callable[[], object] = never,
+        condition: Condition | None = None,
+        quiet_seconds: float | None = None,
         is_pause: bool = False,
     ) -> None:
-        """Emit a warning, unless its topic has come up since it was last cleared."""
+        """Emit a warning, unless one on the same topic is still active.
+
+        A warning stays active while its ``condition`` holds, and for ``quiet_seconds`` afterwards.
+        Then it clears, and the next call emits it again. The topic defaults to the text.
+
+        Leave out the condition for a single occurrence, such as a worker's death. Such a warning
+        clears after ``QUIET_SECONDS`` without a repeat, and one with a condition clears at once.
+        """
         topic, event = topic or text, WarningEvent(text, remedy, is_pause)
-        is_new = topic not in self._topics
-        self._current[self._topics.setdefault(topic, next(self._numbers))] = event, holds
-        if len(self._topics) > _TOPICS_KEPT:
-            self._current.pop(self._topics.pop(next(iter(self._topics))), None)
-        if is_new:
+        if quiet_seconds is None:
+            quiet_seconds = 0 if condition else QUIET_SECONDS
+        earlier = self._warnings.get(topic)
+        number = earlier.number if earlier else next(self._numbers)
+        self._warnings[topic] = _ActiveWarning(number, event, condition, quiet_seconds)
+        if len(self._warnings) > _TOPICS_KEPT:
+            del self._warnings[next(iter(self._warnings))]
+        if not earlier:
             self.emit(event)
 
-    def take_current(self) -> dict[int, WarningEvent]:
-        """By number: warnings that still hold, or have come up again since the last call."""
-        current = self._current
-        self._current = {number: it for number, it in current.items() if it[1]()}
-        return {number: event for number, (event, _) in current.items()}
+    def review(self, now: float) -> dict[int, WarningEvent]:
+        """Clear the warnings that are over, and return the current ones by their numbers.
 
-    def standing(self) -> list[WarningEvent]:
-        return [event for event, holds in self._current.values() if holds()]
+        A warning is current if its condition holds, or if it was raised since the last review.
+        """
+        current = {}
+        for topic, warning in list(self._warnings.items()):
+            if warning.occurred or warning.holds():
+                current[warning.number] = warning.event
+                warning.active_at, warning.occurred = now, False
+            elif now >= warning.active_at + warning.quiet_seconds:
+                del self._warnings[topic]
+        return current
 
-    def clear(self, topic: Hashable) -> None:
-        self._topics.pop(topic, None)
+    def ongoing_warnings(self) -> list[WarningEvent]:
+        """Return the warnings whose condition still holds."""
+        return [warning.event for warning in self._warnings.values() if warning.holds()]

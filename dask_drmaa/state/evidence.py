@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable
 
-from ..batch.jobs import VANISHED, WAITING, Reason, Report, Size, State
+from .. import causes
+from ..backends.jobs import VANISHED, WAITING, Reason, Report, Size, State
 from ..errors import UNUSED_NODES, SubmissionError
+from ..utils.backoff import Backoff
 from . import workers
 from .events import Change
 from .job_set import LINGER_SECONDS, JobSet
@@ -21,6 +23,7 @@ _STARTED_SECONDS = 30
 _QUEUED_SECONDS = 120
 #: Cancellations of one job that follow each other without a pause.
 _PROMPT_CANCELLATIONS = 5
+_CANCELLATION_BACKOFF = Backoff(2, 256, factor=2)
 #: Time for a job that is suspended before it has a worker to go on.
 _SUSPENDED_SECONDS = 30
 #: Time for a routing queue to pass an array on.
@@ -36,9 +39,11 @@ def weigh(
     changed: dict[Change, list[Job]] = {change: [] for change in Change}
     listed = {job: report for job_id, report in reports if (job := job_set.jobs.get(job_id))}
     # Without arrays, each job would have to be asked about in its turn.
-    if hopeless := {job.array.kind: it for job, it in listed.items() if it and it.hopeless}:
-        alike = (job for job in job_set.counted() if job.waits and job.array.kind in hopeless)
-        listed |= {job: hopeless[job.array.kind] for job in alike}
+    if unschedulable := {
+        job.array.kind: it for job, it in listed.items() if it and it.unschedulable
+    }:
+        alike = (job for job in job_set.counted() if job.waits and job.array.kind in unschedulable)
+        listed |= {job: unschedulable[job.array.kind] for job in alike}
     for job, report in listed.items():
         if report:
             change = _listed(job_set, job, report, now)
@@ -52,19 +57,21 @@ def weigh(
 
 
 def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
-    before, change = (job.state, job.host, job.detail, job.granted, job.size), None
+    before, change = (job.state, job.host, job.detail, job.granted, job.size, job.cause), None
     if report.nodes > job.array.nodes == 1:  # as after --ntasks, which names no number of them
         job_set.events.warn(UNUSED_NODES)
     if report.cores:
         job.granted_size = Size(report.cores, report.gpus or job.array.size.gpus)
     job.host, job.absence, job.suspended = job.host or report.host, None, report.suspended
+    job.cause = report.cause or job.cause
     if report.state is State.ENDED and not job.addresses:
         _ended(job_set, job, report, now)
         return Change.ENDED
     if job.departure and job.terminated:
         if report.alive:
-            further = min(job.departure.cancellations - _PROMPT_CANCELLATIONS, 8)
-            deadline = min(job.departure.deadline, now + (2**further if further > 0 else 0))
+            further = job.departure.cancellations - _PROMPT_CANCELLATIONS
+            pause = _CANCELLATION_BACKOFF.pause_number(further) if further > 0 else 0
+            deadline = min(job.departure.deadline, now + pause)
             job.departure = job.departure._replace(stage=Stage.TERMINATED, deadline=deadline)
         elif job.departure.stage is Stage.TERMINATED:
             deadline = now + LINGER_SECONDS
@@ -73,27 +80,31 @@ def _listed(job_set: JobSet, job: Job, report: Report, now: float) -> Change | N
         return None  # the listing is older than the job's start
     elif job.connected_at is not None and (report.reason or not report.alive):
         reason = Reason.WALLTIME if report.reason is Reason.WALLTIME else Reason.KILLED
-        workers.told_to_go(job_set, job, reason, report.detail, report.time_left or 0, now)
+        workers.preempted_or_cancelled(
+            job_set, job, reason, report.detail, report.time_left or 0, now
+        )
         if report.state in WAITING and job.departure and not job.addresses:
             job.departure = job.departure._replace(deadline=now)  # or it would run again
     elif not job.addresses and job.reason is None:  # one with a worker runs, whatever is listed
         change = _follow_state(job_set, job, report, now)
     _follow_limit(job, report, now)
-    updated = before != (job.state, job.host, job.detail, job.granted, job.size)
+    updated = before != (job.state, job.host, job.detail, job.granted, job.size, job.cause)
     return change or (Change.UPDATED if updated else None)
 
 
 def _follow_state(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
-    job.detail = report.detail.partition("\n")[0] if report.hopeless else report.detail
+    job.detail = report.detail.partition("\n")[0] if report.unschedulable else report.detail
     if report.state in WAITING:
         job.state, job.started_at = report.state, None
         suspension_ends = min(job.connect_by, now + _SUSPENDED_SECONDS)
         job.connect_by = suspension_ends if report.suspended else math.inf
-        if report.hopeless:
-            job.fault = "Ask for less, or for another queue."
+        if report.unschedulable:
+            job.cause = causes.UNSCHEDULABLE
         if report.reason:
             refusal = SubmissionError(f"Job {job.job_id} will never start: {report.detail}")
-            job_set.failed(job, _why(job, report, now), now, refusal if report.hopeless else None)
+            job_set.failed(
+                job, _why(job, report, now), now, refusal if report.unschedulable else None
+            )
             return Change.LEAVING
         if report.unrouted and now > job.array.submitted_at + _ROUTING_SECONDS:
             job_set.retries.do_without_arrays(f"An array has stayed {report.detail}.")

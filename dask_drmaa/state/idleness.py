@@ -6,7 +6,7 @@ With ``max_idle`` the jobs are given back. Without it, they are only not renewed
 import math
 from collections.abc import Mapping
 
-from ..batch.jobs import Reason
+from ..backends.jobs import Reason
 from . import walltime
 from .job_set import JobSet
 from .jobs import Job, Stage
@@ -43,7 +43,7 @@ def rest(job_set: JobSet, connected: Mapping[str, Connected]) -> None:
             "to hold results. That goes on costing core-hours.",
             topic=(job_set.pool, "results"),
             remedy=" Release the futures, or close the cluster.",
-            holds=lambda: 0 < job_set.cap < math.inf,
+            condition=lambda: 0 < job_set.cap < math.inf,
         )
 
 

@@ -9,10 +9,10 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from ..batch.jobs import WAITING, Reason, State
+from ..backends.jobs import WAITING, Reason, State
+from ..config.job import JobSpec
+from ..config.options import JobOptions
 from ..errors import SubmissionError
-from ..spec.job import JobSpec
-from ..spec.options import JobOptions
 from . import walltime
 from .events import Change, EventStream, JobEvent
 from .jobs import Departure, Job, JobArray, JobStatus, Stage, status_fields
@@ -47,7 +47,7 @@ class JobSet:
         self._wanted = 0
         #: While its pool is idle: the most jobs to have, however many are wanted.
         self.cap = math.inf
-        self._by_policy = False
+        self._by_adaptive = False
         self.last_wait = 0.0
         #: When the current wave of submissions began, and how many of its jobs are yet to come.
         self._wave_at, self._wave_left = 0.0, 0
@@ -78,13 +78,13 @@ class JobSet:
     def missing(self) -> int:
         return max(0, self.target - len(self.counted()))
 
-    def stuck(self) -> bool:
+    def is_paused(self) -> bool:
         """Whether submission is paused, and no job is starting that could end the pause."""
         return bool(self.retries.paused_by and self.missing()) and not any(
             job.state is State.STARTING for job in self.counted()
         )
 
-    def suffers(self, streak: Streak) -> bool:
+    def is_retrying(self, streak: Streak) -> bool:
         """Whether these failures go on, and are still being tried again."""
         current = streak is self.retries.refusals or streak is self.retries.failed_starts
         return current and bool(self.wanted) and not self.retries.paused_by
@@ -96,20 +96,20 @@ class JobSet:
 
     # What is wanted
 
-    def resize(self, jobs: int, by_policy: bool | None = None) -> None:
-        """``by_policy`` says who chose the size. None leaves that as it was."""
-        if by_policy and jobs == self._wanted:
+    def resize(self, jobs: int, by_adaptive: bool | None = None) -> None:
+        """``by_adaptive`` says who chose the size. None leaves that as it was."""
+        if by_adaptive and jobs == self._wanted:
             return  # a person may have chosen it, and the surplus may be yet to leave
         self._wanted = max(0, jobs)
-        if by_policy is not None:
-            self._by_policy = by_policy
-        if by_policy is False:
+        if by_adaptive is not None:
+            self._by_adaptive = by_adaptive
+        if by_adaptive is False:
             for job in self.jobs.values():
                 if job.departure and job.departure.optional:
                     job.departure = job.departure._replace(optional=False)
 
     def stop(
-        self, jobs: Sequence[Job], now: float, by_policy: bool = False, deadline: float = math.inf
+        self, jobs: Sequence[Job], now: float, by_adaptive: bool = False, deadline: float = math.inf
     ) -> None:
         """End these jobs, by ``deadline`` whatever they are doing, and want that many fewer."""
         working = [job for job in jobs if job.reason is None]
@@ -119,9 +119,9 @@ class JobSet:
         fewer = len(working) - min(awaiting, coming)
         self.resize(self.wanted - fewer)
         self.cap = max(0, self.cap - fewer)
-        self.leave(working, Departure(Reason.STOPPED, optional=by_policy), now)
+        self.leave(working, Departure(Reason.STOPPED, optional=by_adaptive), now)
         # After a person's stop, even a job that was already leaving cannot be taken back.
-        for job in () if by_policy else jobs:
+        for job in () if by_adaptive else jobs:
             if job.connected_at is not None and (it := job.departure) and it.stage is Stage.LEAVING:
                 job.departure = Departure(it.reason, deadline=min(it.deadline, deadline))
 
@@ -193,7 +193,7 @@ class JobSet:
         self._wave_left = min(self._wave_left - len(job_ids), self.missing())
         self.retries.accepted(all_submitted=not self.missing())
 
-    def strayed(self, job_ids: Sequence[str], array: JobArray, now: float) -> None:
+    def add_orphans(self, job_ids: Sequence[str], array: JobArray, now: float) -> None:
         """Jobs of ours that nobody wants are in the queue. Any of their workers attach at once."""
         self._add(job_ids, array)
         self.leave([self.jobs[job_id] for job_id in job_ids], Departure(Reason.STOPPED), now + 1)
@@ -270,7 +270,9 @@ class JobSet:
             idle = self.cap < self.wanted
             for job in ranked[:surplus] if idle else ():
                 job.detail = "idle"
-            departure = Departure(Reason.STOPPED, surplus=True, optional=self._by_policy, idle=idle)
+            departure = Departure(
+                Reason.STOPPED, surplus=True, optional=self._by_adaptive, idle=idle
+            )
             self.leave(ranked[:surplus], departure, now)
 
     def _release_replaced(self, now: float) -> None:

@@ -8,8 +8,9 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple
 
-from ..batch.jobs import WAITING, Reason, Size, State, split_id
-from ..spec.places import Place
+from ..backends.jobs import WAITING, IdFormat, JobId, Reason, Size, State
+from ..causes import Cause
+from ..config.places import Place
 
 #: In a log path, this comes before "job", "array", "index" or "node". No path can contain it.
 ID = "\0"
@@ -39,17 +40,22 @@ class JobArray(NamedTuple):
     node_log: str = ""
     #: In an allocation.
     place: Place | None = None
+    #: How the batch system writes the ids of these jobs.
+    id_format: IdFormat = IdFormat()
 
     def worker_names(self, job_id: str) -> list[str]:
         if self.workers == 1:
             return [job_id]
         return [f"{job_id}-{number}" for number in range(self.workers)]
 
+    def parse_id(self, job_id: str) -> JobId:
+        return self.id_format.parse(job_id)
 
-def log_path(pattern: str, job_id: str) -> str:
-    array, index = split_id(job_id)
-    path = pattern.replace(f"{ID}array", array).replace(f"{ID}index", str(index))
-    return path.replace(f"{ID}job", job_id)
+    def log_path(self, pattern: str, job_id: str) -> str:
+        """Fill the placeholders in one of the array's log paths for one job."""
+        array, index = self.parse_id(job_id)
+        path = pattern.replace(f"{ID}array", array).replace(f"{ID}index", str(index))
+        return path.replace(f"{ID}job", job_id)
 
 
 class Stage(Enum):
@@ -106,7 +112,7 @@ class JobStatus:
     granted_size: Size | None = None
     ran: float | None = None
     #: The last thing that has gone wrong inside it, and what to change.
-    fault: str = ""
+    cause: Cause | None = None
     #: Its last worker has gone, and that one's nanny is still there.
     restarting: bool = False
     #: The number of a node that has failed to start.
@@ -114,7 +120,7 @@ class JobStatus:
 
     @property
     def details(self) -> str:
-        return "; ".join(filter(None, [self.detail, self.fault]))
+        return "; ".join(filter(None, [self.detail, str(self.cause or "")]))
 
     @property
     def shown_state(self) -> State:

@@ -1,14 +1,17 @@
 """What jobs have cost, and what their workers made of it. An ended job leaves only its sums."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .. import causes
-from ..batch.jobs import Reason, Size, State
+from ..backends.jobs import Reason, Size, State
+from ..utils import units
 from .events import Change, Event, JobEvent
 from .jobs import JobStatus
+from .pool import PoolState
 
 
 @dataclass
@@ -64,7 +67,9 @@ class Meter:
             return
         change, job_ids, job = event
         sums = self._pools[job.array.pool]
-        if causes.is_lack_of_memory(job.details):  # before it could report its peak
+        if (
+            job.cause and job.cause.kind is causes.Kind.OUT_OF_MEMORY
+        ):  # before it could report its peak
             sums.out_of_memory, array = True, job.array
             sums.add_memory((array.memory or 0) * array.nodes // array.workers, array.memory)
         if change is Change.SUBMITTED:
@@ -136,3 +141,64 @@ def figures(sums: Sums) -> dict[str, Any]:
         "jobs": sums.jobs,
         "endings": dict(sums.endings),
     }
+
+
+#: Dask moves data to disk above this share of a worker's memory.
+_TARGET = 0.6
+_LEAST_MEMORY = 512 * units.MiB
+_TIGHT = 0.9
+#: Jobs that end sooner say nothing about idleness, as their start takes much of that.
+_TELLING_SECONDS = 600
+
+
+def keywords(pool: PoolState, sums: Sums) -> dict[str, Any]:
+    """There are none where overrides or native options have set the sizes."""
+    spec, request = pool.base.spec, pool.base.spec.request
+    is_as_asked = sums.requests == {(spec.booked, request.memory)}
+    if not is_as_asked or not (sums.worker_tasks or sums.out_of_memory):
+        return {}
+    cores, memory = _cores(pool, sums), _memory(pool, sums)
+    advice = {
+        "cores": cores,
+        "job_cpu": request.cores != spec.cores and cores,
+        "memory": memory,
+        # dask-jobqueue's clusters round the request up by themselves.
+        "job_mem": (request.memory or 0) > (spec.memory or 0) + 2 * _LEAST_MEMORY and memory,
+        "walltime": _walltime(pool, sums),
+        "max_idle": _max_idle(pool, sums),
+    }
+    return {name: value for name, value in advice.items() if value}
+
+
+def _cores(pool: PoolState, sums: Sums) -> int | None:
+    spec = pool.base.spec
+    threaded = any(name.endswith("_NUM_THREADS") for name in spec.env)
+    enough = sums.worker_tasks * spec.processes
+    return enough if 2 * enough <= spec.request.cores and not threaded else None
+
+
+def _memory(pool: PoolState, sums: Sums) -> str | None:
+    spec = pool.base.spec
+    enough = spec.processes * max(sums.worker_memory / _TARGET, _LEAST_MEMORY)
+    if sums.memory and (sums.out_of_memory or sums.peak_memory > _TIGHT * sums.memory):
+        return _rounded(2 * sums.memory)
+    if sums.memory and 2 * enough <= sums.memory and not sums.out_of_memory:
+        return _rounded(enough)
+    return None
+
+
+def _rounded(size: float) -> str:
+    halves = math.ceil(size / _LEAST_MEMORY)
+    return f"{halves * 512}MiB" if halves in (1, 3) else f"{math.ceil(halves / 2)}GiB"
+
+
+def _walltime(pool: PoolState, sums: Sums) -> str | None:
+    """A shorter job gets through the queue sooner. Only when all have ended is it known."""
+    minutes = 10 * math.ceil(2 * sums.longest_run / 600)
+    is_over = sums.endings.total() == sums.jobs
+    return f"{minutes}m" if is_over and 2 * 60 * minutes < (pool.base.spec.walltime or 0) else None
+
+
+def _max_idle(pool: PoolState, sums: Sums) -> str | None:
+    idle = sums.task_seconds < sums.core_seconds / 10 and sums.longest_run > _TELLING_SECONDS
+    return "5m" if idle and pool.base.spec.max_idle is None and not pool.adapts else None

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..spec.job import JobSpec, Needs
+from ..config.job import JobSpec, Needs
 from .job_set import JobSet, Load, cost_of_losing
 from .policy import Policy
 
@@ -27,12 +27,12 @@ class PoolStatus(NamedTuple):
     wanted: int
     unsubmitted: int
     #: Whether submission has stopped for a fault, until it is resumed.
-    stuck: bool
+    paused: bool
     #: Whether a policy sizes it, and that policy's settings if it is our own.
     adapts: bool
     settings: AdaptiveSettings | None
     #: Whether it has fewer jobs than are wanted, until its next task.
-    rests: bool
+    idle: bool
 
 
 class PoolState:
@@ -69,18 +69,17 @@ class PoolState:
 
     def status(self) -> PoolStatus:
         unsubmitted = sum(each.missing() * each.spec.workers for each in self.sets)
-        stuck = any(each.stuck() for each in self.sets)
+        paused = any(each.is_paused() for each in self.sets)
         wanted = self.wanted("workers")
-        rests = any(each.target < each.wanted for each in self.sets)
+        idle = any(each.target < each.wanted for each in self.sets)
         spec, settings = self.base.spec, self.settings
-        return PoolStatus(spec, wanted, unsubmitted, stuck, self.adapts, settings, rests)
+        return PoolStatus(spec, wanted, unsubmitted, paused, self.adapts, settings, idle)
 
     def wake(self) -> None:
         """It is in use, so all wanted jobs come back."""
         self._woken = True
         for each in [each for each in self.sets if each.cap < math.inf]:
             each.cap = math.inf
-            each.events.clear((self.name, "results"))
             for job in each.jobs.values():
                 job.expired = job.immovable = False
 

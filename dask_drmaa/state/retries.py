@@ -7,8 +7,9 @@ further ones until its ``retry_timeout`` is over.
 import math
 from dataclasses import dataclass, replace
 
+from ..config.job import JobSpec
 from ..errors import BatchSystemError, SubmissionError
-from ..spec.job import JobSpec
+from ..utils.backoff import Backoff
 from .jobs import Job
 
 #: Failures in a row that any kind of job is allowed, unless the batch system's refusal is final.
@@ -46,7 +47,7 @@ class Streak:
 
     def next_try(self) -> float:
         """A pause is half the time since the first failure. The last try is when patience ends."""
-        due = self.last + min(max(1, (self.last - self.since) / 2), LONGEST_PAUSE)
+        due = self.last + Backoff(1, LONGEST_PAUSE).pause_after(self.last - self.since)
         end = self.since + self.patience
         return min(due, end) if end > self.last else due
 

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from ..batch.jobs import split_id
 from .jobs import Job
 
 _GOLDEN_RATIO = 0.618034  # its multiples spread evenly over [0, 1), however many there are
@@ -25,7 +24,7 @@ def handover(job: Job, queue_wait: float, longest_task: float) -> Handover | Non
     if walltime is None or limit is None:
         return None
     kept = min(max(margin(walltime), 1.5 * longest_task), walltime / 3)
-    array, index = split_id(job.job_id)
+    array, index = job.array.parse_id(job.job_id)
     stagger = (sum(array.encode()) + (index or 0)) * _GOLDEN_RATIO % 1
     drain_at = limit - kept * (1 + stagger / 2)
     lead = max(margin(walltime) / 2, 1.5 * queue_wait)

@@ -2,8 +2,9 @@
 
 import math
 
-from .. import units
-from ..batch.jobs import Reason, State
+from ..backends.jobs import Reason, State
+from ..causes import Cause
+from ..utils import units
 from . import walltime
 from .events import Change
 from .job_set import EXIT_SECONDS, JobSet
@@ -69,18 +70,18 @@ def silent(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
         job_set.ask_for_successor(job, Reason.LOST, now)
 
 
-def node_failed(job_set: JobSet, job: Job, node: int, fault: str, now: float) -> None:
+def node_failed(job_set: JobSet, job: Job, node: int, cause: Cause, now: float) -> None:
     """It counts as a failed start, but other nodes work until a successor is complete."""
     if job.departure or node in job.nodes_up:
         return
-    job.failed_node, job.fault = node, fault
+    job.failed_node, job.cause = node, cause
     if job.addresses:
         job.departure = Departure(Reason.LOST, Stage.AWAITING_SUCCESSOR)
         job_set.retries.failed_start(job, now)
         job_set.emit(Change.NODE_FAILED, job)
 
 
-def told_to_go(
+def preempted_or_cancelled(
     job_set: JobSet, job: Job, reason: Reason, detail: str, grace: float, now: float
 ) -> None:
     """The batch system will kill a job that has had a worker, in ``grace`` seconds or more."""
@@ -97,8 +98,8 @@ def froze(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
         _replace_at_once(job_set, job, Reason.LOST, what, now)
 
 
-def note_fault(job_set: JobSet, job: Job, fault: str) -> None:
-    job.fault = fault
+def note_cause(job_set: JobSet, job: Job, cause: Cause) -> None:
+    job.cause = cause
     job_set.emit(Change.UPDATED, job)
 
 

@@ -38,7 +38,7 @@ def free_ports(count):
 
 
 class Cell:
-    """A real batch system in a temporary folder, run by the current user.
+    """A real batch system in a temporary directory, run by the current user.
 
     Subclasses give ``start()``, ``queue()`` (job id to "queued", "held" or "running"),
     ``cancel(id)`` and ``describe(id)``. All of them ask the batch system's own commands.

@@ -55,12 +55,12 @@ class GridEngine(Cell):
 
     def _lay_out(self):
         arch = self.run(SHARE / "util/arch").strip()
-        for folder in ("bin", "lib", "utilbin"):
-            (self.root / folder).mkdir()
-            (self.root / folder / arch).symlink_to(PROGRAMS)
+        for directory in ("bin", "lib", "utilbin"):
+            (self.root / directory).mkdir()
+            (self.root / directory / arch).symlink_to(PROGRAMS)
         (self.root / "util").symlink_to(SHARE / "util")
-        for folder in ("default/common", "db", "qmaster/job_scripts", "execd", "scratch"):
-            (self.root / folder).mkdir(parents=True)
+        for directory in ("default/common", "db", "qmaster/job_scripts", "execd", "scratch"):
+            (self.root / directory).mkdir(parents=True)
 
         common = self.root / "default/common"
         (common / "act_qmaster").write_text(f"{self.host}\n")

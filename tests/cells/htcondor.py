@@ -11,8 +11,8 @@ class HTCondor(Cell):
     def start(self):
         root = self.root
         self.env = {"CONDOR_CONFIG": str(root / "config")}
-        for folder in ("log", "spool", "execute", "lock"):
-            (root / folder).mkdir()
+        for directory in ("log", "spool", "execute", "lock"):
+            (root / directory).mkdir()
         (root / "config").write_text(f"""
             RELEASE_DIR = /usr
             LIBEXEC = /usr/libexec/condor

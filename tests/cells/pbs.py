@@ -23,7 +23,7 @@ class PBS(Cell):
 
     def start(self):
         self.run("install", "-d", "-o", "postgres", "/run/postgresql")
-        # It refuses a home below a folder that others can write to.
+        # It refuses a home below a directory that others can write to.
         self.home = Path(tempfile.mkdtemp(dir="/run"))
         self.home.chmod(0o755)
         self.path = f"{PROGRAMS}:{self.path}"

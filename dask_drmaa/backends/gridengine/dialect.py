@@ -1,0 +1,217 @@
+"""Grid Engine and its forks, where each site names its own resources."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from ...utils import units
+from .. import launchers
+from ..dialect import Dialect, Option, Options, read_clock, setting
+from ..requests import JobRequest, Submission, spare_address_space
+
+_MEMORY = ("mem_free", "m_mem_free", "virtual_free", "h_vmem", "h_data", "h_rss", "mem", "memory",
+           "ram", "ram_free", "mem_req", "mem_token", "rmem", "tmem")  # fmt: skip
+_GPU = ("gpu", "gpus", "ngpu", "ngpus", "gpu_card", "cuda")
+_ADDRESS_SPACE = ("h_vmem", "h_data")
+#: These say nothing new, and -w e must not replace our -w n.
+_DEFAULTS = ("-hard", ""), ("-w", "e")
+
+
+class GridEngine(Dialect):
+    drms_info = r"(OGS/GE|[SUA]?GE|OCS|GCS)\b"
+    job_id = "$JOB_ID.$SGE_TASK_ID"
+    log_id = "$JOB_ID.$drmaa_incr_ph$"
+    plain_job_id = plain_log_id = "$JOB_ID"
+    log_index = "$TASK_ID"
+    directive = "#$"
+    cancel_command = "qdel"
+    launcher = launchers.Qrsh()
+    signal_before_kill = ("-notify",)
+    retryable = r"try again later"
+    at_limit = r"jobs are allowed"
+    # An array is one job, so a smaller one would only use up the place that becomes free.
+    limit_counts_tasks = False
+    too_large = r"more than (\d+) tasks"
+    reserved = ("-t", "-b", "-shell")
+    instead = {"-t": "Use scale(jobs=)."}
+    aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
+    attributes = {**Dialect.attributes, "-wd": "workingDirectory"}
+    lists = {"-l": ",", "-ac": ",", "-v": ","}
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        yield "-r n"
+        if job.queue:
+            yield f"-q {job.queue}"
+        if job.account:
+            yield f"-A {job.account}"
+        if job.project:
+            yield f"-P {job.project}"
+        if job.walltime:
+            yield f"-l h_rt={units.clock(job.walltime)}"
+
+        slots = _job_slots(job, given)
+        if job.nodes > 1 and "-pe" not in given:
+            yield f"-pe {self._wide_environment(job)} {job.nodes * slots}"
+        elif slots > 1 and "-pe" not in given:
+            yield f"-pe {self._environment(job)} {slots}"
+        if job.gpus and not self._among(given, job.gpu_resource, _GPU):
+            name = job.gpu_resource or self._gpu_resource()
+            # Rounded down, since six times 0.166667 would be more than a node's one GPU.
+            share = math.floor(job.gpus / self._shares(name, slots) * 10**6) / 10**6
+            yield f"-l {name}={share:.10g}"
+        memory = self._among(given, job.memory_resource, _MEMORY)
+        if job.memory and not memory:
+            name = job.memory_resource or self._memory_resource()
+            spare = spare_address_space(job.processes) if name in _ADDRESS_SPACE else 0
+            yield f"-l {name}={units.mebibytes((job.memory + spare) / self._shares(name, slots))}M"
+            memory = [name]
+        if any(name.endswith("_free") and self.site.resources.get(name) == "NO" for name in memory):
+            # DRMAA's default, -w e, ignores measured values and so finds no queue for these.
+            yield "-w n"
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        if submission.is_array:
+            yield "-t", f"1-{submission.count}"
+        yield "-N", submission.template["jobName"]
+        yield "-wd", submission.template["workingDirectory"]
+        yield "-o", submission.log_path("outputPath", self.log_index)
+        yield "-e", submission.log_path("errorPath", self.log_index)
+        if submission.held:
+            yield ("-h",)
+
+    def _environment(self, job: JobRequest) -> str:
+        found = self.site.environments
+        if job.parallel_environment:
+            return job.parallel_environment
+        if found and len(found) == 1:
+            return found[0]
+        seen = "qconf did not answer" if found is None else f"it has {_listed(found)}"
+        raise ValueError(
+            f"cores={job.cores} needs a parallel environment that keeps a job on one host, and "
+            f"this site has no clear one ({seen}). Name it with parallel_environment=."
+        )
+
+    def _wide_environment(self, job: JobRequest) -> str:
+        """Only a fixed allocation rule makes sure that each host gets ``cores`` slots."""
+        wide, named = self.site.wide_environments, job.parallel_environment
+        if named and (self.site.environments is None or "*" in named):
+            return named
+        fixed = [name for name, rule in wide.items() if rule == str(job.cores)]
+        if named and (named in fixed or wide.get(named, "").startswith("$")):
+            return named
+        if len(fixed) == 1 and not named:
+            return fixed[0]
+        found = _listed(f"{name} with {rule}" for name, rule in wide.items())
+        raise ValueError(
+            f"nodes={job.nodes} needs a parallel environment with control_slaves TRUE that gives "
+            f"each host cores={job.cores} slots. {f'{named} is none' if named else 'None is clear'}"
+            f" (for several hosts, qconf shows {found}). Name one with parallel_environment=, or "
+            "choose cores= to match."
+        )
+
+    def _memory_resource(self) -> str:
+        found = [name for name in _MEMORY if self.site.resources.get(name, "NO") != "NO"]
+        if not found and "mem_free" in self.site.resources:
+            return "mem_free"
+        return _only(found, "memory")
+
+    def _gpu_resource(self) -> str:
+        return _only([name for name in _GPU if name in self.site.resources], "gpu")
+
+    def _shares(self, resource: str, slots: int) -> int:
+        """What Grid Engine will multiply a request for ``resource`` by."""
+        consumable = self.site.resources.get(resource, "YES")
+        per_slot = consumable == "YES" or (consumable == "NO" and resource.startswith("h_"))
+        return slots if per_slot else 1
+
+    @staticmethod
+    def _among(options: Options, named: str | None, usual: Iterable[str]) -> list[str]:
+        return [name for name in ([named] if named else usual) if f"-l {name}" in options]
+
+    def walltime(self, options: Options, job: JobRequest) -> float | None:
+        limits = (read_clock(setting(options, f"-l {name}")) for name in ("h_rt", "s_rt"))
+        return min(filter(None, limits), default=None)
+
+    def memory(self, given: Options, job: JobRequest) -> int | None:
+        sizes = []
+        for name in self._among(given, job.memory_resource, _MEMORY):
+            # Here a small letter is decimal, and a capital is binary.
+            size = units.read_size(re.sub("([kmgt])$", r"\1b", setting(given, f"-l {name}")))
+            sizes.append((size or 0) * self._shares(name, _job_slots(job, given)))
+        return min(filter(None, sizes), default=None)
+
+    def warnings(self, given: Options, job: JobRequest) -> Iterator[str]:
+        for name in self._among(given, None, _ADDRESS_SPACE) if job.memory else ():
+            needed = (job.memory or 0) + spare_address_space(job.processes)
+            if (self.memory(given, replace(job, memory_resource=name)) or needed) < needed:
+                each = units.mebibytes(needed / self._shares(name, _job_slots(job, given)))
+                yield (
+                    f"The workers get less than memory=, because {name} limits address space, of "
+                    f"which Python reserves more than it uses. Ask for {name}={each}M."
+                )
+
+    def spans_nodes(self, options: Options) -> bool:
+        if self.site.environments is None or (_slots(options) or 1) == 1:
+            return False
+        name = options["-pe"].values[0]
+        return "*" not in name and name not in self.site.environments
+
+    def granted_gpus(self, job: JobRequest) -> list[str]:
+        """Forks with resource maps name the devices, as in ``gpu0 gpu3``. A count has a point."""
+        names = [re.sub(r"\W", "_", job.gpu_resource)] if job.gpu_resource else _GPU
+        first_set = "".join(f"${{SGE_HGR_{name}-" for name in names) + "}" * len(names)
+        return [
+            f"drmaa_gpus={first_set}",
+            "drmaa_gpus=${drmaa_gpus/*.*/} drmaa_gpus=${drmaa_gpus//gpu/}",
+            "drmaa_gpus=${drmaa_gpus// /,}",
+        ]
+
+    def check_name(self, job_name: str) -> None:
+        if job_name[0].isdigit():
+            raise ValueError(
+                f"Bad job name {job_name!r}: Grid Engine allows no digit at the start. "
+                f"Did you mean 'dask-{job_name}'?"
+            )
+
+    def parse(self, line: str) -> Iterator[Option]:
+        # What follows -soft is only a wish, so it replaces nothing and must stay behind its flag.
+        soft = re.search(r"(?:^|\s)-soft\s(.*?)(?:\s-hard\b|$)", line)
+        if not soft:
+            for option in super().parse(line):
+                if option.flag == "-wd":  # Grid Engine knows $HOME and $USER there
+                    yield replace(option, values=(os.path.expandvars(option.value),))
+                elif (option.flag, option.value) not in _DEFAULTS:
+                    yield option
+            return
+        yield from self.parse(f"{line[: soft.start()]} {line[soft.end() :]}")
+        for option in super().parse(soft[1]):
+            values = (option.flag, *option.values, "-hard")
+            yield replace(option, key=f"-soft {option.key}", flag="-soft", values=values)
+
+
+def _slots(options: Options) -> int | None:
+    """The fewest slots that ``-pe name 4`` or ``-pe name 4-8`` grants."""
+    match = re.fullmatch(r"\S+ (\d+).*", options["-pe"].value) if "-pe" in options else None
+    return int(match[1]) if match else None
+
+
+def _job_slots(job: JobRequest, given: Options) -> int:
+    """On each node."""
+    if "-pe" in given:
+        return (_slots(given) or 1) // job.nodes or 1
+    return 1 if any(text.strip() == "-pe" for text in job.job_directives_skip) else job.cores
+
+
+def _only(found: list[str], what: str) -> str:
+    if len(found) != 1:
+        raise ValueError(
+            f"This site has no clear resource for {what} requests (qconf -sc shows "
+            f"{_listed(found)}). Name it with {what}_resource=."
+        )
+    return found[0]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names) or "none"

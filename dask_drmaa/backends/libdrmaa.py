@@ -1,0 +1,367 @@
+"""A session through libdrmaa.
+
+DRMAA can ask about only one job at a time, and cannot search the queue. So where the batch
+system's commands are at hand they do those two things, and the library does the rest.
+"""
+
+import contextlib
+import ctypes
+import glob
+import importlib
+import itertools
+import os
+import re
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
+from .gridengine.session import GridEngineSession
+from .jobs import VANISHED, PollResult, Reason, Report, State, spans, split_id
+from .lsf.session import LSFSession
+from .pbs.session import PBSSession
+from .registry import DIALECTS, recognise
+from .requests import ClusterTag, Site, Submission
+from .session import CommandSession, Session, ask
+from .slurm.session import SlurmSession, chosen_cluster
+
+_COMMANDS: dict[str, type[CommandSession]] = {
+    "gridengine": GridEngineSession,
+    "lsf": LSFSession,
+    "pbspro": PBSSession,
+    "slurm": SlurmSession,
+}
+#: Jobs asked about in one round, where that takes a request each.
+_ONE_BY_ONE = 5
+#: Rounds are this far apart when nothing happens, and then ask about one job only.
+_QUIET_SECONDS = 10
+_STATES = {"queued_active": State.QUEUED, "running": State.RUNNING}
+
+
+def connect() -> tuple[Any, Any]:
+    """The ``drmaa`` package, and its one session."""
+    drmaa = load()
+    session = drmaa.Session()
+    try:
+        session.initialize()
+    except drmaa.errors.DrmaaException as error:
+        raise UnreachableError(
+            f"libdrmaa cannot reach the batch system ({str(error).strip()}). Check that this is a "
+            "submit host with the site's settings loaded: does qstat, squeue or bjobs work here?"
+        ) from None
+    return drmaa, session
+
+
+class DrmaaSession(Session):
+    def __init__(self, dialect: str | None) -> None:
+        drmaa, self._session = connect()
+        self._errors = drmaa.errors
+        system, path = self._session.drmsInfo, drmaa.wrappers.libpath
+        dialect = dialect or recognise(system)
+        self._dialect = DIALECTS[dialect]
+        if dialect == "slurm" and (cluster := chosen_cluster()):
+            raise LibraryLoadError(
+                f"slurm-drmaa would not submit to {cluster!r}, which SLURM_CLUSTERS or "
+                'SBATCH_CLUSTERS names. Unset that, or pass backend="slurm".'
+            )
+        self.site = Site("drmaa", dialect, system, path)
+        self._commands: CommandSession | None = None
+        if (commands := _COMMANDS.get(dialect)) and shutil.which(commands.list_command):
+            os.environ.update(commands.library_environment)
+            self._borrow(commands)
+        #: The commands, if they can also list and cancel jobs.
+        self._lister = self._commands if self.site.searchable else None
+        #: A submission that blocks would hold up any other call to the library.
+        self._library = threading.Lock()
+        #: A library tells how a job ended only once.
+        self._endings: dict[str, Report] = {}
+        #: Jobs whose absence would be no news.
+        self._missed: set[str] = set()
+        self._asked: dict[str, int] = {}
+        self._asked_at = time.monotonic()
+        self._turns = itertools.count(1)
+
+    def _borrow(self, commands: type[CommandSession]) -> None:
+        system, path = self.site.system, self.site.library
+        try:
+            self._commands = commands()
+        except UnreachableError as error:  # they may be too old, or another system's
+            self.site = replace(self.site, warning=f"libdrmaa works without the commands. {error}")
+        else:
+            self.site = replace(self._commands.site, backend="drmaa", system=system, library=path)
+
+    @contextlib.contextmanager
+    def _library_if_free(self) -> Iterator[bool]:
+        """Without commands to list the queue, it is worth waiting for a prompt submission."""
+        free = self._library.acquire(timeout=0 if self._lister else 1)
+        try:
+            yield free
+        finally:
+            if free:
+                self._library.release()
+
+    # Submitting
+
+    def submit(self, submission: Submission) -> list[str]:
+        attributes = dict(submission.template)
+        if self._lister:
+            tag = self._lister.tag_option(submission)
+            attributes["nativeSpecification"] = f"{tag} {attributes['nativeSpecification']}"
+        try:
+            with self._library, self._session.createJobTemplate() as template:
+                for name, value in attributes.items():
+                    setattr(template, name, value)
+                if not submission.is_array:
+                    return [self._session.runJob(template)]
+                job_ids = list(self._session.runBulkJobs(template, 1, submission.count, 1))
+        except self._errors.DrmaaException as error:
+            raise self._refusal(error, submission) from None
+        if self._lister:
+            self._lister.submitted(job_ids, submission)
+        return job_ids
+
+    def _refusal(self, error: Exception, submission: Submission) -> BatchSystemError:
+        commands, errors = self._commands, self._errors
+        silent = isinstance(error, errors.DrmCommunicationException)
+        said = commands.why_refused(submission) if commands and not silent else ""
+        words = "\n".join([str(error).partition(": ")[2], said])
+        vague = not said and (silent or isinstance(error, errors.InternalException))
+        if vague and not self._dialect.refusal(words).retryable:
+            return UnreachableError(f"libdrmaa could not submit: {error}")
+        refusal = (commands or self._dialect).refusal(words)
+        refusal.retryable |= isinstance(error, errors.TryLaterException)
+        return refusal
+
+    # Asking
+
+    def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
+        self._missed.intersection_update(job_ids)
+        self._endings = {id: self._endings[id] for id in self._endings.keys() & job_ids}
+        if self._lister is None:
+            with self._library_if_free() as free:
+                reports = self._states_one_by_one(job_ids) if free else {}
+            return PollResult(reports, {})
+        listing = self._lister.poll(job_ids, tag)
+        if not self._lister.reports_endings:
+            self._add_endings(listing.reports, job_ids)
+        return listing
+
+    def _add_endings(self, reports: dict[str, Report], job_ids: Sequence[str]) -> None:
+        absent = [job_id for job_id in job_ids if job_id not in reports]
+        endings = self._endings
+        with self._library_if_free() as free:
+            if free:
+                # Waiting for any job would not tell the id of one that was cancelled in the queue.
+                for job_id in set(absent).difference(self._missed, endings):
+                    with contextlib.suppress(self._errors.DrmaaException):
+                        if ending := self._reap(job_id):
+                            endings[job_id] = ending
+                self._collect_endings()
+        reports.update((job_id, endings[job_id]) for job_id in absent if job_id in endings)
+
+    def _collect_endings(self) -> None:
+        while True:
+            try:
+                info = self._session.wait(self._session.JOB_IDS_SESSION_ANY, 0)
+                self._endings[info.jobId] = _ending(info)
+            except self._errors.DrmaaException:
+                return
+            except Exception as error:
+                if not _lacks_usage(error):
+                    raise
+
+    def _states_one_by_one(self, job_ids: Sequence[str]) -> dict[str, Report]:
+        self._asked = {job_id: self._asked.get(job_id, 0) for job_id in job_ids}
+        reports, before, self._asked_at = {}, self._asked_at, time.monotonic()
+        count = 1 if self._asked_at > before + _QUIET_SECONDS else _ONE_BY_ONE
+        for job_id in sorted(job_ids, key=self._asked.__getitem__)[:count]:
+            self._asked[job_id] = next(self._turns)
+            try:
+                if (
+                    report := self._reap(job_id)
+                    or self._endings.get(job_id)
+                    or self._status(job_id)
+                ):
+                    reports[job_id] = report
+            except self._errors.DrmaaException as error:
+                raise UnreachableError(f"libdrmaa could not read a status: {error}") from None
+        return reports
+
+    def _reap(self, job_id: str) -> Report | None:
+        """Comes before ``_status``, which on LSF never returns for a purged job."""
+        try:
+            return _ending(self._session.wait(job_id, 0))
+        except (self._errors.ExitTimeoutException, self._errors.InvalidJobException):
+            return None
+        except Exception as error:
+            if _lacks_usage(error):
+                return VANISHED
+            raise
+
+    def _status(self, job_id: str) -> Report | None:
+        try:
+            status = self._session.jobStatus(job_id)
+        except self._errors.InvalidJobException:
+            status = "gone"
+        if status in ("gone", "done", "failed"):
+            if job_id not in self._missed:  # next time, wait may know the exit status
+                self._missed.add(job_id)
+                return None
+            self._missed.remove(job_id)
+            # A failed job that cannot be reaped is still queued, in an error state.
+            faulty = Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail="error state")
+            return faulty if status == "failed" else Report(State.ENDED)
+        return None if status == "undetermined" else Report(_STATES.get(status, State.HELD))
+
+    # Ending
+
+    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+        self._missed.update(job_ids)
+        if self._lister and (len(whole) > _ONE_BY_ONE or not self._lister.library_cancels_any):
+            self._lister.terminate(job_ids, whole)
+            return
+        with self._library_if_free() as free:
+            if free:
+                self._control(job_ids, whole)
+            elif self._lister:
+                self._lister.terminate(job_ids, whole)
+            else:
+                ask(self._dialect.cancel_command, *job_ids)
+
+    def _control(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+        parts = [job_id for job_id in job_ids if split_id(job_id)[0] not in whole]
+        if self._lister and len(parts) > _ONE_BY_ONE:
+            # Grid Engine's library accepts a range of tasks but ends only the first.
+            self._lister.terminate(parts, ())
+            parts = []
+        failure = None
+        for target in (*(array for array in spans(job_ids) if array in whole), *parts):
+            try:
+                self._session.control(target, "terminate")
+            except self._errors.DrmaaException as error:
+                # Some libraries give one error for an ended job and for a silent batch system.
+                ids = [job_id for job_id in job_ids if target in (job_id, split_id(job_id)[0])]
+                unknown = isinstance(error, self._errors.InvalidJobException)
+                if self._lister:
+                    if not unknown:
+                        self._lister.terminate(ids, ())
+                elif unknown or self._slurm_says_ended(target, ids[0], str(error)):
+                    # slurm-drmaa gives a cancelled job the status of the rest of its array.
+                    self._endings.update(dict.fromkeys(ids, VANISHED))
+                elif not all(map(self._has_ended, ids)):
+                    failure = error  # the other jobs must not wait for this one
+        if failure:
+            raise UnreachableError(f"libdrmaa could not terminate: {failure}")
+
+    def _slurm_says_ended(self, target: str, job_id: str, words: str) -> bool:
+        """From 24.11 the words are lost. A controller that answers refuses only an ended job."""
+        if "Unspecified error" not in words:
+            return bool(re.search(SlurmSession.already_ended, words))
+        try:
+            self._session.jobStatus(job_id)
+        except self._errors.DrmaaException:
+            return False
+        with contextlib.suppress(self._errors.DrmaaException):
+            self._session.control(target, "terminate")  # an outage may have ended just now
+        return True
+
+    def _has_ended(self, job_id: str) -> bool:
+        try:
+            return bool(self._reap(job_id)) or self._session.jobStatus(job_id) in ("done", "failed")
+        except self._errors.DrmaaException as error:
+            return isinstance(error, self._errors.InvalidJobException)
+
+    def close(self) -> None:
+        with contextlib.suppress(self._errors.DrmaaException):  # the process is about to end
+            self._session.exit()
+
+
+def _lacks_usage(error: Exception) -> bool:
+    """The drmaa package raises a bare Exception for a job that was cancelled in the queue."""
+    return str(error).startswith("code 24")
+
+
+def _ending(info: Any) -> Report:
+    # Grid Engine's accounting has this too, in whole seconds.
+    ran = float(info.resourceUsage.get("ru_wallclock", 0)) or None
+    if info.hasSignal:
+        number = getattr(signal, info.terminatedSignal, signal.SIGKILL)
+        return Report(State.ENDED, exit_status=128 + number, ran=ran)
+    if info.hasExited:
+        return Report(State.ENDED, exit_status=info.exitStatus, ran=ran)
+    if float(info.resourceUsage.get("start_time", 0)):
+        return Report(State.ENDED, reason=Reason.KILLED, ran=ran)
+    return Report(State.ENDED, detail="the batch system could not start it")
+
+
+_NAMES = ("libdrmaa.so", "libdrmaa.so.1", "libdrmaa.so.1.0")
+_DIRECTORIES = (
+    "/usr/lib/gridengine-drmaa/lib",  # Debian and Ubuntu
+    "/usr/lib/slurm-drmaa/lib",
+    "/usr/lib/pbs-drmaa/lib",
+    "/usr/lib64",  # Red Hat
+    "/usr/lib64/gridengine",
+    "/opt/sge/lib/*",
+    "/usr/local/lib",
+)
+_DEBIAN_SGE_ROOT = "/var/lib/gridengine"
+
+
+def candidates() -> Iterator[str]:
+    """Paths, and names for the loader to search for, most deliberate first."""
+    if named := os.environ.get("DRMAA_LIBRARY_PATH"):
+        yield named
+        return
+    yield from _NAMES
+    root = os.environ.get("SGE_ROOT")
+    roots = (
+        [f"{glob.escape(root)}/{directory}" for directory in ("lib/*", "drmaa/lib/*")]
+        if root
+        else []
+    )
+    for directory in (*roots, *_DIRECTORIES):
+        yield from sorted(glob.glob(f"{directory}/libdrmaa.so*"))
+
+
+def load() -> Any:
+    """The ``drmaa`` package, bound to the first library that loads."""
+    faults = []
+    for path in candidates():
+        try:
+            if not hasattr(ctypes.CDLL(path), "drmaa_init"):
+                raise OSError("it has no drmaa_init")
+        except OSError as error:
+            if not str(error).startswith(f"{path}: cannot open") or os.path.exists(path):
+                faults.append(f"{path} will not load: {error}")
+            continue
+        return _bind(path)
+    if faults:
+        raise LibraryLoadError(
+            f"{faults[0]}. If the batch system was upgraded, the library must be rebuilt for it. "
+            "To use another, point DRMAA_LIBRARY_PATH at it."
+        )
+    named = os.environ.get("DRMAA_LIBRARY_PATH")
+    raise LibraryNotFoundError(
+        f"libdrmaa was not found at DRMAA_LIBRARY_PATH={named}. Correct the path, or unset it."
+        if named
+        else "libdrmaa was not found on the loader path, under $SGE_ROOT or in the system's "
+        "directories. Load your site's module for it, or point DRMAA_LIBRARY_PATH at the file."
+    )
+
+
+def _bind(path: str) -> Any:
+    if "gridengine-drmaa" in path:  # Debian's commands have this default, and its library has not
+        os.environ.setdefault("SGE_ROOT", _DEBIAN_SGE_ROOT)
+    was_set = "DRMAA_LIBRARY_PATH" in os.environ
+    os.environ["DRMAA_LIBRARY_PATH"] = path
+    try:
+        return importlib.import_module("drmaa")
+    except (AttributeError, ImportError, OSError) as error:
+        raise LibraryLoadError(f"The drmaa package will not load {path}: {error}") from None
+    finally:
+        if not was_set:  # Slurm's jobs would inherit it
+            del os.environ["DRMAA_LIBRARY_PATH"]

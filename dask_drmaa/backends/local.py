@@ -1,0 +1,89 @@
+"""A session that runs each job as a process group on this machine. Its id is its process id."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Collection, Sequence
+
+from ..errors import SubmissionError
+from .jobs import PollResult, Report, State
+from .requests import ClusterTag, Site, Submission
+from .session import Session
+
+_GRACE_SECONDS = 2
+
+
+class LocalSession(Session):
+    site = Site("local", "local", "local processes")
+    #: With which a job is asked to go, each in its turn, before it is killed.
+    requests: tuple[int, ...] = (signal.SIGTERM,)
+
+    def __init__(self) -> None:
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def submit(self, submission: Submission) -> list[str]:
+        job_ids = []
+        try:
+            for _ in range(submission.count):
+                process = subprocess.Popen(
+                    [submission.template["remoteCommand"], *submission.template["args"]],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+                self._processes[str(process.pid)] = process
+                job_ids.append(str(process.pid))
+        except OSError as error:
+            if not job_ids:
+                refusal = SubmissionError(f"Could not start a process: {error}")
+                refusal.retryable = True
+                raise refusal from None
+        return job_ids
+
+    def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
+        return PollResult({job_id: self._report(job_id) for job_id in job_ids}, {})
+
+    def _report(self, job_id: str) -> Report:
+        if self._is_alive(job_id):
+            return Report(State.RUNNING, socket.gethostname())
+        if (process := self._processes.pop(job_id, None)) is None:
+            return Report(State.ENDED)
+        _signal_group(job_id, signal.SIGKILL)  # as a batch system would, with what is left over
+        status = process.returncode
+        return Report(State.ENDED, socket.gethostname(), status if status >= 0 else 128 - status)
+
+    def _is_alive(self, job_id: str) -> bool:
+        if job_id in self._processes:
+            return self._processes[job_id].poll() is None
+        try:  # an earlier keeper started it
+            return os.getsid(int(job_id)) == int(job_id)
+        except OSError:
+            return False
+
+    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+        ours = [job_id for job_id in job_ids if job_id in self._processes or self._is_alive(job_id)]
+        for number in self.requests:
+            for job_id in ours:
+                _signal_group(job_id, number)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while any(map(self._is_alive, ours)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        for job_id in ours:
+            _signal_group(job_id, signal.SIGKILL)
+
+
+class AllocationSession(LocalSession):
+    """Each process group holds a launcher, which runs the job on a node of the allocation."""
+
+    site = Site("allocation", "local", "an allocation")
+    # srun passes the first on, so that the node can clean up. At the second it kills the step.
+    requests = (signal.SIGUSR2, signal.SIGTERM)
+
+
+def _signal_group(job_id: str, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(int(job_id), number)

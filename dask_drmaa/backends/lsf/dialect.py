@@ -1,0 +1,102 @@
+"""IBM Spectrum LSF, by bsub or lsf-drmaa. Written from IBM's manuals and source, and not run."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterator
+
+from ...utils import units
+from .. import launchers
+from ..dialect import Dialect, Options, read_clock, value
+from ..requests import JobRequest, Submission
+
+
+class LSF(Dialect):
+    drms_info = r".*\bLSF\b"
+    job_id = "${LSB_JOBID}[${LSB_JOBINDEX}]"
+    plain_job_id = "$LSB_JOBID"
+    # No log_id: LSF would write the logs only when the job ends.
+    log_index = "%I"
+    directive = "#BSUB"
+    cancel_command = "bkill"
+    launcher = launchers.Blaunch()
+    retryable = r"LSF is down|Connection refused|queue has been closed"
+    at_limit = r"Pending job threshold|enough job slots"
+    too_large = r"array index too large"
+    reserved = ("-I", "-Ip", "-Is", "-K")  # bsub would wait for the job
+    aliases = {"-r": "-rn", "-oo": "-o", "-eo": "-e"}
+    attributes = {
+        "-J": "jobName",
+        "-o": "outputPath",
+        "-e": "errorPath",
+        "-cwd": "workingDirectory",
+    }
+    # The library keeps only the last -R, so all of them are joined into one.
+    lists = {"-R": " "}
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        yield "-rn"
+        yield f"-n {job.nodes * job.cores}"
+        yield f"-R span[ptile={job.cores}]" if job.nodes > 1 else "-R span[hosts=1]"
+        if job.queue:
+            yield f"-q {job.queue}"
+        if account := job.account_or_project:
+            yield f"-P {account}"
+        if job.walltime:
+            yield "-W {}:{:02}".format(*divmod(math.ceil(job.walltime / 60), 60))
+        if job.memory:
+            yield f"-R rusage[mem={self._size(job.memory)}/host]"
+        if job.memory and self.site.backend != "drmaa":  # the library knows no units for this
+            yield f"-M {self._size(job.memory)}"
+        if job.gpus:
+            yield f"-R rusage[ngpus_physical={job.gpus}]"
+
+    def _size(self, size: int) -> str:
+        """Sites' submission filters expect their own unit. Where that is unknown, ours is named."""
+        unit = self.site.memory_unit
+        if unit and unit <= 1024 * units.MiB:
+            return str(math.ceil(size / unit))
+        return f"{units.mebibytes(size)}MB"
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        indices = f"[1-{submission.count}]" if submission.is_array else ""
+        yield "-J", submission.template["jobName"] + indices
+        yield "-cwd", submission.template["workingDirectory"]
+        yield "-o", submission.log_path("outputPath", self.log_index)
+        yield "-e", submission.log_path("errorPath", self.log_index)
+        if submission.held:
+            yield ("-H",)
+
+    def walltime(self, options: Options, job: JobRequest) -> float | None:
+        return read_clock(value(options, "-W"), last_unit=60)
+
+    def memory(self, given: Options, job: JobRequest) -> int | None:
+        """Sites differ in whether ``rusage`` counts for each slot, so only ``-M`` is read."""
+        text = value(given, "-M").rstrip("Bb!")  # LSF's GB is binary
+        if text.isdigit() and not self.site.memory_unit:
+            return None
+        return units.read_size(text, bare=self.site.memory_unit or 1)
+
+    def spans_nodes(self, options: Options) -> bool:
+        tile = re.search(r"ptile=(\d+)", value(options, "-R span"))
+        slots = value(options, "-n")
+        return bool(tile and slots.isdigit() and int(slots) > int(tile[1]))
+
+    def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
+        section = r"(\w+)\[([^\]]*)\]"
+        if rest := re.sub(section, "", text).strip():
+            yield "select", f"select[{rest}]"
+        for name, body in re.findall(section, text):
+            if name != "rusage":
+                yield name, f"{name}[{body}]"
+                continue
+            for use in re.split("[:,]", body):
+                yield f"rusage {use.partition('=')[0].strip()}", f"rusage[{use}]"
+
+    def join(self, flag: str, items: list[str]) -> str:
+        uses = [item[len("rusage[") : -1] for item in items if item.startswith("rusage[")]
+        others = [item for item in items if not item.startswith("rusage[")]
+        return " ".join(others + [f"rusage[{':'.join(uses)}]"] * bool(uses))
+
+    def quote(self, word: str) -> str:
+        return super().quote(word) if self.site.backend == "drmaa" else shlex.quote(word)

@@ -1,0 +1,126 @@
+"""bsub, bjobs and bkill. Written from IBM's manuals, and not run on LSF."""
+
+import contextlib
+import json
+import math
+import os
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from ...errors import UnreachableError
+from ..dialect import read_clock
+from ..jobs import PollResult, Reason, Report, State, split_id
+from ..requests import ClusterTag, Site, Submission
+from ..session import CommandSession, Output, listed_ranges, run, task_ids, unanswered, user
+
+_FIELDS = (
+    "jobid jobindex stat exec_host exit_code exit_reason pend_reason runtimelimit "
+    "job_description command"
+)
+#: After these words, a command would go on trying for ever.
+_RETRYING = "(?i)Please wait|still trying|Retrying in"
+#: Reasons for an end that someone else has chosen.
+_CANCELLED = r"TERM_(FORCE_)?(OWNER|ADMIN)|TERM_(PREEMPT|WINDOW|LOAD|EXTERNAL_SIGNAL|BUCKET_KILL)"
+
+
+class LSFSession(CommandSession):
+    list_command = "bjobs"
+    library_cancels_any = False
+    no_answer = "LSF is down|not responding|Cannot connect|LIM is down|timed out|Failed in an LSF"
+    refused = "Job not submitted|Request aborted by esub|[Ii]llegal option|Bad argument"
+    already_ended = "already finished|No matching job|is being terminated"
+
+    def __init__(self) -> None:
+        try:
+            _bjobs()
+        except UnreachableError as error:
+            advice = "Check that bjobs works on this host, and is of LSF 10.1 or later."
+            raise UnreachableError(f"{error} {advice}") from None
+        self.site = Site("lsf", "lsf", "LSF", searchable=True, memory_unit=memory_unit())
+
+    # Submitting and cancelling
+
+    def run_submit(self, submission: Submission) -> Output:
+        os.environ.pop("BSUB_QUIET", None)  # it would hide the job's id
+        options = "-Jd", submission.tag, *self.options(submission)
+        return run("bsub", *options, "/bin/bash", submission.script, until=_RETRYING)
+
+    def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
+        answer = re.search(r"Job <(\d+)> is submitted", stdout)
+        return task_ids(answer[1], "{}[{}]", submission) if answer else []
+
+    def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
+        return listed_ranges(job_ids, whole, "{}[{}]")
+
+    def cancel_failed(self, output: Output) -> bool:
+        return bool(re.search(self.no_answer, output.stderr)) or super().cancel_failed(output)
+
+    # Asking
+
+    def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
+        known, listing = {split_id(job_id)[0] for job_id in job_ids}, PollResult({}, {})
+        for record in _bjobs():
+            array, index = record["JOBID"].partition("[")[0], record.get("JOBINDEX") or "0"
+            # lsf-drmaa cannot give a description, and the user's or the site's may replace ours.
+            directory = re.escape(str(tag.private_directory))
+            script = re.search(rf"{directory}/[\w.-]+", record.get("COMMAND", ""))
+            if mark := tag.find(record.get("JOB_DESCRIPTION", "")) or (script[0] if script else ""):
+                listing.tags[array] = mark
+            elif array not in known:
+                continue
+            listing.reports[array if index == "0" else f"{array}[{index}]"] = _report(record)
+        return listing
+
+
+def memory_unit() -> int | None:
+    """The bytes in the site's ``LSF_UNIT_FOR_LIMITS``, if it has set that."""
+    with contextlib.suppress(OSError, IndexError):
+        text = Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf").read_text(errors="replace")
+        letters = re.findall(r"""(?mi)^\s*LSF_UNIT_FOR_LIMITS\s*=\s*["']?([KMGTPE])""", text)
+        return int(1024 ** ("KMGTPE".index(letters[-1].upper()) + 1))
+    return None
+
+
+def _bjobs() -> list[dict[str, str]]:
+    """The user's jobs, recently ended ones too."""
+    output = run("bjobs", "-a", "-u", user(), "-json", "-hms", "-o", _FIELDS, until=_RETRYING)
+    _, brace, rest = output.stdout.partition("{")
+    if not brace and re.search(r"No (\w+ )?job found", output.stdout + output.stderr):
+        return []
+    if not brace or re.search(LSFSession.no_answer, output.stderr):
+        raise unanswered(output)
+    try:
+        # A reason or a command may hold a line break as it is.
+        records = json.loads(brace + rest, strict=False)["RECORDS"]
+    except (KeyError, ValueError) as error:
+        raise UnreachableError(f"bjobs' answer cannot be read: {error}") from None
+    return [record for record in records if "STAT" in record]  # others hold only an ERROR
+
+
+def _report(record: dict[str, str]) -> Report:
+    state = record["STAT"]
+    # As in 4*node1:2*node2
+    host = record.get("EXEC_HOST", "").partition(":")[0].rpartition("*")[2] or None
+    if state in ("DONE", "EXIT"):
+        return _ending(record, host)
+    if state in ("PEND", "PROV", "WAIT"):
+        return Report(State.QUEUED, detail=" ".join(record.get("PEND_REASON", "").split()))
+    if state == "PSUSP":
+        return Report(State.HELD, detail="on hold")
+    if state in ("USUSP", "SSUSP"):
+        return Report(State.HELD, host, detail="suspended", suspended=True)
+    if state == "ZOMBI":  # it was killed while its host could not be reached
+        return Report(State.RUNNING, host, detail="cancelled", ending=True)
+    limit = read_clock(record.get("RUNTIMELIMIT", "").partition("/")[0])
+    detail = "its host cannot be reached" if state == "UNKWN" else ""
+    return Report(State.RUNNING, host, detail=detail, walltime=limit or math.inf)
+
+
+def _ending(record: dict[str, str], host: str | None) -> Report:
+    code, words = record.get("EXIT_CODE", ""), record.get("EXIT_REASON", "")
+    status = 0 if record["STAT"] == "DONE" else int(code) if code.isdigit() else None
+    reason = Reason.KILLED if re.match(_CANCELLED, words) else None
+    if words.startswith(("TERM_RUNLIMIT", "TERM_DEADLINE")):
+        reason = Reason.WALLTIME
+    return Report(State.ENDED, host, status, reason, words)

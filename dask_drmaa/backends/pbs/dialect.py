@@ -1,0 +1,109 @@
+"""PBS Pro and OpenPBS, by qsub or pbs-drmaa. And Torque, which was only read."""
+
+import re
+import shlex
+from collections.abc import Iterator
+
+from ...utils import units
+from .. import launchers
+from ..dialect import Dialect, NativeRequest, Options, read_clock, setting, unquoted
+from ..requests import JobRequest, Submission
+
+
+class PBS(Dialect):
+    job_id = plain_job_id = "$PBS_JOBID"
+    # No log_id: PBS would write the logs only when the job ends.
+    log_index = "^array_index^"
+    directive = "#PBS"
+    remarks = (
+        "-J 1-2:2 is an array of one job, for PBS refuses 1-1.",
+        "The script opens its own logs, for PBS would deliver them only at the end.",
+    )
+    cancel_command = "qdel"
+    launcher = launchers.Pbsdsh()
+    retryable = r"Could not connect|Connection refused|Queue is not enabled"
+    at_limit = r"would exceed|Maximum number of jobs"
+    too_large = r"Array job exceeds"
+    reserved = ("-J", "-t", "-I", "-z")
+    instead = dict.fromkeys(["-J", "-t"], "Use scale(jobs=).")
+    lists = {"-l": ","}
+
+    def uses_arrays(self, job: JobRequest) -> bool:
+        """The libraries fake an array with a loop, and lose the ids if that fails midway."""
+        return job.job_arrays and self.site.backend != "drmaa"
+
+    def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
+        if submission.is_array:  # PBS refuses the range 1-1
+            yield "-J", f"1-{submission.count}" if submission.count > 1 else "1-2:2"
+        yield "-N", submission.template["jobName"]
+        yield "-o", submission.log_path("outputPath", self.log_index)
+        yield "-e", submission.log_path("errorPath", self.log_index)
+        if submission.held:
+            yield ("-h",)
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        if not self.uses_arrays(job):  # an array must be rerunnable
+            yield "-r n"
+        if job.queue:
+            yield f"-q {job.queue}"
+        if account := job.account_or_project:
+            yield f"-A {account}"
+        if job.walltime:
+            yield f"-l walltime={units.clock(job.walltime)}"
+
+    def walltime(self, options: Options, job: JobRequest) -> float | None:
+        return read_clock(setting(options, "-l walltime"))
+
+    def memory(self, given: Options, job: JobRequest) -> int | None:
+        match = re.search(r":mem=(\w+)", setting(given, "-l select"))
+        # PBS's gb is binary. Outside a select statement, mem is for all nodes together.
+        size = units.read_size((match[1] if match else setting(given, "-l mem")).rstrip("Bb"))
+        return size if match or not size else size // job.nodes
+
+    def spans_nodes(self, options: Options) -> bool:
+        chunks = setting(options, "-l select") or setting(options, "-l nodes")
+        return "+" in chunks or bool(re.match(r"([2-9]|\d\d+)(:|$)", chunks))
+
+    def can_find(self, native: str) -> bool:
+        """Through libdrmaa our tag is a variable, which the user's own -v replaces."""
+        replaced = self.site.backend == "drmaa" and "-v" in native.split()
+        return self.site.searchable and not replaced
+
+    def quote(self, word: str) -> str:
+        return unquoted(word) if self.site.backend == "drmaa" else shlex.quote(word)
+
+
+class PBSPro(PBS):
+    drms_info = r"PBS Pro|OpenPBS"
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        yield from super().generate(job, given)
+        # PBS Pro refuses a select statement beside any of the older ways to ask.
+        if not given.keys() & {"-l nodes", "-l ncpus", "-l mem"}:
+            memory = f":mem={units.mebibytes(job.memory)}mb" if job.memory else ""
+            gpus = f":ngpus={job.gpus}" if job.gpus else ""
+            yield f"-l select={job.nodes}:ncpus={job.cores}{memory}{gpus}"
+            if job.nodes > 1:
+                yield "-l place=scatter"
+        if job.nodes > 1 and self.site.backend != "drmaa":
+            yield "-W tolerate_node_failures=all"
+
+
+class Torque(PBS):
+    drms_info = r"Torque"
+
+    def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
+        yield from super().generate(job, given)
+        yield f"-l nodes={job.nodes}:ppn={job.cores}" + (f":gpus={job.gpus}" if job.gpus else "")
+        if job.memory:
+            yield f"-l mem={units.mebibytes(job.nodes * job.memory)}mb"
+
+    def translate(self, job: JobRequest) -> NativeRequest:
+        request = super().translate(job)
+        if self.site.system == "Torque/PBS" and request.native != "-r n -l nodes=1:ppn=1":
+            raise ValueError(
+                "Torque's own libdrmaa silently ignores native options, so it cannot ask for "
+                "cores, memory, walltime, GPUs, a queue or an account. Build pbs-drmaa, and "
+                "point DRMAA_LIBRARY_PATH at it."
+            )
+        return request

@@ -1,0 +1,173 @@
+"""The keywords of a cluster and of its jobs, each with its check and its default."""
+
+import logging
+import math
+import secrets
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, get_type_hints
+
+from distributed import Scheduler, Security
+
+from ..backends import allocation, registry
+from ..backends.requests import JobRequest
+from ..utils import checks, units
+from . import hints, places, template, worker_args
+
+
+def _timeout_or_never(value: Any) -> float:
+    return math.inf if value in (math.inf, "inf", "infinity") else units.timeout(value)
+
+
+def _core_hours(value: Any) -> float | None:
+    try:
+        hours = float(value)
+    except (OverflowError, TypeError, ValueError):
+        hours = math.nan
+    if isinstance(value, bool) or not hours > 0:
+        raise ValueError("give a number of core-hours above 0, such as 500, or inf")
+    return hours if hours < math.inf else None
+
+
+@dataclass(frozen=True)
+class JobOptions(JobRequest):
+    """All keywords of a job, as they were given."""
+
+    job_name: Annotated[str | None, checks.name] = None
+    resource_spec: Annotated[str | None, checks.argument] = None
+    job_cpu: Annotated[int | None, checks.positive] = None
+    job_mem: Annotated[int | None, units.size] = None
+    env: Annotated[Mapping[str, str], checks.environment] = field(default_factory=dict)
+    login_shell: Annotated[bool, checks.flag] = False
+    job_script_prologue: Annotated[tuple[str, ...], checks.lines] = ()
+    job_script_epilogue: Annotated[tuple[str, ...], checks.lines] = ()
+    python: Annotated[tuple[str, ...], checks.command] = (sys.executable,)
+    script: Annotated[str | None, checks.existing_file] = None
+    worker_extra_args: Annotated[tuple[str, ...], worker_args.check] = ()
+    resources: Annotated[Mapping[str, float], checks.resources] = field(default_factory=dict)
+    interface: Annotated[str | None, checks.word] = None
+    local_directory: Annotated[str, lambda value: checks.argument(value) or None] = "$TMPDIR"
+    nanny: Annotated[bool, checks.flag] = True
+    death_timeout: Annotated[float, units.timeout] = 60
+    start_timeout: Annotated[float, units.timeout] = 300
+    retry_timeout: Annotated[float, units.timeout] = 1800
+    max_idle: Annotated[float | None, _timeout_or_never] = None
+    #: Not a keyword: the template attributes among a pool's or a call's overrides.
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.processes > self.cores:
+            raise ValueError(
+                f"Bad processes={self.processes}: each process needs a core, and "
+                f"cores={self.cores}. Did you mean cores={self.processes}?"
+            )
+        if self.processes > 1 and not self.nanny:
+            raise ValueError("Bad nanny=False: a job of several processes needs nannies.")
+
+    def changed(self, overrides: Mapping[str, Any]) -> "JobOptions":
+        """A copy with unchecked keywords and template attributes. None restores a default."""
+        given = dict(overrides)
+        given.update(checks.mapping(given.pop("template", {})))
+        values = checks.apply(JOB_CHECKS | template.CHECKS, given, advice=hints.LACKING)
+        keywords = {name: values.pop(name) for name in JOB_CHECKS if name in values}
+        attributes = _without_none({"jobName": keywords.get("job_name"), **values})
+        for used, requested in {"cores": "job_cpu", "memory": "job_mem"}.items():
+            if used in keywords:
+                keywords.setdefault(requested, None)
+        keywords["attributes"] = template.combined(self.attributes, attributes)
+        return JobOptions(**_without_none({**vars(self), **keywords}))
+
+
+def _security(value: Any) -> Security | bool:
+    try:
+        return value if isinstance(value, Security) else checks.flag(value)
+    except ValueError:
+        raise ValueError("give True, False or a distributed.Security") from None
+
+
+def _log_level(value: Any) -> int:
+    if isinstance(value, bool):
+        return logging.WARNING if value else logging.NOTSET
+    level = logging.getLevelName(value.upper()) if isinstance(value, str) else value
+    if not isinstance(level, int):
+        raise ValueError('give a logging level, such as "error", or False')
+    return level
+
+
+def _scheduler_job(value: Any) -> dict[str, Any] | None:
+    """The keywords as they were given, since ``JobOptions.changed`` takes them so."""
+    if isinstance(value, bool):
+        return {} if value else None
+    try:
+        checks.apply({name: JOB_CHECKS[name] for name in _OF_SCHEDULER_JOB}, checks.mapping(value))
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    return dict(value)
+
+
+#: What the job of a scheduler takes from those of its workers, and all that it can be given.
+INHERITED = ("queue", "account", "project", "parallel_environment", "memory_resource", "env",
+             "login_shell", "job_script_prologue", "python", "start_timeout")  # fmt: skip
+_OF_SCHEDULER_JOB = (*INHERITED, "cores", "memory", "walltime", "job_name", "resource_spec",
+                     "job_extra_directives", "job_directives_skip", "local_directory")  # fmt: skip
+_dialect = checks.one_of(*registry.drmaa_dialect_names())
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    """The keywords that hold for a whole cluster."""
+
+    n_workers: Annotated[int, checks.count] = 0
+    name: Annotated[str | None, checks.text] = None
+    backend: Annotated[str, checks.one_of("auto", *registry.backend_names())] = "auto"
+    dialect: Annotated[str | None, _dialect] = None
+    security: Annotated[Security | bool, _security] = True
+    scheduler_options: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
+    log_directory: Annotated[str, checks.path] = "dask-logs"
+    connection_file: Annotated[str | None, checks.path] = None
+    template: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
+    max_jobs: Annotated[int, checks.positive] = 10_000
+    max_core_hours: Annotated[float | None, _core_hours] = None
+    batch_timeout: Annotated[float, units.timeout] = 60
+    silence_logs: Annotated[int, _log_level] = logging.WARNING
+    #: These two are for detached clusters alone.
+    scheduler_job: Annotated[Mapping[str, Any] | None, _scheduler_job] = None
+    unused_timeout: Annotated[float, _timeout_or_never] = 3600
+    #: The rest are not keywords. The warnings are of how the keywords were given.
+    scheduler_class: type[Scheduler] = Scheduler
+    warnings: tuple[str, ...] = ()
+    #: Whether adapting sizes jobs for tasks that need much memory.
+    fits_large_tasks: bool = False
+    #: What to add when a submission fails.
+    submit_advice: str = ""
+    #: With ``backend="allocation"``: the job that this process runs in, and its room for ours.
+    granted: allocation.Allocation | None = None
+    room: tuple[places.Place, ...] | None = None
+    #: Tells the cluster's jobs and directories from those of all others.
+    token: str = field(default_factory=lambda: secrets.token_hex(4))
+
+
+def _checks_of(options: type) -> dict[str, checks.Check]:
+    hints = get_type_hints(options, include_extras=True).items()
+    return {name: check for name, hint in hints for check in getattr(hint, "__metadata__", ())}
+
+
+JOB_CHECKS = _checks_of(JobOptions)
+CHECKS = JOB_CHECKS | _checks_of(ClusterOptions)
+
+
+def parse(keywords: Mapping[str, Any]) -> tuple[ClusterOptions, JobOptions]:
+    """Check a cluster's keywords, and sort them into its own and those of its jobs."""
+    values = _without_none(checks.apply(CHECKS, keywords, advice=hints.LACKING))
+    if values.get("backend") == "allocation":
+        if "scheduler_job" in values:
+            raise ValueError('Bad scheduler_job: backend="allocation" submits no job.')
+        room, values = places.divide(granted := allocation.read(), values)
+        values = _without_none({**values, "granted": granted, "room": tuple(room)})
+    of_jobs = {name: values.pop(name) for name in JOB_CHECKS if name in values}
+    return ClusterOptions(**values), JobOptions(**of_jobs)
+
+
+def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,56 @@
+"""DRMAA job template attributes: which there are, and how overrides combine."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..utils import checks
+
+
+def _use_walltime(_: object) -> None:
+    raise ValueError("the drmaa package cannot set time limits; use walltime=")
+
+
+def _directory(value: Any) -> str:
+    return checks.path(checks.text(value).replace("$drmaa_hd_ph$", os.path.expanduser("~") + "/"))
+
+
+CHECKS: dict[str, checks.Check] = {
+    "args": checks.words,
+    "blockEmail": checks.flag,
+    "deadlineTime": checks.argument,
+    "email": checks.lines,
+    "errorPath": checks.argument,
+    "inputPath": checks.argument,
+    "jobCategory": checks.argument,
+    "jobEnvironment": checks.environment,
+    "jobName": checks.name,
+    "jobSubmissionState": checks.one_of("drmaa_active", "drmaa_hold"),
+    "joinFiles": checks.flag,
+    "nativeSpecification": checks.argument,
+    "outputPath": checks.argument,
+    "remoteCommand": checks.argument,
+    "startTime": checks.argument,
+    "transferFiles": checks.argument,
+    "workingDirectory": _directory,
+    "hardRunDurationLimit": _use_walltime,
+    "hardWallclockTimeLimit": _use_walltime,
+    "softRunDurationLimit": _use_walltime,
+    "softWallclockTimeLimit": _use_walltime,
+}
+
+
+def checked(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """A checked copy, which shares nothing with the original."""
+    values = checks.apply(CHECKS, attributes, "template attribute")
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def combined(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """``args`` and ``nativeSpecification`` add to the stored ones. Others replace them."""
+    result = {**stored, **overrides}
+    result["args"] = (*stored.get("args", ()), *overrides.get("args", ()))
+    result["nativeSpecification"] = "\n".join(
+        each.get("nativeSpecification", "") for each in (stored, overrides)
+    )
+    return result

@@ -1,0 +1,206 @@
+"""What the scheduler shows of its workers and their load."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import chain, islice
+from time import monotonic
+
+from distributed import Status
+from distributed.scheduler import TaskPrefix, TaskState
+
+from ..config.job import Needs
+from ..dask_ext import tasks
+from ..dask_ext.scheduler import Scheduler
+from ..state.adaptation import Demand
+from ..state.cluster import ClusterState
+from ..state.jobs import Job
+from ..state.policy import Connected, Work
+
+#: joblib runs this task to see whether a worker comes.
+_JOBLIB_PROBE = "joblib_probe_task"
+
+
+def demand(scheduler: Scheduler, state: ClusterState, work: list[tuple[Needs, Work]]) -> Demand:
+    blocked = sum(group.states["waiting"] for group in scheduler.task_groups.values())
+    pinned = _needed_by_extensions(scheduler)
+    jobs = {job.job_id: _connected(scheduler, job, pinned) for job in state.jobs() if job.addresses}
+    return Demand(work, blocked, jobs)
+
+
+def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
+    workers = [scheduler.workers[address] for address in job.addresses]
+    # If a worker pauses with no data, adding more like it would not help.
+    full = [each for each in workers if each.nbytes and each.status == Status.paused]
+    return Connected(
+        job.job_id,
+        busy=any(each.processing or each.address in pinned for each in workers),
+        data=sum(each.nbytes for each in workers),
+        memory=sum(each.memory_limit or math.inf for each in workers),
+        unmeasured=sum(each.memory_limit - each.nbytes for each in full),
+        actors=sum(len(each.actors) for each in workers),
+    )
+
+
+def longest_task(scheduler: Scheduler) -> float:
+    return max((tasks.seconds(group.prefix) for group in scheduler.task_groups.values()), default=0)
+
+
+def load(scheduler: Scheduler, job: Job) -> tuple[int, ...]:
+    workers = [scheduler.workers[address] for address in job.addresses]
+    loads = [(len(each.actors), len(each.processing), each.nbytes) for each in workers]
+    return tuple(map(sum, zip((0, 0, 0), *loads, strict=True)))
+
+
+def _needed_by_extensions(scheduler: Scheduler) -> set[str]:
+    """Addresses of idle workers that must stay all the same, as for a shuffle or an actor."""
+    free = [each for each in scheduler.workers.values() if not each.actors]
+    for plugin in scheduler.plugins.values():
+        if choose := getattr(plugin, "valid_workers_downscaling", None):
+            free = choose(scheduler, free)
+    return set(scheduler.workers) - {each.address for each in free}
+
+
+def share_out(scheduler: Scheduler) -> None:
+    """Let idle workers take tasks from busy ones now. Dask does so only once a second."""
+    if "stealing" in scheduler.periodic_callbacks:
+        scheduler.extensions["stealing"].balance()
+
+
+def all_paused(scheduler: Scheduler) -> bool:
+    """Whether tasks wait, and lack of memory has stopped every worker that could take them."""
+    paused = [each for each in scheduler.workers.values() if each.status == Status.paused]
+    waiting = scheduler.queued or scheduler.unrunnable or any(each.processing for each in paused)
+    return bool(paused and waiting and not scheduler.running)
+
+
+def actors(scheduler: Scheduler, job: Job) -> list[str]:
+    workers = [scheduler.workers[address] for address in job.addresses]
+    return sorted(str(task.key) for each in workers for task in each.actors)
+
+
+def joblib_runs_at_home(scheduler: Scheduler) -> bool:
+    return _JOBLIB_PROBE in scheduler.task_prefixes and scheduler.total_nthreads == 1
+
+
+def joblib_waits(scheduler: Scheduler) -> bool:
+    probe = scheduler.task_prefixes.get(_JOBLIB_PROBE)
+    return bool(probe and probe.states["no-worker"] + probe.states["queued"])
+
+
+#: Tasks looked at in one turn of the event loop.
+_TURN = 2000
+#: A count stands for this long for each task in it: some forty times as long as it took.
+_SECONDS_A_TASK = 4e-5
+
+#: Of tasks: their name, their needs, and the workers or hosts to which they are tied.
+_Kind = tuple[TaskPrefix, Needs, frozenset[str] | None]
+
+
+class Census:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        #: Tasks that no connected worker can run, and those that run or wait for a thread.
+        self._stranded: Counter[_Kind] = Counter()
+        self._others: Counter[_Kind] = Counter()
+        self._sizes = 0, 0, 0
+        self._stands_until = -math.inf
+        self._counting = asyncio.Lock()
+
+    async def work(self) -> list[tuple[Needs, Work]]:
+        """Running tasks, and those that wait only for a worker, if a new one could help them."""
+        await self._refresh()
+        return [
+            (needs, Work(count, tasks.seconds(prefix), prefix.duration_average >= 0))
+            for (prefix, needs, places), count in (self._stranded + self._others).items()
+            if not places
+        ]
+
+    async def stranded(self) -> tuple[set[Needs], set[frozenset[str]]]:
+        """Of tasks that no connected worker can run: their needs, and absent workers they await."""
+        await self._refresh()
+        scheduler = self._scheduler
+        kinds = [kind for kind in self._stranded if tasks.NOWHERE not in (kind[2] or ())]
+        needs = {needs for _, needs, _ in kinds}
+        if scheduler.queued and not scheduler.workers:
+            needs.add(())
+        awaited = {places for _, _, places in kinds if places}
+        present = {*scheduler.workers, *scheduler.aliases, *scheduler.host_info} if awaited else ()
+        return needs, {each for each in awaited if each.isdisjoint(present)}
+
+    async def _refresh(self) -> None:
+        """Count again if the last count is old, or if a tenth of the tasks has come or gone."""
+        async with self._counting:
+            scheduler, workers = self._scheduler, self._scheduler.workers.values()
+            queued, assigned = len(scheduler.queued), sum(len(each.processing) for each in workers)
+            sizes = len(scheduler.unrunnable), assigned, queued
+            change = sum(abs(now - then) for now, then in zip(sizes, self._sizes, strict=True))
+            if monotonic() < self._stands_until and change <= sum(sizes) / 10:
+                return
+            # Dask queues only tasks without needs, and there may be millions, so a sample will do.
+            sample = Counter(map(_kind, islice(scheduler.queued, _TURN)))
+            others = Counter({kind: n * queued // sample.total() for kind, n in sample.items()})
+            # A task that has seceded holds no thread.
+            running = list(chain.from_iterable(w.processing - w.long_running for w in workers))
+            self._stranded = await _count(scheduler.unrunnable)
+            self._others, self._sizes = others + await _count(running), sizes
+            looked_at = sum(sizes) - queued + sample.total()
+            self._stands_until = monotonic() + looked_at * _SECONDS_A_TASK
+
+
+async def fail_stranded(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
+    """Raise ``error`` in whoever waits for a stranded task with these needs."""
+    stranded = ("no-worker",) if scheduler.workers else ("no-worker", "queued")
+    await _fail(scheduler, error, lambda task: task.state in stranded and needs_of(task) == needs)
+
+
+async def fail_unfinished(scheduler: Scheduler, error: Exception) -> None:
+    if scheduler.unrunnable or scheduler.queued or scheduler.workers:
+        unfinished = "no-worker", "queued", "processing"
+        await _fail(scheduler, error, lambda task: task.state in unfinished)
+
+
+async def _fail(
+    scheduler: Scheduler, error: Exception, chosen: Callable[[TaskState], bool]
+) -> None:
+    """A task for which no connected client waits is kept, to run once the cause has been fixed."""
+    clients = [scheduler.clients[id] for id in scheduler.client_comms if id in scheduler.clients]
+    awaited = further = {task for client in clients for task in client.wants_what}
+    while further:
+        inputs: set[TaskState] = set()
+        async for turn in _in_turns(further):
+            inputs.update(each for task in turn for each in task.waiting_on or ())
+        further = inputs - awaited
+        awaited |= further
+    async for turn in _in_turns(awaited):
+        for task in turn:
+            if chosen(task):
+                tasks.fail(scheduler, task, error)
+
+
+async def _count(many: Iterable[TaskState]) -> Counter[_Kind]:
+    counts: Counter[_Kind] = Counter()
+    async for turn in _in_turns(many):
+        counts.update(map(_kind, turn))
+    return counts
+
+
+async def _in_turns(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
+    remaining = iter(list(many))
+    while turn := list(islice(remaining, _TURN)):
+        yield turn
+        await asyncio.sleep(0)
+
+
+def _kind(task: TaskState) -> _Kind:
+    needs = needs_of(task)
+    # Dask takes a name that no connected worker has for that of a host.
+    if (task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions:
+        places = *(task.worker_restrictions or ()), *(task.host_restrictions or ())
+        return task.prefix, needs, frozenset(map(str, places))
+    return task.prefix, needs, None
+
+
+def needs_of(task: TaskState) -> Needs:
+    return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()

@@ -1,0 +1,147 @@
+"""Blame no worker and no job for time in which this process did not run.
+
+That is Ctrl-Z, a swapped-out login node, or a long hold of the GIL in another thread.
+"""
+
+import asyncio
+import contextlib
+from time import monotonic
+
+from distributed.metrics import time
+from distributed.scheduler import TaskState, WorkerState
+
+from ..dask_ext.nanny import worker_is_stopped
+from ..dask_ext.retirement import fence
+from ..dask_ext.scheduler import NO_ANSWER, Scheduler
+from ..state import workers
+from ..state.cluster import ClusterState
+from ..state.job_set import JobSet
+from ..state.jobs import Job
+from ..utils import units
+from .presence import host_of
+
+#: ``discount_stall`` is called several times a second, so a longer gap is a stall.
+_STALL_SECONDS = 2
+
+
+class Stalls:
+    def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
+        self._scheduler, self._state = scheduler, state
+        self._ran_at = monotonic()
+
+    def discount_stall(self) -> None:
+        """Comes before any judgement of silence. After a stall, timers run before messages."""
+        before, self._ran_at = self._ran_at, monotonic()
+        if (seconds := self._ran_at - before) > _STALL_SECONDS:
+            for worker in self._scheduler.workers.values():
+                worker.last_seen = min(worker.last_seen + seconds, time())
+            for job_set in self._state.sets:
+                workers.stalled(job_set, seconds, self._ran_at)
+
+
+#: Without a heartbeat. A shorter suspension is waited out.
+SILENT_SECONDS = 15
+#: For each of a nanny's two chances to answer. Our own process may be what is slow.
+NANNY_SECONDS = 8
+_STIMULUS = "drmaa-frozen"
+
+
+class FrozenJobs:
+    def __init__(self, scheduler: Scheduler, state: ClusterState, stalls: Stalls) -> None:
+        self._scheduler, self._state, self._stalls = scheduler, state, stalls
+        #: By worker address: since when it has been taken for frozen.
+        self._since: dict[str, float] = {}
+        self._connections = asyncio.Semaphore(64)
+
+    async def run(self) -> None:
+        self._since = {at: since for at, since in self._since.items() if self._is_silent(at)}
+        jobs = [(s, job) for s in self._state.sets for job in s.jobs.values() if job.addresses]
+        for _, job in jobs:
+            job.frozen = not self._since.keys().isdisjoint(job.addresses)
+        silent = [(*pair, at) for pair in jobs for at in pair[1].addresses if self._is_silent(at)]
+        await asyncio.gather(*(self._examine(*each) for each in silent))
+
+    def _is_silent(self, address: str) -> bool:
+        self._stalls.discount_stall()
+        worker = self._scheduler.workers.get(address)
+        return worker is not None and time() > worker.last_seen + SILENT_SECONDS
+
+    async def _examine(self, job_set: JobSet, job: Job, address: str) -> None:
+        worker = self._scheduler.workers[address]
+        if address not in self._since:
+            stopped = job.suspended or await self._has_stopped(job, worker)
+            if not (stopped and self._is_silent(address)):
+                return
+            self._since[address] = monotonic()
+            workers.froze(job_set, job, monotonic(), host_of(worker))
+            self._take_work(worker)
+
+        patience, what = job_set.spec.retry_timeout, "suspended" if job.suspended else "frozen"
+        whole = job.suspended or job.array.nodes == 1
+        who = f"Job {job.job_id}" if whole else f"The node {host_of(worker)} of job {job.job_id}"
+        text = f"{who} is {what}, so its work goes to other workers."
+        kept = _irreplaceable(self._scheduler, worker)
+        if kept and monotonic() < self._since[address] + patience:
+            # Dask would give up on it after its own worker-ttl.
+            worker.last_seen = max(worker.last_seen, time() - 2 * SILENT_SECONDS)
+            text += (
+                " It alone has results that cannot be computed again. Whatever "
+                f"needs them waits for it, for up to {units.clock(patience)} (retry_timeout=)."
+            )
+        else:
+            await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
+        self._state.events.warn(text, topic=(who, _STIMULUS))
+
+    async def _has_stopped(self, job: Job, worker: WorkerState) -> bool:
+        if not worker.nanny:
+            if time() > worker.last_seen + 3 * SILENT_SECONDS:
+                self._state.events.warn(
+                    f"Job {job.job_id} has gone silent. Without a nanny, there is no telling "
+                    "whether it is frozen or a task holds the GIL.",
+                    condition=lambda: self._is_silent(worker.address),
+                )
+            return False
+        async with self._connections:
+            for _ in range(2):
+                with contextlib.suppress(*NO_ANSWER):
+                    return bool(
+                        await self._scheduler.run_on(worker.nanny, worker_is_stopped, NANNY_SECONDS)
+                    )
+        return True
+
+    def _take_work(self, worker: WorkerState) -> None:
+        """Leave it only the results that nobody else could make."""
+        scheduler = self._scheduler
+        fence(scheduler, worker)
+        again = set(worker.has_what) - _irreplaceable(scheduler, worker)
+        copied = {task for task in again if len(task.who_has or ()) > 1}
+        scheduler.request_remove_replicas(
+            worker.address, [task.key for task in copied], stimulus_id=_STIMULUS
+        )
+        released = [task.key for task in (*worker.processing, *(again - copied))]
+        scheduler.transitions(dict.fromkeys(released, "released"), _STIMULUS)
+        # Whoever is fetching from it would wait for as long as it is frozen.
+        scheduler.rpc.remove(worker.address)
+        for other in scheduler.workers.keys() - {worker.address}:
+            message = {"op": "remove-worker", "worker": worker.address, "stimulus_id": _STIMULUS}
+            scheduler.worker_send(other, message)
+
+
+def _irreplaceable(scheduler: Scheduler, worker: WorkerState) -> set[TaskState]:
+    """Its scattered data and actors, and results that stem from such as have been released."""
+    safe: set[TaskState] = set()
+
+    def can_be_had(result: TaskState) -> bool:
+        seen, stack = {result}, [result]
+        while stack:
+            task = stack.pop()
+            if task in safe or not scheduler.running.isdisjoint(task.who_has or ()):
+                continue
+            if not task.run_spec or task.has_lost_dependencies or task.actor:
+                return False
+            stack += task.dependencies - seen
+            seen |= task.dependencies
+        safe.update(seen)
+        return True
+
+    return {task for task in worker.has_what if not can_be_had(task)}

@@ -1,0 +1,147 @@
+"""Cancel jobs and list the queue, sparingly and through any outage."""
+
+import asyncio
+import math
+from dataclasses import dataclass
+from time import monotonic
+
+from ..backends.jobs import Report
+from ..errors import BatchSystemError
+from ..state import evidence
+from ..state.cluster import ClusterState
+from ..state.jobs import Stage
+from ..utils.backoff import Backoff
+from . import failures
+from .submitter import Calls, Submitter
+
+#: Listings that may come early, however much happens. One more is earned with each longest pause.
+_EARLY_LISTINGS = 60
+#: For how long a queue without our jobs is still watched, in case one shows up again.
+_WATCH_SECONDS = 600
+_JOBS_PER_TURN = 2000
+
+
+@dataclass
+class _Schedule:
+    """When the next request of one kind is due."""
+
+    backoff: Backoff
+    due: float = math.inf
+
+    def restart(self) -> None:
+        self.backoff.reset()
+        self.due = min(self.due, monotonic() + self.backoff.shortest)
+
+    def wait(self) -> None:
+        self.due = monotonic() + self.backoff.next_pause()
+
+
+class Poller:
+    def __init__(
+        self, state: ClusterState, call: Calls, submitter: Submitter, searchable: bool
+    ) -> None:
+        self._state, self._call, self._submitter = state, call, submitter
+        self._searchable = searchable
+        call.keeper.jobs = self._jobs_to_clean_up
+        self._polls, self._cancellations = _Schedule(Backoff()), _Schedule(Backoff(), due=0)
+        #: When the next listing is allowed. Time in the past is saved up for early ones.
+        self._allowed_at = -math.inf
+        self._watch_until = -math.inf
+        self._has_failed = False
+
+    def poll_soon(self) -> None:
+        self._polls.restart()
+
+    def begin_closing(self) -> None:
+        """Someone waits for the close, so pauses and timeouts are short from now on."""
+        self._call.keeper.timeout = min(self._call.keeper.timeout, 8)
+        self._polls = _Schedule(Backoff(0.05, 1), monotonic() + 0.05)
+        self._cancellations = _Schedule(Backoff(longest=1), due=0)
+
+    def has_jobs(self) -> bool:
+        return self._submitter.busy or any(each.jobs for each in self._state.sets)
+
+    async def run(self) -> bool:
+        """The calls that are due. True if there was any."""
+        called = [await step() for step in (self._terminate, self._poll, self._replace_keeper)]
+        self._state.prune()
+        return any(called)
+
+    async def _terminate(self) -> bool:
+        now, sets = monotonic(), self._state.sets
+        job_ids = [job_id for each in sets for job_id in each.to_terminate(now)]
+        if not job_ids or now < self._cancellations.due:
+            return False
+        try:
+            await self._call("terminate", job_ids)
+        except BatchSystemError:
+            self._cancellations.wait()
+            return True
+        self._cancellations.restart()
+        if any(not found[1].terminated for found in map(self._state.find, job_ids) if found):
+            self.poll_soon()
+        for each in self._state.sets:
+            # Without a listing, thousands of jobs could not be confirmed one by one.
+            each.terminated(job_ids, monotonic(), confirmed=not self._searchable)
+        return True
+
+    async def _poll(self) -> bool:
+        now = monotonic()
+        allowed = self._state.closed or now >= self._allowed_at
+        looking = now >= self._submitter.look_at and not self._has_failed
+        if not (looking or (allowed and now >= self._polls.due)):
+            return False
+        # Where each job costs a request, one that has a worker is taken to be well.
+        jobs = [job for job in self._state.jobs() if self._searchable or not job.addresses]
+        if jobs or self._submitter.busy:
+            self._watch_until = now + _WATCH_SECONDS
+        recent = max(self._watch_until, self._submitter.submitted_at + _WATCH_SECONDS)
+        if not jobs and not (self._searchable and now < recent):
+            self._polls.due = math.inf
+            return False
+        self._polls.wait()
+        saved = min(max(0, now - self._allowed_at), _EARLY_LISTINGS * Backoff.longest)
+        self._allowed_at = now - saved + Backoff.longest
+        job_ids = [job.job_id for job in jobs]
+        try:
+            reports, orphans = await self._call("poll", job_ids)
+        except BatchSystemError as error:
+            self._has_failed = True
+            if self._submitter.look_at < math.inf:
+                self._submitter.fail_waiters(error)
+            return True
+        self._has_failed = False
+        # How a job has ended may be known from elsewhere, which says nothing of the listing's age.
+        pairs = zip(jobs, reports, strict=True)
+        listed = (job.array.number for job, report in pairs if report and report.alive)
+        await failures.recall_endings(jobs, reports)
+        await failures.note_causes(self._state, zip(jobs, reports, strict=True))
+        await self._weigh(job_ids, reports, newest=max(listed, default=0))
+        self._submitter.handle_poll(orphans, asked_at=now)
+        return True
+
+    async def _weigh(self, job_ids: list[str], reports: list[Report | None], newest: int) -> None:
+        for start in range(0, len(job_ids), _JOBS_PER_TURN):
+            turn = slice(start, start + _JOBS_PER_TURN)
+            for each in self._state.sets:
+                pairs = zip(job_ids[turn], reports[turn], strict=True)
+                said = (pair for pair in pairs if pair[1] or self._searchable)
+                evidence.weigh(each, said, monotonic(), newest)
+            await asyncio.sleep(0)  # so that the scheduler is not held up
+        if not self._searchable and None in reports and len(reports) <= 100:
+            self.poll_soon()  # the rest have not had their turn
+
+    async def _replace_keeper(self) -> bool:
+        """Replace a dead keeper at once, or nobody would cancel the jobs if we were killed."""
+        if self._call.keeper.alive or not self.has_jobs() or monotonic() < self._cancellations.due:
+            return False
+        try:
+            await self._call("site")
+        except BatchSystemError:
+            self._cancellations.wait()
+        return True
+
+    def _jobs_to_clean_up(self) -> tuple[set[str], bool]:
+        jobs = self._state.jobs()
+        live = {it.job_id for it in jobs if not it.departure or it.departure.stage != Stage.ENDING}
+        return live, self._submitter.expects_jobs

@@ -1,0 +1,68 @@
+"""The members of Dask that we override, or use although they are private.
+
+Dask may rename any of them in any release. They are checked when a cluster or a job starts, so that
+a missing one is a clear error then, and not a failed hand-over hours later. A test compares these
+lists with the source of this package.
+"""
+
+import contextlib
+from operator import attrgetter
+
+import distributed
+
+from .. import __version__
+
+#: The oldest and the newest release of distributed that the tests have passed with.
+OLDEST, NEWEST = "2024.12.1", "2026.11.0"
+
+#: Methods, functions and classes, by where they are below ``distributed``.
+MEMBERS = {
+    "Scheduler": """
+        _reschedule _task_to_msg broadcast check_worker_ttl get_ncores_running get_worker_logs
+        handle_request_refresh_who_has identity remove_worker scatter send_all
+        subscribe_worker_status worker_send
+    """,
+    "Worker": "execute handle_stream",
+    "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
+    "Client": "_close _handle_cancelled_keys _instances _shutdown _wait_for_workers",
+    "client": "_maybe_call_security_loader",
+    "core.AsyncTaskGroup": "call_later",
+    "deploy.Cluster": "_close _start _update_worker_status _wait_for_workers _widget close sync",
+    "scheduler": "WorkerStatusPlugin",
+    "scheduler.WorkerState": "_memory_unmanaged_old",
+    "shuffle._core": "barrier_key",
+    "utils": "_forkserver_preload_set",
+    "worker_state_machine": "ExecuteFailureEvent RescheduleEvent",
+}
+#: Attributes that exist only once an object has been made, by its class.
+ATTRIBUTES = {
+    "Scheduler": "_broker._topics _ongoing_background_tasks _replica_lock _starting_nannies",
+    "Client": "_scheduler_identity",
+    "deploy.Cluster": "_loop_runner",
+}
+
+
+def check(instance: object = None) -> None:
+    """Raise ``ImportError`` if Dask lacks a listed member, or ``instance`` a listed attribute."""
+    missing = [
+        f"{owner}.{name}"
+        for owner, names in MEMBERS.items()
+        for name in names.split()
+        if not _has(distributed, f"{owner}.{name}")
+    ]
+    for owner, names in ATTRIBUTES.items():
+        if isinstance(instance, attrgetter(owner)(distributed)):
+            missing += [f"{owner}.{name}" for name in names.split() if not _has(instance, name)]
+    if missing:
+        raise ImportError(
+            f"distributed {distributed.__version__} lacks {', '.join(missing)}, which dask_drmaa "
+            f"{__version__} needs. The versions that work are {OLDEST} to {NEWEST}. Upgrade "
+            f"dask_drmaa, or run: pip install 'distributed>={OLDEST},<={NEWEST}'"
+        )
+
+
+def _has(owner: object, path: str) -> bool:
+    with contextlib.suppress(AttributeError):
+        attrgetter(path)(owner)
+        return True
+    return False

@@ -1,0 +1,60 @@
+"""Apply ``silence_logs=`` to what Dask logs for one cluster, and to nothing else."""
+
+import contextlib
+import contextvars
+import logging
+import re
+import threading
+from collections.abc import Iterator
+
+#: A worker's last heartbeat often crosses its retirement, and a job may end while it connects. We
+#: have our own warning for a real loss.
+_ROUTINE = (
+    "heartbeat from unregistered worker|TLS handshake failed.*(EOF|reset by peer|Broken pipe)"
+)
+#: The filter of the cluster that the running code works for. Tasks and callbacks inherit it.
+_current: contextvars.ContextVar[object] = contextvars.ContextVar("log_filter", default=None)
+
+
+class LogFilter(logging.Filter):
+    """Drops one cluster's Dask log lines below a level.
+
+    Dask's own way changes the levels of its handlers, which silences every cluster in the process.
+    """
+
+    def __init__(self, level: int) -> None:
+        self._level = level
+        self._thread: int | None = None
+        self._handlers = list(logging.getLogger("distributed").handlers)
+
+    def install(self) -> None:
+        for handler in self._handlers:
+            handler.addFilter(self)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Filter this block, and all tasks and callbacks that it starts."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def apply_to_thread(self) -> None:
+        """Filter the current thread, whose event loop must serve this cluster alone."""
+        self._thread = threading.get_ident()
+
+    def begin_closing(self) -> None:
+        """Drop errors too, since a closing scheduler logs each result as lost."""
+        self._level = self._level and logging.CRITICAL
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_ours = _current.get() is self or (not _current.get() and record.thread == self._thread)
+        if not is_ours or record.name == "dask_drmaa":  # the user may share the handler with us
+            return True
+        level = logging.INFO if re.search(_ROUTINE, record.getMessage()) else record.levelno
+        return level >= self._level
+
+    def remove(self) -> None:
+        for handler in self._handlers:
+            handler.removeFilter(self)

@@ -1,0 +1,155 @@
+"""Start the scheduler, and work out the addresses at which others reach it."""
+
+import asyncio
+import contextlib
+import inspect
+import re
+import socket
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import distributed
+import psutil
+from distributed import Security, Status
+from distributed.comm.addressing import get_address_host_port, parse_host_port, unparse_host_port
+from distributed.utils import format_dashboard_link, get_ip_interface, parse_ports
+from tornado.web import RequestHandler
+
+from ..errors import suggestion
+from . import credentials
+from .scheduler import Scheduler
+
+_EVERYWHERE = ("0.0.0.0", "::", "")
+_ADDRESS = r"(\w+://)?([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?"
+
+
+def check(options: Mapping[str, Any], security: Security) -> None:
+    known = set(inspect.signature(distributed.Scheduler).parameters) - {
+        "kwargs",
+        "security",
+        "loop",
+    }
+    for name in options.keys() - known:
+        raise TypeError(f"Unknown scheduler_options key {name!r}. {suggestion(name, known)}")
+    if str(options.get("protocol")).startswith("tcp") and security.require_encryption:
+        raise ValueError("Bad scheduler_options protocol: to do without TLS, give security=False.")
+    patterns = {"contact_address": _ADDRESS, "dashboard_address": f"{_ADDRESS}(,{_ADDRESS})*"}
+    for name, pattern in patterns.items():
+        address = options.get(name)
+        text = ",".join(map(str, address)) if isinstance(address, list) else str(address)
+        if address and not re.fullmatch(pattern, text):
+            raise ValueError(f'Bad scheduler_options {name} {address!r}: give "host:port".')
+    interfaces = psutil.net_if_addrs()
+    if (interface := options.get("interface")) and interface not in interfaces:
+        raise ValueError(
+            f"Bad scheduler_options interface {interface!r}: this host has none of that name. "
+            + suggestion(interface, interfaces)
+        )
+
+
+def make_scheduler(
+    users_class: type[distributed.Scheduler], options: Mapping[str, Any], security: Security
+) -> Scheduler:
+    """Make a scheduler from ``scheduler_options``. It does not yet listen for workers."""
+    keywords = {"protocol": _protocol(options, security), "dashboard": True, **options}
+    keywords.pop("contact_address", None)
+    if keywords.get("dashboard_address") is None:
+        keywords["dashboard_address"] = f"127.0.0.1:{8787 if _is_free(8787) else 0}"
+    if keywords.get("port"):
+        keywords["port"] = _first_free(keywords["port"])
+    with _blaming(options):
+        return Scheduler.combined_with(users_class)(security=security, **keywords)
+
+
+async def listen(
+    scheduler: Scheduler, options: Mapping[str, Any], workers_interface: str | None
+) -> tuple[str, str]:
+    """Start the scheduler. Return its address for this host, and its address for other hosts."""
+    try:
+        with _blaming(options):
+            await scheduler
+    except asyncio.CancelledError:  # Dask cleans up only after an error
+        await scheduler.close()
+        raise
+    host, port = get_address_host_port(scheduler.listen_address)
+    if contact := options.get("contact_address"):
+        public = parse_host_port(contact.rpartition("://")[2], port)
+    elif host not in _EVERYWHERE:
+        public = host, port
+    elif workers_interface in psutil.net_if_addrs():
+        public = get_ip_interface(workers_interface), port
+    else:
+        # The batch system already needs the nodes to resolve this name. The address of the default
+        # route, which Dask would take, is often a login node's public one.
+        public = socket.gethostname(), port
+    local = "127.0.0.1" if host in _EVERYWHERE else host, port
+    scheme = f"{_protocol(options, scheduler.security).removesuffix('://')}://"
+    return scheme + unparse_host_port(*local), scheme + unparse_host_port(*public)
+
+
+def _protocol(options: Mapping[str, Any], security: Security) -> str:
+    return str(options.get("protocol", "tls" if credentials.uses_tls(security) else "tcp"))
+
+
+@contextlib.contextmanager
+def _blaming(options: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, RuntimeError) as error:
+        raise OSError(
+            f"The scheduler cannot listen as scheduler_options says ({dict(options)}): "
+            f"{error.__cause__ or error}"
+        ) from error
+
+
+def stop_listening(scheduler: Scheduler) -> None:
+    """Free the ports of a scheduler whose event loop has ended before it could close."""
+    if scheduler.status != Status.closed:
+        scheduler.stop()
+        for server in scheduler.services.values():
+            server.stop()
+
+
+def dashboard_link(scheduler: Scheduler) -> str:
+    """Dask would name the scheduler's host, where a dashboard on loopback is not."""
+    server = scheduler.services["dashboard"]
+    host = socket.gethostname() if server.address in _EVERYWHERE else server.address
+    try:
+        return str(format_dashboard_link(host, server.port))
+    except (LookupError, ValueError):  # the link template may want a variable of JupyterHub's
+        return f"http://{unparse_host_port(host, server.port)}/status"
+
+
+def add_page(scheduler: Scheduler, name: str, handler: type[RequestHandler]) -> None:
+    """To the dashboard, and to its menu if Bokeh serves one."""
+    application, prefix = scheduler.http_application, scheduler.http_prefix
+    application.add_handlers(".*", [(re.escape(f"{prefix}/{name}"), handler)])
+    for bokeh in application.applications:
+        with contextlib.suppress(AttributeError, KeyError):  # the page does without its entry
+            variables = bokeh._applications["/status"].application.handlers[0]._func.args[1]
+            variables["pages"] = [*variables["pages"][:2], name, *variables["pages"][2:]]
+
+
+def _first_free(ports: Any) -> int:
+    try:
+        candidates = parse_ports(ports)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'Bad scheduler_options port {ports!r}: give a number, or a range as "9000:9100".'
+        ) from None
+    for port in candidates:
+        if port is not None and _is_free(port):
+            return int(port)
+    raise OSError(
+        f"The scheduler's port {ports} is not available. Give another, or a range of them."
+    )
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except (OSError, OverflowError):
+            return False
+    return True

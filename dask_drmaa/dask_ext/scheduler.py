@@ -1,0 +1,339 @@
+"""Dask's scheduler, for workers that come and go all the time.
+
+The overrides here are mechanism. Wherever they need a decision, they call one of the ``Hooks``,
+which the controller provides.
+"""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import pickle
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection
+from typing import Any, NamedTuple
+
+import distributed
+from distributed.comm import Comm
+from distributed.core import error_message, rpc
+from distributed.scheduler import TaskState, WorkerState
+
+from .. import __version__
+from ..errors import BatchSystemError
+from . import internals, tasks
+from .worker import GuardedTask
+
+internals.check()
+
+#: What a call to a dying process can raise. ValueError is Tornado's, for a reset just before TLS.
+NO_ANSWER = (OSError, RuntimeError, ValueError, asyncio.TimeoutError)
+#: Whether clients accept a reason for cancelled futures. Older ones refuse the whole message.
+CANCELS_WITH_CAUSE = (
+    "msg" in inspect.signature(distributed.Client._handle_cancelled_keys).parameters
+)
+#: Work on many workers is done in batches of this size, with this pause for the event loop.
+WORKERS_PER_BATCH, BATCH_SECONDS = 20, 0.04
+
+#: How long a retired worker gets to end its running tasks and close.
+_CLOSE_SECONDS = 5
+_EVENT_LOGS_KEPT = 500
+#: A worker may leave while scattered data is on its way there.
+_SCATTER_TRIES = 3
+
+#: Returns where and why a worker died, as soon as that is known.
+DeathReport = Callable[[], Awaitable[str]]
+
+
+class Hooks(NamedTuple):
+    """Calls into the controller, at points where Dask has no hook for a plug-in."""
+
+    #: Called before Dask looks for workers that have missed their heartbeats.
+    before_ttl_check: Callable[[], None]
+    #: Called when a worker is lost. Returns None for a worker that is in none of our jobs.
+    worker_lost: Callable[[WorkerState], DeathReport | None]
+    #: Returns when a worker can take scattered data. Gets the client's comm and its timeout.
+    before_scatter: Callable[[Comm, float], Awaitable[None]]
+    #: Called each time that a client which scatters directly to workers asks for them.
+    before_direct_scatter: Callable[[], Awaitable[None]]
+    #: Gets how many workers a client has awaited for how long. Raises if they cannot come.
+    check_wait: Callable[[int, float], Awaitable[object]]
+    #: Gets a job's id and the signal that it got. Returns the seconds it has for handing over.
+    job_signalled: Callable[[str, str], float]
+
+
+class Scheduler(distributed.Scheduler):
+    """A scheduler that explains lost workers, waits for queued ones, and removes them cheaply."""
+
+    hooks: Hooks
+
+    def __init__(self, **keywords: Any) -> None:
+        prefix = (keywords.get("http_prefix") or "").strip("/")
+        #: What the paths of the dashboard's pages begin with. Dask does not keep it.
+        self.http_prefix = prefix and f"/{prefix}"
+        #: Calls to all workers, such as those of ``client.run``, that are under way.
+        self.broadcasts = 0
+        #: By address: retired workers that have been told to close, and whether they have.
+        self._closing_workers: dict[str, asyncio.Event] = {}
+        #: By address: the messages about removed workers that the others have yet to get.
+        self._removal_notices: dict[str, dict[str, Any]] = {}
+        self._removed_workers: deque[str] = deque()
+        #: By the asyncio task that removes a lost worker: the keys that it cancels, by client.
+        self._held_cancellations: dict[object, dict[str, list[Any]]] = {}
+        super().__init__(**keywords)
+        try:
+            internals.check(self)
+        except ImportError:
+            self.http_server.stop()
+            raise
+        self._ongoing_background_tasks = _BackgroundTasks()
+        self.handlers.update(
+            scatter=_raising_in_client(self.scatter),
+            ncores_running=_raising_in_client(self._offer_workers),
+            drmaa_check_wait=_raising_in_client(self._check_wait),
+            drmaa_signal=lambda job_id, signal: self.hooks.job_signalled(job_id, signal),
+        )
+
+    @classmethod
+    def combined_with(cls, users_class: type[distributed.Scheduler]) -> type["Scheduler"]:
+        """Return a class with the overrides of both. Ours run first, and call the user's."""
+        if issubclass(cls, users_class):
+            return cls
+        return type(users_class.__name__, (cls, users_class), {})
+
+    def identity(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        """Add our version, by which a client knows that it can call ``drmaa_check_wait``."""
+        return {**super().identity(*arguments, **keywords), "dask_drmaa": __version__}
+
+    # Removing workers
+
+    async def remove_worker(self, address: str, *, expected: bool = False, **keywords: Any) -> Any:
+        """Close a retired worker before its tasks start again, and explain a lost one."""
+        if address in self._closing_workers:  # its connection has ended, as it was asked to
+            self._closing_workers[address].set()
+            return "OK"
+        worker = self.workers.get(address)
+        if worker and expected and worker.processing:
+            self._closing_workers[address] = asyncio.Event()
+            self.close_worker(address)
+            # If the caller were cancelled, nobody else would remove the worker.
+            return await asyncio.shield(self._remove_when_closed(address, **keywords))
+        if worker and not expected and (report := self.hooks.worker_lost(worker)):
+            return await self._remove_lost(worker, report, **keywords)
+        return await self._remove_now(address, expected=expected, **keywords)
+
+    async def _remove_when_closed(self, address: str, **keywords: Any) -> Any:
+        """Wait first, or its tasks would start again while their old copies still run."""
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._closing_workers[address].wait(), _CLOSE_SECONDS)
+        del self._closing_workers[address]
+        return await self._remove_now(address, expected=True, **keywords)
+
+    async def _remove_lost(self, worker: WorkerState, report: DeathReport, **keywords: Any) -> Any:
+        """Hold back the errors that the loss causes, until they can say why the worker died.
+
+        Dask would at once fail the tasks that have had their last try, and cancel as "already
+        forgotten" all that needs the worker's scattered data.
+        """
+        for task in worker.processing:
+            if task.suspicious >= self.allowed_failures:
+                unpark = tasks.restrict(task, [tasks.NOWHERE])
+                self.run_soon(self._fail_killed, task, task.suspicious + 1, worker, report, unpark)
+                task.suspicious = self.allowed_failures - 1
+        cancelled = self._held_cancellations[asyncio.current_task()] = {}
+        try:
+            return await self._remove_now(worker.address, **keywords)
+        finally:
+            del self._held_cancellations[asyncio.current_task()]
+            if cancelled:
+                self.run_soon(self._cancel_with_cause, cancelled, report)
+
+    async def _fail_killed(
+        self,
+        task: TaskState,
+        tries: int,
+        worker: WorkerState,
+        report: DeathReport,
+        unpark: Callable[[], None],
+    ) -> None:
+        deaths = f"{tries} worker(s) died while running the task {task.key!r}."
+        error = tasks.killed_worker(task, worker, tries, f"{deaths}\nThe last {await report()}")
+        unpark()
+        tasks.fail(self, task, error)
+
+    async def _cancel_with_cause(
+        self, cancelled: dict[str, list[Any]], report: DeathReport
+    ) -> None:
+        message = f"The only worker that had the data has died. It {await report()}"
+        cause = {"reason": "lost scattered data", "msg": message} if CANCELS_WITH_CAUSE else {}
+        for client, keys in cancelled.items():
+            lost = [key for key in keys if key not in self.tasks]  # others were scattered again
+            self.client_send(client, {"op": "cancelled-keys", "keys": lost, **cause})
+
+    def send_all(self, client_msgs: dict[str, Any], worker_msgs: dict[str, Any]) -> None:
+        """Hold back the cancellations that ``_remove_lost`` causes."""
+        held = self._held_cancellations
+        if held and (cancelled := held.get(asyncio.current_task())) is not None:
+            for client, messages in client_msgs.items():
+                cancellations = [msg for msg in messages if msg["op"] == "cancelled-keys"]
+                if keys := [key for msg in cancellations for key in msg["keys"]]:
+                    cancelled.setdefault(client, []).extend(keys)
+                    client_msgs[client] = [msg for msg in messages if msg["op"] != "cancelled-keys"]
+        super().send_all(client_msgs, worker_msgs)
+
+    async def _remove_now(self, address: str, **keywords: Any) -> Any:
+        """Remove a worker, and keep the event logs of only the latest removed workers."""
+        if address in self.workers:
+            self._removed_workers.append(address)
+        if len(self._removed_workers) > _EVENT_LOGS_KEPT:
+            oldest = self._removed_workers.popleft()
+            if oldest not in self.workers:  # a new worker may have taken its port
+                self._broker._topics.pop(oldest, None)
+        return await super().remove_worker(address, **keywords)
+
+    def worker_send(self, worker: str, msg: dict[str, Any]) -> None:
+        """Collect the notices of removals, which Dask sends singly to every worker."""
+        if msg["op"] == "remove-worker" and msg["worker"] not in self.workers:
+            self._removal_notices[msg["worker"]] = msg
+        else:
+            super().worker_send(worker, msg)
+
+    async def announce_removals(self) -> None:
+        """Tell each worker, in one write, of all that have been removed since the last call."""
+        notices, self._removal_notices = self._removal_notices, {}
+        waiting = list(self.workers) if notices else []
+        while waiting:
+            batch, waiting = waiting[:WORKERS_PER_BATCH], waiting[WORKERS_PER_BATCH:]
+            # A new worker may have taken the port of an old one.
+            messages = [notices[address] for address in notices if address not in self.workers]
+            self.send_all({}, dict.fromkeys(batch, messages))
+            await asyncio.sleep(BATCH_SECONDS)
+
+    def handle_request_refresh_who_has(self, keys: Any, worker: str, stimulus_id: str) -> None:
+        """Ignore the request of a worker that has just been removed, where Dask would raise."""
+        if worker in self.workers:
+            super().handle_request_refresh_who_has(keys, worker, stimulus_id)
+
+    async def get_worker_logs(self, n: Any = None, workers: Any = None, nanny: bool = False) -> Any:
+        """Leave out a worker that has begun to close, where Dask would raise."""
+        message = {"op": "get_logs", "n": n}
+        return await self.broadcast(msg=message, workers=workers, nanny=nanny, on_error="ignore")
+
+    async def check_worker_ttl(self) -> None:
+        self.hooks.before_ttl_check()
+        await super().check_worker_ttl()
+
+    # Requests of clients
+
+    async def scatter(self, comm: Any = None, timeout: float = 2, **request: Any) -> Any:  # type: ignore[override]
+        """Wait for a queued job, where Dask would give up. Try again if a worker leaves."""
+        for tries_left in reversed(range(_SCATTER_TRIES)):
+            await self.hooks.before_scatter(comm, timeout)
+            targets = set(self.running)
+            try:
+                return await super().scatter(timeout=timeout, **request)
+            except (OSError, KeyError):
+                await asyncio.sleep(1)  # until the worker's other connection shows that it has gone
+                if not tries_left or request.get("workers") or targets <= self.running:
+                    raise
+        return None
+
+    async def _offer_workers(self, workers: Any = None) -> Any:
+        """Answer a client that scatters directly. It asks until there are workers."""
+        await self.hooks.before_direct_scatter()
+        return self.get_ncores_running(workers)
+
+    async def _check_wait(self, awaited: int, waited: float) -> object:
+        return await self.hooks.check_wait(awaited, waited)
+
+    async def broadcast(self, **request: Any) -> Any:
+        """Count the call, so that a pool is not taken for idle during ``client.run``."""
+        self.broadcasts += 1
+        try:
+            return await super().broadcast(**request)
+        finally:
+            self.broadcasts -= 1
+
+    def subscribe_worker_status(self, comm: Comm) -> Any:
+        """Let several cluster objects follow the workers. Dask would tell only the latest."""
+        kind = distributed.scheduler.WorkerStatusPlugin
+        for name, plugin in list(self.plugins.items()):
+            if isinstance(plugin, kind) and plugin.bcomm.closed():
+                del self.plugins[name]
+                plugin.bcomm.abort()
+        identity = super().subscribe_worker_status(comm)
+        added: Any = self.plugins.pop(kind.name)
+        added.name = f"{kind.name}-{id(comm)}"
+        self.plugins[added.name] = added
+        return identity
+
+    def _task_to_msg(self, ts: TaskState, *arguments: Any, **keywords: Any) -> dict[str, Any]:
+        """Send a task so that one of our workers survives if it cannot unpickle it."""
+        message = super()._task_to_msg(ts, *arguments, **keywords)
+        if ts.processing_on and ts.processing_on.extra.get("dask_drmaa") == __version__:
+            message["run_spec"].data = GuardedTask(message["run_spec"].data)
+        return message
+
+    # For the controller
+
+    def run_soon(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
+        """Run a coroutine function in the background, until the scheduler closes."""
+        self._ongoing_background_tasks.call_soon(function, *arguments, **keywords)
+
+    async def run_on(self, address: str, function: Callable[..., Any], seconds: float) -> Any:
+        """Call ``function`` in the worker or nanny at ``address``, as ``client.run`` would.
+
+        Returns None if the function fails, and raises one of ``NO_ANSWER`` if no answer comes.
+        """
+        async with rpc(address, connection_args=self.connection_args) as server:
+            reply = await asyncio.wait_for(server.run(function=pickle.dumps(function)), seconds)
+        return reply.get("result")
+
+    def reschedule(self, key: Any, worker: str, stimulus_id: str) -> None:
+        """Take a task from ``worker``, if it is still there, and schedule it again."""
+        self._reschedule(key, worker, stimulus_id=stimulus_id)
+
+    def replica_lock(self, holder: str) -> Any:
+        """Return the lock that keeps ``rebalance()`` out while results are being moved."""
+        return self._replica_lock(holder)
+
+    def nannies_are_registering(self) -> bool:
+        return bool(self._starting_nannies)
+
+    def user_clients(self) -> list[str]:
+        """Return the ids of the connected clients, other than those that tasks have started."""
+        return [client for client in self.client_comms if not client.startswith("Client-worker-")]
+
+    def subscribers(self, topic: str) -> Collection[str]:
+        return self._broker._topics[topic].subscribers
+
+    def is_in_use(self) -> bool:
+        """Return whether there is any client, task or result."""
+        return bool(self.tasks or self.extensions["publish"].datasets or self.user_clients())
+
+    def shuffles_on(self, addresses: Collection[str]) -> list[TaskState]:
+        """Return the barrier task of each shuffle that would start again without these workers."""
+        return [
+            self.tasks[distributed.shuffle._core.barrier_key(shuffle.id)]
+            for shuffle in self.extensions["shuffle"].active_shuffles.values()
+            if not shuffle.participating_workers.isdisjoint(addresses)
+        ]
+
+
+class _BackgroundTasks(distributed.core.AsyncTaskGroup):
+    def call_later(self, delay: float, function: Any, /, *arguments: Any, **keywords: Any) -> None:
+        """Drop the task that Dask keeps for an hour for each removed worker, to empty its log."""
+        if getattr(function, "__name__", None) != "remove_worker_from_events":
+            super().call_later(delay, function, *arguments, **keywords)
+
+
+def _raising_in_client(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    """Send the reason why no worker comes to the client, without logging it as our own fault."""
+
+    @functools.wraps(handler)
+    async def handle(*arguments: Any, **request: Any) -> Any:
+        try:
+            return await handler(*arguments, **request)
+        except (BatchSystemError, TimeoutError) as error:
+            return error_message(error, status="uncaught-error")
+
+    return handle

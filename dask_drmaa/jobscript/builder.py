@@ -1,0 +1,204 @@
+"""Turn a job's spec into all that a submission needs, in one batch system's words."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from shlex import quote
+from typing import Any
+
+import dask.config
+
+from ..backends.dialect import Dialect, NativeRequest
+from ..backends.requests import Submission
+from ..config import defaults, template, worker_args
+from ..config.job import JobSpec
+from ..config.places import Place
+from ..dask_ext import versions
+from ..state.jobs import JobArray
+from ..utils import modules
+from . import launch, script
+from .files import ClusterFiles, JobLogs
+
+_SBATCH_BYTES = 4 * 2**20
+#: These work only if they are set when Python starts. Each Dask thread has a core, so libraries
+#: get no further threads; that is Dask's default for them, too.
+_BEFORE_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "6640"}
+
+
+@dataclass(frozen=True)
+class PreparedJob:
+    #: What the session is given. Its one argument is the job script.
+    template: Mapping[str, Any]
+    script: str
+    #: What that has the launcher start on each node, if it uses one.
+    node_script: str
+    #: The path of the user's own program, or else of the job script.
+    program: str
+    #: For the private directory. A name follows from the content, so equal jobs share files.
+    files: Mapping[str, bytes]
+    array: JobArray
+    is_array: bool
+    request: NativeRequest
+    warnings: tuple[str, ...]
+
+
+class JobBuilder:
+    def __init__(self, dialect: Dialect, files: ClusterFiles, credentials: dict[str, Any]) -> None:
+        self.dialect, self.files = dialect, files
+        #: Where workers find the scheduler. Until that listens, building serves only as a check.
+        self.address = ""
+        self._credentials = credentials
+        self.logs = JobLogs(dialect, files)
+        self._first_config = defaults.snapshot()
+        self._defaults = {
+            "jobName": "dask",
+            "workingDirectory": os.getcwd(),
+            **self.logs.attributes(),
+        }
+
+    def describe(self, spec: JobSpec, place: Place | None) -> str:
+        """The job script, headed by the request as the batch system and as DRMAA spell it."""
+        job = self.build(spec, place=place)
+        first, rest = job.script.split("\n", 1)
+        submission = Submission(job.template, 1, "", is_array=job.is_array)
+        notes = [*self.dialect.remarks, *(f"{name}: {it!r}" for name, it in job.template.items())]
+        head = [
+            first,
+            *self.dialect.header(submission, job.request),
+            "",
+            *(f"# {it}" for it in notes),
+        ]
+        if job.node_script:
+            rest += f"\n# The launcher runs this second script on each node.\n{job.node_script}"
+        index = self.dialect.log_index
+        return "\n".join([*(line.replace("$drmaa_incr_ph$", index) for line in head), "", rest])
+
+    def build(
+        self, spec: JobSpec, service: Sequence[str] = (), place: Place | None = None
+    ) -> PreparedJob:
+        """``service`` is the command of a scheduler, to run instead of workers."""
+        request = self.dialect.translate(spec.request)
+        warnings = (*request.warnings, *spec.warnings(request.walltime))
+        spec = spec.at(place) if place else spec
+        attributes = {**self._defaults, **spec.attributes, **template.checked(request.attributes)}
+        self.dialect.check_name(attributes["jobName"])
+        directory = attributes["workingDirectory"]
+        is_array = self.dialect.uses_arrays(spec)
+        logs, redirects = self.logs.place(attributes, is_array)
+
+        settings = dask.config.merge(self._first_config, defaults.snapshot(), self._credentials)
+        program = spec.script or attributes.get("remoteCommand", "")
+        same_python = not program and spec.python == (sys.executable,)
+        settings["drmaa-job"] = _for_node(spec, settings, same_python)
+        spec = replace(spec, env=settings["drmaa-job"]["env"], attributes=attributes)
+        files: dict[str, bytes] = {}
+        if service:
+            run = script.service(service)
+        elif program:
+            program, run = self._own_program(spec, program, settings, files)
+        else:
+            # Beside these two keywords, memory= is only what the workers use, as in dask-jobqueue.
+            replaced = request.memory and not (spec.job_mem or spec.resource_spec)
+            stated = None if replaced else spec.memory
+            memory = min(filter(None, (stated, request.memory or spec.job_mem)), default=0)
+            name = _add(files, "settings.json", json.dumps(settings).encode())
+            run = script.our_workers(spec, self.dialect, self.address, memory, name)
+        private = None if self.dialect.transfers_files else str(self.files.private)
+        link = self.logs.of_job[2] if private and 2 not in redirects else ""
+        job_id = self.dialect.job_id if is_array else self.dialect.plain_job_id
+        opening = [*script.heading(job_id, private), *script.open_logs(redirects, link)]
+        body, node_text = script.body(spec, bool(private), run), ""
+        if spec.place or spec.nodes > 1:
+            node_logs = logs if spec.place else self.logs.of_node
+            body, node_text = self._launching(spec, body, node_logs, files)
+        text = script.whole(spec, opening, body)
+        encoded = os.fsencode(text)
+        if self.dialect.site.backend == "slurm" and len(encoded) >= _SBATCH_BYTES:
+            raise ValueError(
+                f"The job script has {len(encoded):,} bytes, and sbatch takes less than 4 MiB. Put "
+                "the prologue in a file that the nodes can read, and source that."
+            )
+
+        path = str(self.files.private / _add(files, "job.sh", encoded))
+        attributes.update(
+            remoteCommand="/bin/bash",
+            args=[path],
+            nativeSpecification=request.native,
+            workingDirectory=directory if self.dialect.takes_path(directory) else "/",
+        )
+        array = JobArray(
+            workers=spec.workers,
+            walltime=request.walltime,
+            stdout=logs[1],
+            stderr=logs[2],
+            stderr_link=link,
+            nodes=spec.nodes,
+            size=spec.booked,
+            memory=request.memory or spec.request.memory,
+            node_log=self.logs.of_node[2] if spec.nodes > 1 else "",
+            place=place,
+            id_format=self.dialect.id_format,
+        )
+        return PreparedJob(
+            attributes, text, node_text, program or path, files, array, is_array, request, warnings
+        )
+
+    def _launching(
+        self, spec: JobSpec, body: list[str], logs: dict[int, str], files: dict[str, bytes]
+    ) -> tuple[list[str], str]:
+        """The lines that have the launcher run ``body``, and the script that it is then in."""
+        lacking = spec.place and not spec.place.launcher.passes_environment
+        variables = _add(files, "environment.sh", launch.environment()) if lacking else ""
+        opening = launch.node_opening(str(self.files.private), logs, spec.place, variables)
+        text = script.whole(spec, opening, body)
+        name = _add(files, "node.sh", os.fsencode(text))
+        if spec.place:
+            return launch.on_one_node(spec.place, name, logs[2]), text
+        return launch.on_every_node(self.dialect.launcher, spec.nodes, name, logs[2]), text
+
+    def _own_program(
+        self, spec: JobSpec, path: str, settings: dict[str, Any], files: dict[str, bytes]
+    ) -> tuple[str, list[str]]:
+        """The path of the program that runs, and the shell lines that run it."""
+        # The preload tells the scheduler which job a worker is in, whatever its name.
+        worker = {**worker_args.with_our_preload(), "resources": dict(spec.resources)}
+        worker["daemon"] = dask.config.get("distributed.worker.daemon", False, settings)
+        settings = dask.config.merge(settings, {"distributed": {"worker": worker}})
+        name = _add(files, "settings.json", json.dumps(settings).encode())
+        files["dask"] = script.wrapper(spec.python, "dask")
+        files["dask-worker"] = script.wrapper(spec.python, "distributed.cli.dask_worker")
+        program = quote(path)
+        if spec.script:
+            copy = _add(files, "script", self.files.read_script(path))
+            path, program = str(self.files.private / copy), f'"$drmaa_private/{copy}"'
+        return path, script.own_program(program, self.address, name, spec.worker_extra_args)
+
+
+def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dict[str, Any]:
+    """What a job is told of the driver's Python, beside Dask's settings."""
+    env = _dask_environment(settings)
+    if same_python and (directories := os.environ.get("PYTHONPATH")):  # for tasks' subprocesses too
+        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, directories.split(os.pathsep)))
+    # A PYTHONPATH in env= comes before the driver's directories.
+    first, last = modules.search_path(same_python)
+    given = list(filter(None, spec.env.get("PYTHONPATH", "").split(os.pathsep)))
+    return {
+        "env": {**env, **spec.env},
+        "path": [given + first, last],
+        "versions": versions.installed(),
+    }
+
+
+def _dask_environment(settings: dict[str, Any]) -> dict[str, str]:
+    key = "distributed.nanny.pre-spawn-environ"
+    variables = {**_BEFORE_PYTHON, **dask.config.get(key), **dask.config.get(key, {}, settings)}
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def _add(files: dict[str, bytes], name: str, content: bytes) -> str:
+    name = f"{hashlib.sha256(content).hexdigest()[:10]}-{name}"
+    files[name] = content
+    return name

@@ -1,0 +1,147 @@
+"""Where a cluster's files are: logs that stay, and secrets that go when it closes."""
+
+import contextlib
+import os
+import re
+import shutil
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..backends.dialect import Dialect
+from ..backends.requests import ClusterTag
+from ..config.options import ClusterOptions
+from ..state.jobs import ID
+from ..utils import atomic
+
+
+class ClusterFiles:
+    def __init__(self, options: ClusterOptions, for_scheduler: bool = False) -> None:
+        """A scheduler's job shares the workers' log directory, and has its own secrets and tag."""
+        log_directory, token = options.log_directory, options.token
+        own = "scheduler-" if for_scheduler else ""
+        self.log_name = "scheduler" if for_scheduler else "worker"
+        slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", options.name or "").strip("-.")[:40]
+        #: In the names of the cluster's jobs and of its directory.
+        self.label = f"{slug}-{token}" if slug else token
+        self.logs = Path(log_directory, self.label).absolute()
+        # The nodes must see the script. Logs are where they surely can, but libraries mangle all
+        # but the plainest of paths.
+        places = [self.logs / f"{own}private", Path.home() / f".cache/dask-drmaa/{own}{self.label}"]
+        plain = [place for place in places if Dialect.takes_path(str(place))]
+        if not plain:
+            raise ValueError(
+                f"Bad log_directory={log_directory!r}: it or your home directory must have a path "
+                "of only letters, digits and / . + _ -, to hold the job script."
+            )
+        self.private = plain[0]
+        self.tag = ClusterTag(f"dask-{own}{token}-", self.private)
+        self._stored: dict[str, bytes] = {}
+        self._removed = False
+        self._lock = threading.Lock()
+        self._in_default_directory = log_directory == "dask-logs"
+        self._scripts: dict[str, bytes] = {}
+
+    def create(self) -> None:
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+            self.private.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(
+                f"Bad log_directory: cannot create {error.filename} ({error.strerror}). Give a "
+                "directory that you can write to and that the nodes can see."
+            ) from None
+
+    def read_script(self, path: str) -> bytes:
+        """The user's script as it is now, or as it last was if it has gone."""
+        try:
+            self._scripts[path] = Path(path).read_bytes()
+        except OSError as error:
+            if path not in self._scripts:
+                raise ValueError(f"Bad script: cannot read {path} ({error.strerror}).") from None
+        return self._scripts[path]
+
+    def store(self, files: Mapping[str, bytes]) -> None:
+        """Put files in the private directory. If someone has deleted that, all are made again."""
+        with self._lock:
+            if self._removed:
+                return
+            self._stored.update(files)
+            self.logs.mkdir(parents=True, exist_ok=True)
+            self.private.mkdir(0o700, parents=True, exist_ok=True)
+            for name in self._stored.keys() - os.listdir(self.private):
+                atomic.write(self.private / name, self._stored[name], mode=0o700)
+
+    def remove(self) -> None:
+        with self._lock:
+            self._removed = True
+            shutil.rmtree(self.private, ignore_errors=True)
+        with contextlib.suppress(OSError):  # a directory stays if it holds a log
+            self.logs.rmdir()
+            if self._in_default_directory:
+                self.logs.parent.rmdir()
+
+
+#: By file descriptor: the template attribute, and the end of the file's name.
+_LOGS = {1: ("outputPath", "out"), 2: ("errorPath", "err")}
+_INDEX = r"\$drmaa_incr_ph\$|\$TASK_ID|%a|%I|\^array_index\^"
+_PLACEHOLDERS = {
+    r"\$JOB_ID|%A|%J|\$\(Cluster(Id)?\)": f"{ID}array",
+    rf"{_INDEX}|\$\(Proc(Id|ess)\)": f"{ID}index",
+}
+
+
+class JobLogs:
+    def __init__(self, dialect: Dialect, files: ClusterFiles) -> None:
+        self._dialect, self._stem = dialect, files.logs / files.log_name
+        #: By file descriptor: the usual path, and that of a node in a job of several.
+        self.of_job = {fd: f"{self._stem}.{ID}job.{end}" for fd, (_, end) in _LOGS.items()}
+        self.of_node = {
+            fd: f"{self._stem}.{ID}job.node{ID}node.{end}" for fd, (_, end) in _LOGS.items()
+        }
+        self._script_opens = not (dialect.log_id and dialect.takes_path(str(files.logs)))
+
+    def attributes(self, is_array: bool = True) -> dict[str, str]:
+        """The usual paths, for a template."""
+        dialect = self._dialect
+        job_id = (dialect.log_id if is_array else dialect.plain_log_id) or "$DRMAA_JOB_ID"
+        return {name: f":{self._stem}.{job_id}.{end}" for name, end in _LOGS.values()}
+
+    def place(
+        self, attributes: dict[str, Any], is_array: bool
+    ) -> tuple[dict[int, str], dict[int, str]]:
+        """Each log's path, and those that the script must open. It changes ``attributes`` to fit.
+
+        The batch system opens them where it can: only then does a log also catch what goes wrong
+        before the script starts, and why the job was killed.
+        """
+        paths, redirects = {}, {}
+        joined, usual = attributes.get("joinFiles"), self.attributes(is_array)
+        if not is_array:
+            plain = dict(zip(self.attributes().values(), usual.values(), strict=True))
+            for name in usual:
+                given = attributes[name]
+                attributes[name] = plain.get(given) or re.sub(_INDEX, "1", given)
+        for fd, (name, _) in _LOGS.items():
+            given = attributes["outputPath" if joined else name]
+            if given in usual.values():
+                paths[fd] = self.of_job[1 if joined else fd]
+                if self._script_opens:
+                    redirects[fd] = paths[fd]
+            else:
+                paths[fd] = _expanded(given, attributes["workingDirectory"])
+                if self._dialect.site.dialect == "local":
+                    redirects[fd] = paths[fd] = re.sub(f"{ID}(array|index)", f"{ID}job", paths[fd])
+        for fd, (name, _) in _LOGS.items():
+            path = "/dev/null" if fd in redirects else attributes[name]
+            attributes[name] = path if re.match(r"[\w.-]*:", path) else f":{path}"
+        return paths, redirects
+
+
+def _expanded(drmaa_path: str, directory: str) -> str:
+    path = re.sub(r"^[\w.-]*:", "", drmaa_path).replace("$drmaa_hd_ph$", f"{Path.home()}/")
+    path = path.replace("$drmaa_wd_ph$", f"{directory}/")
+    for pattern, mark in _PLACEHOLDERS.items():
+        path = re.sub(pattern, mark, path)
+    return os.path.join(directory, path)

@@ -1,0 +1,192 @@
+"""The job script. All of the user's text is in here, quoted, and none in what is submitted."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from shlex import quote
+
+from .. import causes
+from ..backends.dialect import Dialect
+from ..config import worker_args
+from ..config.job import JobSpec
+from ..state.jobs import ID
+from ..utils import signals
+from . import logs
+
+SIGNALS = " ".join(each.name.removeprefix("SIG") for each in signals.SIGNALS)
+_AS_LOGIN_SHELL = 'shopt -q login_shell || exec /bin/bash --login "$0" "$@"'
+#: A signal that has a trap cuts a wait short.
+WAIT = "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done"
+#: With ``python -m``, any file in the working directory would come before Python's own modules.
+MAIN = (
+    "import sys; sys.path.sort(key=lambda directory: not directory); "
+    "from dask_drmaa.{}.main import main; sys.exit(main())"
+)
+
+
+def heading(job_id: str, private: str | None) -> list[str]:
+    """``job_id`` is as a shell in the job spells it.
+
+    Without a ``private`` directory, the job starts in one with copies of its files.
+    """
+    return [
+        "#!/bin/bash",
+        f'export DRMAA_JOB_ID="{job_id}" DRMAA_NODE=0 DRMAA_JOB_START=$(date +%s)',
+        f"drmaa_private={quote(private) if private else '$PWD'}",
+    ]
+
+
+def whole(spec: JobSpec, opening: list[str], rest: list[str]) -> str:
+    """``opening`` ends when the logs are open."""
+    lines = [
+        *opening,
+        *([_AS_LOGIN_SHELL] if spec.login_shell else []),
+        "export DRMAA_HOST=${SLURMD_NODENAME-} DRMAA_SLOTS=${NSLOTS-}",
+        'echo "Job $DRMAA_JOB_ID started on ${SLURMD_NODENAME:-$HOSTNAME}" >&2',
+        f'drmaa_ended() {{ echo "Job $DRMAA_JOB_ID {logs.ENDING}$1" >&2; }}',
+        *rest,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def body(spec: JobSpec, shares_directories: bool, run: list[str]) -> list[str]:
+    """What happens on a node. ``run`` sets ``drmaa_status``."""
+    enter = f"cd -- {quote(spec.attributes['workingDirectory'])}"
+    return [
+        'export PATH TMPDIR="${TMPDIR:-/tmp}"',
+        "# Under a limit on address space, each thread would otherwise reserve much of it.",
+        '[ "$(ulimit -v)" = unlimited ] || { ulimit -Ss 8192; export MALLOC_ARENA_MAX=2; }',
+        *(f"export {name}={quote(value)}" for name, value in spec.env.items()),
+        *(['mapfile -t -O 1 drmaa_lines < "$0"'] if spec.job_script_prologue else []),
+        f"{enter} || {{ drmaa_ended 1; exit 1; }}"
+        if shares_directories
+        else f"{enter} 2>/dev/null",
+        *_prologue(spec.job_script_prologue),
+        f"drmaa_scratch={_expanding(spec.local_directory)}",
+        'drmaa_made=$(mkdir -p -- "$drmaa_scratch" 2>&1 &&',
+        '    mktemp -d -- "$drmaa_scratch/dask-XXXXXX" 2>&1) || {',
+        f"    {say_cause(causes.scratch_full('$drmaa_scratch', '$drmaa_made'))}",
+        "    drmaa_ended 1; exit 1",
+        "}",
+        "drmaa_scratch=$drmaa_made",
+        """trap 'drmaa_ended $?; rm -rf -- "$drmaa_scratch"; eval "${drmaa_on_exit-}"' EXIT""",
+        *run,
+        *spec.job_script_epilogue,
+        'exit "$drmaa_status"',
+    ]
+
+
+def open_logs(redirects: Mapping[int, str], stderr_link: str) -> list[str]:
+    """``redirects`` are the logs that the script opens itself, by file descriptor."""
+    lines = [f"exec {fd}>>{with_id(path)} || exit" for fd, path in redirects.items()]
+    if stderr_link:
+        link = with_id(stderr_link)
+        lines += [
+            "# If options have put the error log somewhere else, leave a link to it.",
+            f"[ {link} -ef /proc/$$/fd/2 ] || [ ! -f /proc/$$/fd/2 ] ||",
+            f'    ln -s "$(readlink /proc/$$/fd/2)" {link} 2>/dev/null',
+        ]
+    return lines
+
+
+def our_workers(
+    spec: JobSpec, dialect: Dialect, address: str, memory: int, settings: str
+) -> list[str]:
+    """Everything comes by arguments and standard input, which pass through any wrapper."""
+    flags = {
+        "--nworkers": spec.processes,
+        "--nthreads": spec.threads,
+        "--memory-limit": memory // spec.processes,
+        "--resources": worker_args.write_resources(spec.resources),
+        "--interface": spec.interface,
+        "--death-timeout": f"{spec.death_timeout:g}",
+        "--dashboard-address": "127.0.0.1:0",
+    }
+    arguments = [f"{flag}={value}" for flag, value in flags.items() if value]
+    arguments += ["--no-dashboard", "--nanny" if spec.nanny else "--no-nanny"]
+    own_limit, _ = worker_args.take(spec.worker_extra_args, "--memory-limit")
+    every_gpu = ",".join(map(str, range(spec.gpus))) if spec.processes > 1 else ""
+    asked_gpus = f"${{CUDA_VISIBLE_DEVICES:-{every_gpu}}}" if spec.gpus else ""
+    granted = "ulimit" if spec.place else dialect.granted_memory
+    return [
+        f'drmaa_memory="{"" if own_limit else granted}" drmaa_gpus=',
+        *dialect.granted_gpus(spec),
+        '[ -z "$drmaa_gpus" ] || export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-$drmaa_gpus}',
+        "drmaa_gpus=${drmaa_gpus:+$CUDA_VISIBLE_DEVICES} drmaa_signal=$drmaa_scratch/signal",
+        "# The workers hand over after these signals, so the shell only notes them and waits.",
+        f"for drmaa_name in {SIGNALS}; do",
+        '    [ -n "$(trap -p $drmaa_name)" ] ||',
+        """        trap "echo SIG$drmaa_name > "'"$drmaa_signal"' $drmaa_name""",
+        "done",
+        f"(trap '' {SIGNALS}; {shlex.join(spec.python)} \\",
+        f"    -c {quote(MAIN.format('node'))} \\",
+        f'    "$DRMAA_JOB_ID" "$DRMAA_NODE/{spec.nodes}" "$DRMAA_JOB_START" "$drmaa_signal" \\',
+        f'    "$drmaa_memory" "${{drmaa_gpus:-{asked_gpus}}}" {quote(address)} \\',
+        '    --local-directory="$drmaa_scratch" \\',
+        f'    {shlex.join([*arguments, *spec.worker_extra_args])} < "$drmaa_private/{settings}") &',
+        WAIT,
+        '[ ! -e "$drmaa_signal" ] || exit "$drmaa_status"',
+    ]
+
+
+def own_program(program: str, address: str, settings: str, extra: Sequence[str]) -> list[str]:
+    """``program`` is already shell. Dask's own commands find the credentials in ``settings``."""
+    return [
+        f'export DASK_CONFIG="$drmaa_private/{settings}" PATH="$PATH:$drmaa_private"',
+        'export DASK_TEMPORARY_DIRECTORY="$drmaa_scratch"',
+        f"{program} {shlex.join([address, *extra])}",
+        "drmaa_status=$?",
+    ]
+
+
+def service(command: Sequence[str]) -> list[str]:
+    """A batch system may signal only the shell. With USR1 it merely announces a suspension."""
+    start = f'{shlex.join(command)} "$DRMAA_JOB_ID" "$DRMAA_JOB_START" &'
+    return [start, "trap 'kill $!' INT TERM USR2; trap : USR1", WAIT]
+
+
+def wrapper(python: Sequence[str], module: str) -> bytes:
+    """A command for the user's script, in case the job's PATH has none of that name."""
+    return f'#!/bin/sh\nexec {shlex.join(python)} -m {module} "$@"\n'.encode()
+
+
+def _prologue(lines: Sequence[str]) -> list[str]:
+    if not lines:
+        return []
+    failed = causes.Cause(causes.Kind.PROLOGUE_FAILED, "The prologue ended with status $1 at: $2")
+    return [
+        "drmaa_failed() {",
+        f"    {say_cause(failed)}; drmaa_ended $1",
+        "}",
+        # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
+        """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || { trap - EXIT; """
+        """drmaa_failed $drmaa_status "${drmaa_lines[LINENO]}"; exit $drmaa_status; }' ERR""",
+        'drmaa_left() { [[ $2 = exit* ]] && drmaa_failed "$@" || drmaa_failed $1 "a bash error"; }',
+        """trap 'drmaa_left $? "$BASH_COMMAND"' EXIT""",
+        *lines,
+        "# Keep an exit trap of the prologue's own.",
+        "drmaa_keep() { [[ ${3-} = drmaa_left* ]] || drmaa_on_exit=${3-}; }",
+        'eval "drmaa_keep $(trap -p EXIT)"',
+        "trap - ERR EXIT",
+    ]
+
+
+def say_cause(cause: causes.Cause) -> str:
+    """Variables in its message expand. The driver finds this line in the log."""
+    return f'echo "{cause.log_line()}" >&2'
+
+
+def with_id(path: str) -> str:
+    """The path as a word of bash."""
+    ids = {f"{ID}job": '"$DRMAA_JOB_ID"', f"{ID}node": '"$DRMAA_NODE"', f"{ID}any": "*"}
+    return "".join(ids.get(part) or quote(part) for part in re.split(f"({'|'.join(ids)})", path))
+
+
+def _expanding(path: str) -> str:
+    """``$NAME`` and a leading ``~`` expand on the node. All else stays, unset names too."""
+    parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.sub("^~(?=/|$)", "$HOME", path))
+    return "".join(
+        f"""${{{part.strip("${}")}-{quote(part)}}}""" if index % 2 else quote(part)
+        for index, part in enumerate(parts)
+        if part
+    )

@@ -1,0 +1,206 @@
+"""Checks for single values. Each returns the value in its one internal form, or raises."""
+
+import contextlib
+import math
+import operator
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import suggestion
+
+Check = Callable[[Any], Any]
+
+#: Linux starts no program with an argument or a variable of this many bytes.
+_ARGUMENT_BYTES = 2**17
+#: For all arguments, and for all variables. Its usual room for both together is twice this.
+_TOTAL_BYTES = 2**20
+
+
+def apply(
+    checks: Mapping[str, Check],
+    values: Mapping[str, Any],
+    what: str = "keyword",
+    advice: Mapping[str, str] = {},
+) -> dict[str, Any]:
+    """Check each value by its name, and raise all mistakes at once. None stands for "not set".
+
+    ``advice`` says what to use for a name that is known from elsewhere.
+    """
+    checked = {}
+    mistakes = []
+    for name, value in values.items():
+        try:
+            if name in checks:
+                checked[name] = None if value is None else checks[name](value)
+            elif name in advice:
+                mistakes.append(f"There is no {what} {name!r} here: {advice[name]}.")
+            else:
+                mistakes.append(f"Unknown {what} {name!r}. {suggestion(name, checks)}")
+        except ValueError as error:
+            # An environment may hold passwords.
+            shown = name if checks[name] is environment else f"{name}={value!r:.500}"
+            mistakes.append(f"Bad {shown}: {error}")
+    if mistakes:
+        raise (TypeError if values.keys() - checks.keys() else ValueError)("\n".join(mistakes))
+    return checked
+
+
+@contextlib.contextmanager
+def along_with(
+    checks: Mapping[str, Check], values: Mapping[str, Any], advice: Mapping[str, str]
+) -> Iterator[None]:
+    """If the block finds a mistake, also tell those in ``values``, whose turn would come later."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        try:
+            apply(checks, values, advice=advice)
+        except (TypeError, ValueError) as further:
+            raise type(error)(f"{error}\n{further}") from None
+        raise
+
+
+def one(name: str, value: Any, check: Check) -> Any:
+    return apply({name: check}, {name: value})[name]
+
+
+def count(value: Any, least: int = 0) -> int:
+    with contextlib.suppress(TypeError, ValueError):
+        whole = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
+        number = int(value) if whole else operator.index(value)
+        if number >= least and not isinstance(value, bool):
+            return number
+    raise ValueError(f"give a whole number, {least} or more")
+
+
+def positive(value: Any) -> int:
+    return count(value, least=1)
+
+
+def flag(value: Any) -> bool:
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.lower())
+    if value not in (True, False):
+        raise ValueError("give True or False")
+    return bool(value)
+
+
+def one_of(*valid: str) -> Check:
+    def check(value: Any) -> str:
+        if value not in valid:
+            raise ValueError(f"there is no such choice. {suggestion(value, valid)}")
+        return str(value)
+
+    return check
+
+
+def text(value: Any) -> str:
+    if isinstance(value, bytes | os.PathLike):
+        value = os.fsdecode(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"give text, not {type(value).__name__}")
+    if "\0" in str(value):
+        raise ValueError("a NUL character cannot be passed to a job")
+    return str(value)
+
+
+def argument(value: Any, limit: int = _ARGUMENT_BYTES) -> str:
+    """Text that is passed to a program."""
+    if (size := len(os.fsencode(text(value)))) >= limit:
+        raise ValueError(
+            f"that is {size:,} bytes, and a job can be given less than {limit // 1024:,} KiB. "
+            "Put it in a file that the nodes can read"
+        )
+    return text(value)
+
+
+def word(value: Any) -> str:
+    """Text that goes into a native option, where a space or quote would start another."""
+    if not re.fullmatch(r"[\w.,:@/*+=-]+", argument(value)) or text(value).startswith("-"):
+        raise ValueError("give one word, of letters, digits and . , : @ / * + = _ -")
+    return text(value)
+
+
+def name(value: Any) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", argument(value), re.ASCII):
+        raise ValueError("give a name of letters, digits and _, and after the first also . + -")
+    return text(value)
+
+
+def path(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(text(value)))
+
+
+def existing_file(value: Any) -> str:
+    if not os.path.isfile(path(value)):
+        raise ValueError(f"there is no file {path(value)}")
+    return path(value)
+
+
+def lines(value: Any) -> tuple[str, ...]:
+    """A list of texts. One text counts as a list of one."""
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+    return tuple(map(text, value if many else [value]))
+
+
+def words(value: Any) -> tuple[str, ...]:
+    """A list of arguments. One text is split as a shell would."""
+    arguments = shlex.split(argument(value)) if isinstance(value, str) else lines(value)
+    argument("".join(arguments), _TOTAL_BYTES)
+    return tuple(map(argument, arguments))
+
+
+def command(value: Any) -> tuple[str, ...]:
+    arguments = lines(value) if isinstance(value, str) and os.path.isfile(value) else words(value)
+    if not arguments:
+        raise ValueError("give a program to run")
+    return (os.path.expanduser(arguments[0]), *arguments[1:])
+
+
+def directives(value: Any) -> tuple[str, ...]:
+    if isinstance(value, Mapping):
+        value = [_directive(str(key), setting) for key, setting in value.items()]
+    options = lines(value)
+    argument(" ".join(options))
+    return options
+
+
+def _directive(key: str, setting: Any) -> str:
+    """HTCondor's submit commands are pairs. YAML also makes one of ``{-p main}``, with None."""
+    if setting is None:
+        return key
+    return f"{key} {shlex.quote(str(setting))}" if key.startswith("-") else f"{key} = {setting}"
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"give a dict, not {type(value).__name__}")
+    return dict(value)
+
+
+def environment(value: Any) -> dict[str, str]:
+    variables = {}
+    for key, setting in mapping(value).items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(key), re.ASCII):
+            raise ValueError(f"{key!r} cannot be the name of an environment variable")
+        try:
+            variables[key] = text(setting)
+            argument(f"{key}={variables[key]}")
+        except ValueError as error:
+            raise ValueError(f"for {key}, {error}") from None
+    argument("".join(variables.values()), _TOTAL_BYTES)
+    return variables
+
+
+def resources(value: Any) -> dict[str, float]:
+    amounts = {}
+    for key, amount in mapping(value).items():
+        with contextlib.suppress(TypeError, ValueError):
+            if re.fullmatch(r"[^\s,=]+", key) and 0 <= float(amount) < math.inf:
+                amounts[key] = float(amount)
+                continue
+        raise ValueError('give one-word names and their amounts, such as {"GPU": 1}')
+    return amounts

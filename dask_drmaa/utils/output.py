@@ -1,0 +1,30 @@
+"""Output for the user: warnings, and tables as plain text."""
+
+import contextvars
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+logger = logging.getLogger("dask_drmaa")
+
+
+def show_warning(text: str, **extra: Any) -> None:
+    """Log a warning. In a notebook it appears under the running cell.
+
+    Without this, background work would write under the cell that once started it.
+    """
+
+    def under_the_current_cell() -> None:
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if hasattr(shell, "get_parent") and hasattr(sys.stderr, "set_parent"):
+            sys.stderr.set_parent(shell.get_parent())  # type: ignore[union-attr]
+        logger.warning(text, extra=extra)
+
+    contextvars.Context().run(under_the_current_cell)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Return the rows as lines of text, with their columns aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,78 @@
+"""Finding libdrmaa, and the three ways in which that fails."""
+
+import os
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import is_alive, keeper_of
+
+from dask_drmaa import DRMAACluster, LibraryLoadError, LibraryNotFoundError, UnreachableError
+
+DEBIAN = "/usr/lib/gridengine-drmaa/lib/libdrmaa.so.1.0"
+ADVICE = 'pass backend="local"'
+
+
+@pytest.fixture
+def no_commands(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+@pytest.fixture
+def broken_library(tmp_path, monkeypatch):
+    """As after an upgrade: a library that it was linked against is gone."""
+    content = Path(DEBIAN).read_bytes().replace(b"libmunge.so.2\0", b"libslurm.so.1\0")
+    (tmp_path / "libdrmaa.so").write_bytes(content)
+    monkeypatch.setenv("DRMAA_LIBRARY_PATH", str(tmp_path / "libdrmaa.so"))
+
+
+@pytest.mark.parametrize("place", ["DRMAA_LIBRARY_PATH", "LD_LIBRARY_PATH", "SGE_ROOT", "nowhere"])
+def test_the_library_is_found_in_the_usual_places(system, tmp_path, monkeypatch, place):
+    directory = system.cell.root / "lib/other" if place == "SGE_ROOT" else tmp_path / "lib"
+    directory.mkdir()
+    system.stack.callback(shutil.rmtree, directory)
+    copy = shutil.copy(DEBIAN, directory / "libdrmaa.so")
+    if place.endswith("PATH"):
+        monkeypatch.setenv(place, str(copy if place.startswith("DRMAA") else directory))
+    system.cluster(backend="auto")
+    loaded = {each.path for each in keeper_of().memory_maps()}
+    assert (DEBIAN if place == "nowhere" else str(copy)) in loaded
+
+
+@pytest.mark.parametrize("backend", ["drmaa", "auto"])
+def test_not_found(monkeypatch, no_commands, backend):
+    monkeypatch.setenv("DRMAA_LIBRARY_PATH", "/no/libdrmaa.so")
+    before = set(psutil.Process().children())
+    with pytest.raises(
+        LibraryNotFoundError, match=r"/no/libdrmaa\.so\. Correct the path"
+    ) as raised:
+        DRMAACluster(backend=backend)
+    if backend == "auto":
+        assert all(words in str(raised.value) for words in ("scontrol", "condor_q", ADVICE))
+    assert not any(map(is_alive, set(psutil.Process().children()) - before))
+    assert not os.listdir()
+
+
+def test_will_not_load(system, broken_library):
+    with pytest.raises(LibraryLoadError, match=r"libslurm\.so\.1: cannot open.*must be rebuilt"):
+        DRMAACluster()
+
+
+def test_cannot_reach(system, monkeypatch):
+    monkeypatch.setenv("SGE_CELL", "other")
+    with pytest.raises(
+        UnreachableError, match=r"cannot reach the batch system.*other.*submit host"
+    ):
+        DRMAACluster()
+
+
+@pytest.mark.on("slurm", "htcondor")
+def test_a_library_that_no_longer_loads_gives_way_to_commands(
+    system, broken_library, warned, commands
+):
+    if system.name == "htcondor":
+        commands("scontrol", "exit 1")
+    _, client = system.running(1, backend="auto")
+    assert client.submit(abs, -1).result() == 1
+    assert len(warned()) == len(warned("Using the commands of")) == 1

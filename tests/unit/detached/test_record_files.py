@@ -1,0 +1,71 @@
+"""Reading, claiming and removing the records of detached clusters."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from helpers import FIXTURES, run
+
+from dask_drmaa import DRMAACluster
+from dask_drmaa.detached import records
+from dask_drmaa.detached.record import Record
+
+STATE = Path(".local/state/dask-drmaa")
+FORMAT_1 = FIXTURES / "record-1.json"
+
+
+def stored(**changes):
+    path = STATE / "night/0123abcd/record.json"
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps({**json.loads(FORMAT_1.read_text()), **changes}))
+    return path
+
+
+@pytest.mark.parametrize(
+    "name", ["", ".", "..", "../up", "a/b", "/etc", "a b", "-x", "é", "a\n", "x" * 300, None]
+)
+def test_a_name_is_never_a_path(name):
+    for use in (DRMAACluster.detached, DRMAACluster.from_name, records.clear):
+        with pytest.raises(ValueError, match="Bad name"):
+            use(name)
+    assert list(Path().iterdir()) == []
+
+
+def test_format_1_is_read_whole():
+    stored()
+    assert json.loads(records.read("night").encoded()) == json.loads(FORMAT_1.read_text())
+
+
+def test_an_unknown_name_gets_a_hint_and_a_newer_format_is_left_alone():
+    path = stored(format=2)
+    with pytest.raises(ValueError, match="Did you mean 'night'"):
+        DRMAACluster.from_name("nihgt")
+    assert "format 2, which needs a newer dask_drmaa" in run("stop", "night").stderr
+    assert path.exists()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b'{"format": 1', b"\xff\x00", b"[]", b'{"format": 1}', {"pid": "12"}, {"format": "1"},
+     {"tags": [["dask-0123abcd-", "/"]]}, {"tags": [[1]]}, {"token": "other"}, None],
+)  # fmt: skip
+def test_any_damage_is_named_with_the_way_to_clear_it(damage):
+    path = stored(**damage if isinstance(damage, dict) else {})
+    if not isinstance(damage, dict):
+        path.unlink() if damage is None else path.write_bytes(damage)
+    with pytest.raises(ValueError, match=r"'night' is damaged.*run: dask-drmaa stop night"):
+        records.read_now("night")
+
+
+def test_one_claim_wins_and_a_late_removal_spares_the_next():
+    claims = [Record("night", f"token{number}") for number in range(16)]
+    with ThreadPoolExecutor(16) as threads:
+        won = list(threads.map(records.claim, claims))
+    assert won.count(True) == 1
+    winner = claims[won.index(True)]
+    records.remove(winner)
+    assert records.claim(Record("night", "next"))
+    records.remove(winner)
+    assert records.read("night").token == "next"
+    assert [path.name for path in STATE.iterdir()] == ["night"]

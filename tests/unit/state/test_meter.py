@@ -1,0 +1,151 @@
+"""Sums over jobs, advice, and which idle jobs are renewed."""
+
+import math
+import pickle
+
+import pytest
+from helpers import no_load
+
+from dask_drmaa.backends.jobs import Report, Size, State
+from dask_drmaa.config import options
+from dask_drmaa.control import usage
+from dask_drmaa.errors import SubmissionError
+from dask_drmaa.state import idleness, meter, workers
+from dask_drmaa.state.cluster import ClusterState
+from dask_drmaa.state.evidence import weigh
+from dask_drmaa.state.jobs import JobArray
+from dask_drmaa.state.meter import Sums
+from dask_drmaa.state.policy import Connected
+from dask_drmaa.state.pool import AdaptiveSettings
+
+GIB = 2**30
+
+
+def state_with(**keywords):
+    state = ClusterState({}, max_jobs=10_000)
+    state.add_pool("default", options.parse(keywords)[1])
+    return state, state.pools["default"]
+
+
+def test_every_job_is_counted_and_none_is_kept():
+    state, pool = state_with()
+    sizes = []
+    for wave in range(5):
+        ids, began = [f"{wave}.{n}" for n in range(1000)], 1000 * wave
+        pool.base.submitted(ids, JobArray(pool="default", size=Size(4, 1), submitted_at=began))
+        weigh(pool.base, [(id, Report(State.RUNNING)) for id in ids[:900]], began + 10)
+        state.meter.note_memory(ids[0], 0, "a", GIB)
+        weigh(pool.base, [(id, Report(State.ENDED)) for id in ids], began + 46)
+        sizes.append(len(pickle.dumps(state.meter)))
+    report = usage.report(state)
+    assert (report["core_hours"], report["gpu_hours"], report["mean_queue_wait"]) == (180, 45, 10)
+    assert report["jobs"] == sum(report["endings"].values()) == 5000
+    assert max(sizes) < 1000
+
+
+@pytest.mark.parametrize(
+    ("seen", "expected"),
+    [
+        ({}, {}),
+        ({"worker_tasks": 0, "worker_memory": 1}, {}),
+        ({"worker_tasks": 2}, {"cores": 4}),
+        ({"worker_memory": GIB}, {"memory": "4GiB"}),
+        ({"worker_memory": GIB, "out_of_memory": True}, {"memory": "32GiB"}),
+        ({"peak_memory": 15 * GIB}, {"memory": "32GiB"}),
+        ({"worker_tasks": 2, "requests": {(Size(8), 16 * GIB), (Size(1), GIB)}}, {}),
+        ({"jobs": 0}, {"walltime": "40m"}),
+        ({"task_seconds": 50}, {"max_idle": "5m"}),
+    ],
+)
+def test_advice_comes_only_where_the_request_was_far_off(seen, expected):
+    _, pool = state_with(cores=8, processes=2, memory="16GiB", walltime="2h")
+    fitting = {"jobs": 1, "worker_tasks": 4, "worker_memory": 4 * GIB, "memory": 16 * GIB}
+    fitting["requests"] = {(Size(8), 16 * GIB)}
+    sums = Sums(**{**fitting, "core_seconds": 999, "task_seconds": 500, "longest_run": 999, **seen})
+    assert meter.keywords(pool, sums) == expected
+    options.parse({"processes": 2, "cores": 8, **expected})
+
+
+def test_advice_also_lowers_what_is_requested_beside_what_is_used():
+    _, pool = state_with(cores=4, job_cpu=8, memory="4GiB", job_mem="16GiB")
+    sums = Sums(jobs=1, worker_tasks=1, memory=16 * GIB, requests={(Size(8), 16 * GIB)})
+    expected = {"cores": 1, "job_cpu": 1, "memory": "512MiB", "job_mem": "512MiB"}
+    assert meter.keywords(pool, sums) == expected
+
+
+@pytest.mark.parametrize(
+    ("max_idle", "data", "busy", "renewed"),
+    [
+        (None, 0, False, 0),
+        (None, 1, False, 1),
+        (None, 20, False, 4),
+        (None, 0, True, 10),
+        ("inf", 0, False, 10),
+        ("10d", 0, False, 10),
+    ],
+)
+def test_how_many_of_ten_jobs_are_renewed(max_idle, data, busy, renewed):
+    _, pool = state_with(max_idle=max_idle)
+    jobs = pool.base
+    jobs.resize(10)
+    jobs.submitted([f"1.{n}" for n in range(10)], JobArray(walltime=7200))
+    for job in jobs.jobs.values():
+        workers.connected(jobs, job, job.job_id, "node", age=0, now=0)
+    connected = {id: Connected(id, False, data, 100) for id in jobs.jobs}
+    for now in range(0, 7200, 10):
+        jobs.review(now, no_load)
+        if busy:
+            pool.wake()
+        pool.note_time(now)
+        if idleness.is_idle(pool, jobs, now):
+            idleness.rest(jobs, connected)
+        assert now > 6000 or len(jobs.counted()) == 10
+    assert (jobs.missing(), jobs.wanted) == (renewed, 10)
+    pool.wake()
+    assert (jobs.missing(), jobs.cap) == (10, math.inf)
+
+
+def adapting(minimum=0, maximum=5):
+    return lambda pool: pool.set_adaptive(True, AdaptiveSettings(minimum, maximum, 5, 1, None))
+
+
+def paused(pool):
+    pool.base.resize(1)
+    pool.base.retries.paused_by = SubmissionError()
+
+
+@pytest.mark.parametrize(
+    ("default", "needs", "wakes"),
+    [
+        (lambda pool: pool.base.resize(1), (), False),
+        (adapting(), (), False),
+        (adapting(), (("GPU", 1),), True),
+        (adapting(maximum=0), (), True),
+        (paused, (), True),
+        (lambda pool: None, (), True),
+    ],
+)
+def test_a_resting_gpu_pool_wakes_only_for_tasks_that_no_other_would_run(default, needs, wakes):
+    state, pool = state_with()
+    state.add_pool("gpu", options.parse({"gpus": 1, "resources": {"GPU": 1}})[1])
+    gpu = state.pools["gpu"].base
+    gpu.resize(1)
+    gpu.cap = 0
+    default(pool)
+    state.wake_for(needs)
+    assert gpu.missing() == wakes
+
+
+@pytest.mark.parametrize(("minimum", "missing"), [(0, 0), (3, 3)])
+def test_adapting_wakes_a_resting_pool_only_for_a_minimum(minimum, missing):
+    _, pool = state_with()
+    pool.base.resize(3)
+    pool.base.cap = 0
+    adapting(minimum)(pool)
+    assert pool.base.missing() == missing
+
+
+@pytest.mark.parametrize("bad", [0, -1, "many", True, math.nan, "5h", 10**400])
+def test_a_bad_limit_is_refused(bad):
+    with pytest.raises(ValueError, match="give a number of core-hours"):
+        options.parse({"max_core_hours": bad})
