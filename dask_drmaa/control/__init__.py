@@ -1,1 +1,1 @@
-"""The controller, which owns all state, and the loops that work for it."""
+"""The controller, which owns a cluster's state, and the loops that submit, poll and drain."""

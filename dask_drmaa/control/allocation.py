@@ -1,4 +1,4 @@
-"""Look after the allocation that a cluster lives in: the nodes that work, and the time left."""
+"""Watch the allocation that a cluster runs in: which nodes work, and how much time is left."""
 
 import asyncio
 import math
@@ -17,14 +17,16 @@ from ..utils import units
 from . import failures
 from .history import JobRecord
 
-#: Between two questions to the batch system: at most, and at least.
+#: The longest and the shortest time between two requests to the batch system.
 _USUAL_SECONDS, _SOONEST_SECONDS = 300, 5
 
 
-class AllocationWatch:
+class AllocationMonitor:
+    """Keeps jobs off nodes that fail or are lost, and warns before the allocation ends."""
+
     def __init__(self, state: ClusterState, granted: allocation.Allocation) -> None:
         self._state, self._granted, self._places = state, granted, list(state.places or ())
-        self._read_at, self._in_doubt = monotonic(), False
+        self._read_at, self._needs_reading = monotonic(), False
         #: By host: failed starts in a row, and until when no job is placed there.
         self._failures: Counter[str] = Counter()
         self._unused_until: dict[str, float] = {}
@@ -33,20 +35,22 @@ class AllocationWatch:
         state.events.subscribe(self._note)
 
     def _note(self, event: Event) -> None:
+        """Count the starts that have worked or failed on each host."""
         if isinstance(event, JobEvent) and (place := event.status.array.place):
             if event.change is Change.CONNECTED:
                 del self._failures[place.host]
             elif event.change is Change.ENDED and event.status.failed:
-                self._in_doubt = True
+                self._needs_reading = True
                 if event.status.reason is Reason.NEVER_CONNECTED:
                     self._failed.append(JobRecord(event.job_ids[0], event.status))
 
     async def run(self) -> None:
+        """Update the places where jobs may run, and warn if the time limit is near."""
         failed, self._failed = self._failed, []
         for job in failed:
             await self._count(job)
         # The time limit may have been raised.
-        soon = self._in_doubt or self._is_ending()
+        soon = self._needs_reading or self._is_ending()
         if monotonic() > self._read_at + (_SOONEST_SECONDS if soon else _USUAL_SECONDS):
             await self._read()
         if self._is_ending():
@@ -62,12 +66,14 @@ class AllocationWatch:
         self._state.places = sorted(usable, key=lambda place: self._failures[place.host])
 
     def _is_ending(self) -> bool:
+        """Return whether the time limit is near, and the user has yet to be warned of it."""
         granted = self._granted
         near = time.time() > granted.ends - walltime.margin(granted.walltime or 0)
         return near and granted.ends != self._warned_of
 
     async def _read(self) -> None:
-        self._read_at, self._in_doubt = monotonic(), False
+        """Ask the batch system for the allocation's nodes and time limit again."""
+        self._read_at, self._needs_reading = monotonic(), False
         try:
             self._granted = await asyncio.to_thread(allocation.read)
         except allocation.AllocationEndedError as error:
@@ -77,18 +83,22 @@ class AllocationWatch:
             return  # the last answer stands
         left = {node.name for node in self._granted.nodes}
         for host in {place.host for place in self._places} - left:
-            self._leave_out(host, math.inf, f"The allocation has lost its node {host}.")
+            self._exclude(host, math.inf, f"The allocation has lost its node {host}.")
 
     async def _count(self, job: JobRecord) -> None:
-        """If no node works, the cause is not one node's, and submission pauses as usual."""
-        self._failures[job.host] += 1
-        if self._failures[job.host] >= TRIES and any(it.addresses for it in self._state.jobs()):
-            why = f"Workers keep failing to start on the node {job.host}. {failures.summary(job)}"
-            self._leave_out(
-                job.host, LONGEST_PAUSE, f"{why} Its log is {await failures.log_of(job)}"
-            )
+        """Count a failed start, and exclude a node that keeps failing while others work.
 
-    def _leave_out(self, host: str, seconds: float, why: str) -> None:
+        If no node works, the cause is not one node's, and submission pauses as usual.
+        """
+        self._failures[job.host] += 1
+        if self._failures[job.host] >= TRIES and any(
+            other.addresses for other in self._state.jobs()
+        ):
+            why = f"Workers keep failing to start on the node {job.host}. {failures.summary(job)}"
+            self._exclude(job.host, LONGEST_PAUSE, f"{why} Its log is {await failures.log_of(job)}")
+
+    def _exclude(self, host: str, seconds: float, why: str) -> None:
+        """Place no job on ``host`` for that many seconds."""
         if self._unused_until.get(host) == math.inf:
             return
         self._unused_until[host], self._state.unused_hosts[host] = monotonic() + seconds, why

@@ -1,4 +1,4 @@
-"""What the scheduler shows of its workers and their load."""
+"""Read the scheduler's load: the workers' tasks and data, and the tasks that wait."""
 
 import asyncio
 import math
@@ -23,6 +23,7 @@ _JOBLIB_PROBE = "joblib_probe_task"
 
 
 def demand(scheduler: Scheduler, state: ClusterState, work: list[tuple[Needs, Work]]) -> Demand:
+    """Return what adaptive scaling needs to know of the tasks and of each connected job."""
     blocked = sum(group.states["waiting"] for group in scheduler.task_groups.values())
     pinned = _needed_by_extensions(scheduler)
     jobs = {job.job_id: _connected(scheduler, job, pinned) for job in state.jobs() if job.addresses}
@@ -44,17 +45,19 @@ def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
 
 
 def longest_task(scheduler: Scheduler) -> float:
+    """Return the duration in seconds of the slowest kind of task."""
     return max((tasks.seconds(group.prefix) for group in scheduler.task_groups.values()), default=0)
 
 
 def load(scheduler: Scheduler, job: Job) -> tuple[int, ...]:
+    """Return the job's number of actors, number of assigned tasks, and bytes of data."""
     workers = [scheduler.workers[address] for address in job.addresses]
     loads = [(len(each.actors), len(each.processing), each.nbytes) for each in workers]
     return tuple(map(sum, zip((0, 0, 0), *loads, strict=True)))
 
 
 def _needed_by_extensions(scheduler: Scheduler) -> set[str]:
-    """Addresses of idle workers that must stay all the same, as for a shuffle or an actor."""
+    """Return the workers that must stay even when idle, as for a shuffle or an actor."""
     free = [each for each in scheduler.workers.values() if not each.actors]
     for plugin in scheduler.plugins.values():
         if choose := getattr(plugin, "valid_workers_downscaling", None):
@@ -62,66 +65,79 @@ def _needed_by_extensions(scheduler: Scheduler) -> set[str]:
     return set(scheduler.workers) - {each.address for each in free}
 
 
-def share_out(scheduler: Scheduler) -> None:
+def steal_now(scheduler: Scheduler) -> None:
     """Let idle workers take tasks from busy ones now. Dask does so only once a second."""
     if "stealing" in scheduler.periodic_callbacks:
         scheduler.extensions["stealing"].balance()
 
 
 def all_paused(scheduler: Scheduler) -> bool:
-    """Whether tasks wait, and lack of memory has stopped every worker that could take them."""
+    """Return whether tasks wait while every worker has paused for lack of memory."""
     paused = [each for each in scheduler.workers.values() if each.status == Status.paused]
     waiting = scheduler.queued or scheduler.unrunnable or any(each.processing for each in paused)
     return bool(paused and waiting and not scheduler.running)
 
 
 def actors(scheduler: Scheduler, job: Job) -> list[str]:
+    """Return the keys of the actors that live in the job."""
     workers = [scheduler.workers[address] for address in job.addresses]
     return sorted(str(task.key) for each in workers for task in each.actors)
 
 
-def joblib_runs_at_home(scheduler: Scheduler) -> bool:
+def joblib_runs_locally(scheduler: Scheduler) -> bool:
+    """Return whether joblib will use the user's process, as it does with one thread."""
     return _JOBLIB_PROBE in scheduler.task_prefixes and scheduler.total_nthreads == 1
 
 
 def joblib_waits(scheduler: Scheduler) -> bool:
+    """Return whether joblib is waiting for a first worker."""
     probe = scheduler.task_prefixes.get(_JOBLIB_PROBE)
     return bool(probe and probe.states["no-worker"] + probe.states["queued"])
 
 
-#: Tasks looked at in one turn of the event loop.
-_TURN = 2000
-#: A count stands for this long for each task in it: some forty times as long as it took.
-_SECONDS_A_TASK = 4e-5
+#: How many tasks are counted before the event loop gets to run again.
+_BATCH = 2000
+#: A count is valid for this long for each task in it, about forty times as long as it took.
+_VALID_SECONDS_PER_TASK = 4e-5
 
-#: Of tasks: their name, their needs, and the workers or hosts to which they are tied.
+#: What tasks are counted by: their prefix, their needs, and any workers or hosts they must run on.
 _Kind = tuple[TaskPrefix, Needs, frozenset[str] | None]
 
 
-class Census:
+class TaskCounter:
+    """Counts the tasks that could run now, by the resources that they need.
+
+    There may be millions, so a count is reused for a while, and is made in batches that let the
+    event loop run.
+    """
+
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         #: Tasks that no connected worker can run, and those that run or wait for a thread.
-        self._stranded: Counter[_Kind] = Counter()
+        self._unrunnable: Counter[_Kind] = Counter()
         self._others: Counter[_Kind] = Counter()
         self._sizes = 0, 0, 0
-        self._stands_until = -math.inf
+        self._valid_until = -math.inf
         self._counting = asyncio.Lock()
 
     async def work(self) -> list[tuple[Needs, Work]]:
-        """Running tasks, and those that wait only for a worker, if a new one could help them."""
+        """Return the tasks that run or wait only for a worker, if a new job could help."""
         await self._refresh()
         return [
             (needs, Work(count, tasks.seconds(prefix), prefix.duration_average >= 0))
-            for (prefix, needs, places), count in (self._stranded + self._others).items()
+            for (prefix, needs, places), count in (self._unrunnable + self._others).items()
             if not places
         ]
 
-    async def stranded(self) -> tuple[set[Needs], set[frozenset[str]]]:
-        """Of tasks that no connected worker can run: their needs, and absent workers they await."""
+    async def unrunnable(self) -> tuple[set[Needs], set[frozenset[str]]]:
+        """Describe the tasks that no connected worker can run.
+
+        Returns the resources that they need, and the sets of absent workers or hosts to which they
+        are restricted.
+        """
         await self._refresh()
         scheduler = self._scheduler
-        kinds = [kind for kind in self._stranded if tasks.NOWHERE not in (kind[2] or ())]
+        kinds = [kind for kind in self._unrunnable if tasks.NOWHERE not in (kind[2] or ())]
         needs = {needs for _, needs, _ in kinds}
         if scheduler.queued and not scheduler.workers:
             needs.add(())
@@ -136,26 +152,27 @@ class Census:
             queued, assigned = len(scheduler.queued), sum(len(each.processing) for each in workers)
             sizes = len(scheduler.unrunnable), assigned, queued
             change = sum(abs(now - then) for now, then in zip(sizes, self._sizes, strict=True))
-            if monotonic() < self._stands_until and change <= sum(sizes) / 10:
+            if monotonic() < self._valid_until and change <= sum(sizes) / 10:
                 return
             # Dask queues only tasks without needs, and there may be millions, so a sample will do.
-            sample = Counter(map(_kind, islice(scheduler.queued, _TURN)))
+            sample = Counter(map(_kind, islice(scheduler.queued, _BATCH)))
             others = Counter({kind: n * queued // sample.total() for kind, n in sample.items()})
             # A task that has seceded holds no thread.
             running = list(chain.from_iterable(w.processing - w.long_running for w in workers))
-            self._stranded = await _count(scheduler.unrunnable)
+            self._unrunnable = await _count(scheduler.unrunnable)
             self._others, self._sizes = others + await _count(running), sizes
             looked_at = sum(sizes) - queued + sample.total()
-            self._stands_until = monotonic() + looked_at * _SECONDS_A_TASK
+            self._valid_until = monotonic() + looked_at * _VALID_SECONDS_PER_TASK
 
 
-async def fail_stranded(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
-    """Raise ``error`` in whoever waits for a stranded task with these needs."""
-    stranded = ("no-worker",) if scheduler.workers else ("no-worker", "queued")
-    await _fail(scheduler, error, lambda task: task.state in stranded and needs_of(task) == needs)
+async def fail_unrunnable(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
+    """Raise ``error`` in whoever waits for a task with these needs that no worker can run."""
+    unrunnable = ("no-worker",) if scheduler.workers else ("no-worker", "queued")
+    await _fail(scheduler, error, lambda task: task.state in unrunnable and needs_of(task) == needs)
 
 
 async def fail_unfinished(scheduler: Scheduler, error: Exception) -> None:
+    """Raise ``error`` in whoever waits for any task that is queued or running."""
     if scheduler.unrunnable or scheduler.queued or scheduler.workers:
         unfinished = "no-worker", "queued", "processing"
         await _fail(scheduler, error, lambda task: task.state in unfinished)
@@ -164,16 +181,19 @@ async def fail_unfinished(scheduler: Scheduler, error: Exception) -> None:
 async def _fail(
     scheduler: Scheduler, error: Exception, chosen: Callable[[TaskState], bool]
 ) -> None:
-    """A task for which no connected client waits is kept, to run once the cause has been fixed."""
+    """Fail the chosen tasks that a connected client waits for.
+
+    Other tasks are kept, so that they can run once the cause has been fixed.
+    """
     clients = [scheduler.clients[id] for id in scheduler.client_comms if id in scheduler.clients]
     awaited = further = {task for client in clients for task in client.wants_what}
     while further:
         inputs: set[TaskState] = set()
-        async for turn in _in_turns(further):
+        async for turn in _in_batches(further):
             inputs.update(each for task in turn for each in task.waiting_on or ())
         further = inputs - awaited
         awaited |= further
-    async for turn in _in_turns(awaited):
+    async for turn in _in_batches(awaited):
         for task in turn:
             if chosen(task):
                 tasks.fail(scheduler, task, error)
@@ -181,14 +201,14 @@ async def _fail(
 
 async def _count(many: Iterable[TaskState]) -> Counter[_Kind]:
     counts: Counter[_Kind] = Counter()
-    async for turn in _in_turns(many):
+    async for turn in _in_batches(many):
         counts.update(map(_kind, turn))
     return counts
 
 
-async def _in_turns(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
+async def _in_batches(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
     remaining = iter(list(many))
-    while turn := list(islice(remaining, _TURN)):
+    while turn := list(islice(remaining, _BATCH)):
         yield turn
         await asyncio.sleep(0)
 
@@ -203,4 +223,5 @@ def _kind(task: TaskState) -> _Kind:
 
 
 def needs_of(task: TaskState) -> Needs:
+    """Return the Dask resources that a task asks for."""
     return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()

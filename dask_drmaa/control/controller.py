@@ -1,4 +1,4 @@
-"""The one owner of a cluster's state. ``Control`` describes its methods."""
+"""The one owner of a cluster's state. ``interface.Control`` documents its methods."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,10 @@ _T = TypeVar("_T")
 
 
 class Controller:
-    """Making one checks its options and starts nothing. It can be scaled before it starts."""
+    """Runs a cluster in this process.
+
+    Making one checks the options and starts nothing. It can be scaled before it starts.
+    """
 
     def __init__(self, options: ClusterOptions, job: JobOptions) -> None:
         internals.check()
@@ -57,7 +60,7 @@ class Controller:
         self._runtime: Runtime | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
-        #: Undoes as much of the start as was done, and needs no event loop.
+        #: Undoes the steps of the start that were done. It needs no event loop.
         self._cleanup = contextlib.ExitStack()
         self.check(DEFAULT_POOL, {})
         self.resize(DEFAULT_POOL, options.n_workers, "workers", by_adaptive=False)
@@ -65,7 +68,10 @@ class Controller:
     # For the process that holds the controller
 
     async def start(self, on_close: Callable[[], None]) -> str:
-        """Returns the scheduler's address on this host. It may close by itself: ``on_close``."""
+        """Start the scheduler and the loops, and return the scheduler's address on this host.
+
+        ``on_close`` is called if the scheduler closes by itself.
+        """
         self._loop, runtime = asyncio.get_running_loop(), Runtime(self._state, self._cleanup)
         await runtime.start(self._options, self._files, self.security)
         runtime.scheduler.add_plugin(_OnClose(on_close), name="drmaa-close")
@@ -90,6 +96,7 @@ class Controller:
         return self._state.pools[pool].settings
 
     def has_pool(self, name: str, overrides: Mapping[str, Any]) -> bool:
+        """Return whether a pool of that name exists, with exactly these overrides."""
         pool = self._state.pools.get(name)
         return pool is not None and pool.base.options == self._job.changed(overrides)
 
@@ -105,14 +112,14 @@ class Controller:
             await self._runtime.close()
 
     def release(self) -> None:
-        """Follows ``close``, or stands in for it when the event loop has stopped."""
+        """Free what needs no event loop, after ``close`` or if the loop has gone."""
         self._state.closed = True
         self._cleanup.close()
 
     def shutdown(self) -> None:
-        """Follows ``close``, which has left nothing to end."""
+        """Do nothing, since ``close`` has ended everything."""
 
-    # Questions
+    # Queries
 
     @property
     def template(self) -> dict[str, Any]:
@@ -175,6 +182,7 @@ class Controller:
         return next(iter(self._options.room or ()), None)
 
     def _next_spec(self) -> JobSpec:
+        """Return the spec that the default pool's next submission would have."""
         retries = self._state.pools[DEFAULT_POOL].base.retries
         return retries.as_submitted(resolve(self._job, self.template))
 
@@ -226,10 +234,10 @@ class Controller:
             self._state.pools[DEFAULT_POOL].base.absorb(added)
         return job_ids
 
-    # Steps
+    # Helpers
 
     def _change(self, action: Callable[..., _T], *arguments: object) -> _T:
-        """Changes are made on the event loop, so nothing else sees one half done."""
+        """Apply a change on the event loop, so that nothing else sees it half done."""
 
         def change() -> _T:
             self.require_open()
@@ -251,7 +259,7 @@ class Controller:
 
 
 class _OnClose(SchedulerPlugin):
-    """A scheduler also closes on ``idle_timeout``, or at a remote client's ``shutdown()``."""
+    """Reports that the scheduler closes, as on ``idle_timeout`` or a client's ``shutdown()``."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback

@@ -1,4 +1,4 @@
-"""Say what went wrong with a job, in words that lead to the fix."""
+"""Find out from a job's logs why it failed, and explain that in words that lead to the fix."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,11 @@ _AFTER_CRASH = [128 + number for number in causes.CRASH_SIGNALS]
 
 
 async def log_of(job: JobRecord, node: int | None = None) -> str:
-    """That of ``node`` or else of a failed one, if the job has several and that has written."""
+    """Return the path of the job's error log.
+
+    In a job of several nodes it is the log of ``node``, or else of a node that has failed, if that
+    log exists.
+    """
     node = job.status.failed_node if node is None else node
 
     def find() -> str:
@@ -40,8 +44,8 @@ async def log_of(job: JobRecord, node: int | None = None) -> str:
     return await asyncio.to_thread(find)  # the file system must not hold up the event loop
 
 
-async def recall_endings(jobs: Sequence[Job], reports: list[Report | None]) -> None:
-    """Where the batch system has forgotten how a job ended, put in what its log says."""
+async def read_forgotten_endings(jobs: Sequence[Job], reports: list[Report | None]) -> None:
+    """Replace the reports of jobs that the batch system has forgotten by what their logs say."""
     forgotten = {
         place: JobRecord(job.job_id, job)
         for place, (job, report) in enumerate(zip(jobs, reports, strict=True))
@@ -61,7 +65,7 @@ async def recall_endings(jobs: Sequence[Job], reports: list[Report | None]) -> N
 
 
 async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | None]]) -> None:
-    """For jobs that have just failed, and had no nanny that could send us the cause."""
+    """Record why jobs have just failed, where no nanny could report the cause."""
 
     async def note() -> None:
         for job, report in listed:
@@ -77,6 +81,7 @@ async def note_causes(state: ClusterState, listed: Iterable[tuple[Job, Report | 
 
 
 async def _cause(job_set: JobSet, job: Job, status: int) -> causes.Cause | None:
+    """Return the cause in a failed job's log, or else what its exit status suggests."""
     if job.connected_at is not None:
         has_died = not job_set.spec.nanny and status != _AFTER_SIGKILL
         return causes.from_exit_status(status).after("A worker has died.") if has_died else None
@@ -90,7 +95,7 @@ async def _cause(job_set: JobSet, job: Job, status: int) -> causes.Cause | None:
 
 
 def summary(job: JobRecord) -> str:
-    """How a job ended, and why if it has said so."""
+    """Return one or two sentences on how a job ended, and why."""
     if job.reason is None and job.status.failed_node is not None:
         return f"Job {job.job_id} works without all its nodes. {job.status.cause}"
     where = f" on {job.host}" if job.host else ""
@@ -101,11 +106,13 @@ def summary(job: JobRecord) -> str:
 
 
 def trying_again(streak: Streak) -> str:
+    """Return the sentence that says for how long failures are retried."""
     return f"Trying again for up to {units.clock(streak.patience)} (retry_timeout=)."
 
 
 def _request(retries: Retries, builder: JobBuilder) -> list[str]:
-    with contextlib.suppress(ValueError):  # then that is the error which is being told
+    """Return a line with the native options that were asked for, if there were any."""
+    with contextlib.suppress(ValueError):  # that error is the one being explained
         if native := builder.dialect.translate(retries.spec.request).native:
             return [f"The request was: {textwrap.shorten(native, 500)}"]
     return []
@@ -162,7 +169,7 @@ _LOG_LINES, _LOG_BYTES = 100_000, 2**22
 
 
 async def find_failed_nodes(state: ClusterState) -> None:
-    """Look at the jobs of which some nodes have connected, and others not yet."""
+    """Examine the jobs of which some nodes have connected, and others not yet."""
     for job_set in state.sets:
         for job in job_set.counted() if job_set.spec.nodes > 1 else ():
             if job.addresses and not job.is_complete:
@@ -171,19 +178,22 @@ async def find_failed_nodes(state: ClusterState) -> None:
 
 
 async def examine_nodes(job_set: JobSet, job: Job, overdue: bool = False) -> None:
+    """Record it if a node of the job has failed to start, or is ``overdue``."""
     if found := await asyncio.to_thread(_failed_node, job_set, job, overdue):
         workers.node_failed(job_set, job, *found, monotonic())
 
 
 def _failed_node(job_set: JobSet, job: Job, overdue: bool) -> tuple[int, Cause] | None:
-    """The number of the first node that has failed, and a sentence with its name and the cause."""
+    """Return the number of the first node that has failed, and the cause with its name."""
     record = JobRecord(job.job_id, job)
     hosts, ended = logs.read_log(logs.tail(record.stderr, _LOG_LINES, _LOG_BYTES) or "")
     missing = set(range(job.array.nodes)) - job.nodes_up
     if not (failed := sorted(missing & ended or (missing if overdue else ()))):
         return None
     names = [hosts[node] if node < len(hosts) else f"number {node}" for node in failed]
-    others = f" (as did {', '.join(names[1:10])}{', ...' * (len(names) > 10)})" * (len(names) > 1)
+    others = ""
+    if len(names) > 1:
+        others = f" (as did {', '.join(names[1:10])}{', ...' if len(names) > 10 else ''})"
     log, cause = record.node_log(failed[0]), None
     if not os.path.exists(log):
         why = f"It wrote nothing to {log}: either the launcher failed, or it lacks that directory."

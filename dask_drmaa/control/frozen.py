@@ -1,6 +1,7 @@
-"""Blame no worker and no job for time in which this process did not run.
+"""Notice jobs that are suspended or frozen, and move their work to other jobs.
 
-That is Ctrl-Z, a swapped-out login node, or a long hold of the GIL in another thread.
+A worker also misses heartbeats while a task holds the GIL, and all seem to while our own process is
+suspended. So a worker counts as frozen only if its nanny or the batch system agrees.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
 from ..dask_ext.nanny import worker_is_stopped
-from ..dask_ext.retirement import fence
+from ..dask_ext.retirement import stop_assigning
 from ..dask_ext.scheduler import NO_ANSWER, Scheduler
 from ..state import workers
 from ..state.cluster import ClusterState
@@ -24,13 +25,22 @@ from .presence import host_of
 _STALL_SECONDS = 2
 
 
-class Stalls:
+class StallDetector:
+    """Keeps workers and jobs from being blamed for time in which this process did not run.
+
+    That happens after Ctrl-Z, on a login node that swaps, or while another thread holds the GIL.
+    """
+
     def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
         self._scheduler, self._state = scheduler, state
         self._ran_at = monotonic()
 
     def discount_stall(self) -> None:
-        """Comes before any judgement of silence. After a stall, timers run before messages."""
+        """Extend every deadline by the time for which this process did not run.
+
+        Call it before deciding that a worker is silent. After a stall, timers run before the
+        waiting heartbeats are read.
+        """
         before, self._ran_at = self._ran_at, monotonic()
         if (seconds := self._ran_at - before) > _STALL_SECONDS:
             for worker in self._scheduler.workers.values():
@@ -39,15 +49,17 @@ class Stalls:
                 workers.stalled(job_set, seconds, self._ran_at)
 
 
-#: Without a heartbeat. A shorter suspension is waited out.
+#: A worker is silent after this long without a heartbeat. A shorter suspension is waited out.
 SILENT_SECONDS = 15
-#: For each of a nanny's two chances to answer. Our own process may be what is slow.
+#: How long a nanny gets to answer. It is asked twice, since our own process may be the slow one.
 NANNY_SECONDS = 8
 _STIMULUS = "drmaa-frozen"
 
 
 class FrozenJobs:
-    def __init__(self, scheduler: Scheduler, state: ClusterState, stalls: Stalls) -> None:
+    """Examines workers that miss their heartbeats, and replaces the jobs of frozen ones."""
+
+    def __init__(self, scheduler: Scheduler, state: ClusterState, stalls: StallDetector) -> None:
         self._scheduler, self._state, self._stalls = scheduler, state, stalls
         #: By worker address: since when it has been taken for frozen.
         self._since: dict[str, float] = {}
@@ -67,6 +79,7 @@ class FrozenJobs:
         return worker is not None and time() > worker.last_seen + SILENT_SECONDS
 
     async def _examine(self, job_set: JobSet, job: Job, address: str) -> None:
+        """Give up a silent worker if it is frozen, unless it has data that cannot be recomputed."""
         worker = self._scheduler.workers[address]
         if address not in self._since:
             stopped = job.suspended or await self._has_stopped(job, worker)
@@ -74,7 +87,7 @@ class FrozenJobs:
                 return
             self._since[address] = monotonic()
             workers.froze(job_set, job, monotonic(), host_of(worker))
-            self._take_work(worker)
+            self._move_work_away(worker)
 
         patience, what = job_set.spec.retry_timeout, "suspended" if job.suspended else "frozen"
         whole = job.suspended or job.array.nodes == 1
@@ -93,6 +106,7 @@ class FrozenJobs:
         self._state.events.warn(text, topic=(who, _STIMULUS))
 
     async def _has_stopped(self, job: Job, worker: WorkerState) -> bool:
+        """Return whether the worker's nanny says that it is stopped, or does not answer either."""
         if not worker.nanny:
             if time() > worker.last_seen + 3 * SILENT_SECONDS:
                 self._state.events.warn(
@@ -109,10 +123,10 @@ class FrozenJobs:
                     )
         return True
 
-    def _take_work(self, worker: WorkerState) -> None:
-        """Leave it only the results that nobody else could make."""
+    def _move_work_away(self, worker: WorkerState) -> None:
+        """Reschedule the worker's tasks, and release all results that can be recomputed."""
         scheduler = self._scheduler
-        fence(scheduler, worker)
+        stop_assigning(scheduler, worker)
         again = set(worker.has_what) - _irreplaceable(scheduler, worker)
         copied = {task for task in again if len(task.who_has or ()) > 1}
         scheduler.request_remove_replicas(
@@ -128,10 +142,13 @@ class FrozenJobs:
 
 
 def _irreplaceable(scheduler: Scheduler, worker: WorkerState) -> set[TaskState]:
-    """Its scattered data and actors, and results that stem from such as have been released."""
+    """Return the worker's results that cannot be recomputed.
+
+    Those are scattered data and actors, and results whose inputs of that kind have been released.
+    """
     safe: set[TaskState] = set()
 
-    def can_be_had(result: TaskState) -> bool:
+    def can_be_recomputed(result: TaskState) -> bool:
         seen, stack = {result}, [result]
         while stack:
             task = stack.pop()
@@ -144,4 +161,4 @@ def _irreplaceable(scheduler: Scheduler, worker: WorkerState) -> set[TaskState]:
         safe.update(seen)
         return True
 
-    return {task for task in worker.has_what if not can_be_had(task)}
+    return {task for task in worker.has_what if not can_be_recomputed(task)}

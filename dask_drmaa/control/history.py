@@ -1,4 +1,4 @@
-"""What users see of a controller, kept up to date from its events."""
+"""The jobs, warnings and scaling decisions that users see, kept up to date from the events."""
 
 import os
 from collections import deque
@@ -12,7 +12,7 @@ _PUBLIC = ("job_id", "pool", "state", "host", "exit_status", "reason", "detail")
 
 
 class JobRecord:
-    """A job, for reading. It stays up to date for as long as the job lives."""
+    """A read-only view of one job. It stays up to date for as long as the job lives."""
 
     __slots__ = ("job_id", "status")
 
@@ -32,7 +32,7 @@ class JobRecord:
 
     @property
     def stderr(self) -> str:
-        """Options of the site's, or placeholders that we do not know, may have moved it."""
+        """The path of the error log, also if the site's options have put it somewhere else."""
         array = self.status.array
         path, link = (
             array.log_path(each, self.job_id) for each in (array.stderr, array.stderr_link)
@@ -41,7 +41,7 @@ class JobRecord:
         return os.readlink(link) if moved and os.path.islink(link) else path
 
     def node_log(self, node: int) -> str:
-        """In a job of several nodes."""
+        """Return the path of one node's error log, in a job of several nodes."""
         array = self.status.array
         return array.log_path(array.node_log, self.job_id).replace(f"{ID}node", str(node))
 
@@ -50,7 +50,10 @@ class JobRecord:
 
 
 class History:
-    """Other threads may read this while events arrive, so each copy is made in one step."""
+    """Live jobs, and the latest ended jobs, warnings and decisions.
+
+    Other threads may read it while events arrive, so each copy is made in one step.
+    """
 
     def __init__(self) -> None:
         self.live: dict[str, JobRecord] = {}
@@ -82,10 +85,11 @@ class History:
                 del self.live[job_id]
 
     def workers(self) -> int:
+        """Return the number of connected workers."""
         return sum(len(job.status.addresses) for job in self.live.copy().values())
 
     def replay(self) -> list[Event]:
-        """Events that give a new history the same jobs and decisions."""
+        """Return events that give a new history the same jobs and decisions."""
         events: list[Event] = []
         for job in self.jobs().values():
             events.append(JobEvent(Change.SUBMITTED, [job.job_id], job.status))
@@ -94,8 +98,8 @@ class History:
         return [*events, *self.decisions]
 
     def jobs(self) -> dict[str, JobRecord]:
-        """Those that have lately ended, oldest first, and then the live ones."""
+        """Return the recently ended jobs, oldest first, and then the live ones."""
         live, failed = self.live.copy(), self._failed.copy()
         ended = sorted([*failed, *self._finished.copy()], key=lambda job: job.status.ended_at or 0)
-        # An old listing can bring a failed job back, to be stopped. It has still failed.
+        # A stale poll can bring a failed job back, to be stopped. It has still failed.
         return {**{job.job_id: job for job in (*ended, *failed)}, **live}

@@ -17,23 +17,24 @@ __all__ = ["DEFAULT_POOL", "AdaptiveSettings", "Control", "Event", "JobEvent", "
 
 
 class Snapshot(NamedTuple):
-    """The cluster at one moment. Its jobs are in the stream of events."""
+    """The cluster's pools and settings at one moment. Its jobs are in the stream of events."""
 
     pools: Mapping[str, PoolStatus]
-    #: These are blank until the cluster has started.
+    #: These are empty until the cluster has started.
     site: Site = Site(backend="", dialect="")
     address: str = ""  # at which workers and other hosts reach the scheduler
     dashboard_link: str = ""
     max_jobs: int = 0
     max_core_hours: float | None = None
-    #: Says so, once those are used up.
+    #: Once the core-hours are used up: the sentence that says so.
     over_budget: str = ""
 
 
 class Control(Protocol):
-    """Plain methods may be called from any thread, and never wait for the batch system.
+    """What a controller does, whether it is in this process or behind a detached handle.
 
-    Coroutines run on the cluster's event loop. A change to a closed cluster raises.
+    Plain methods may be called from any thread, and never wait for the batch system. Coroutines run
+    on the cluster's event loop. A change to a closed cluster raises.
     """
 
     #: DRMAA template attributes, read at each submission.
@@ -43,47 +44,59 @@ class Control(Protocol):
         """Call ``listener`` with each event from now on, on an event loop."""
 
     def require_open(self) -> None:
-        """Raise why the cluster cannot be used, if it cannot."""
+        """Raise if the cluster is closed, or belongs to another process."""
 
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> Snapshot:
+        """Return the pools and settings as they are now."""
 
     def workers(self) -> dict[str, dict[str, Any]]:
-        """By address: what Dask's scheduler tells of each connected worker."""
+        """Return what Dask's scheduler knows of each connected worker, by address."""
 
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
-        """Raise now what would fail in the background, for that many workers of such jobs."""
+        """Raise now what would otherwise fail in the background, for that many such workers."""
 
     def usage(self, fresh: bool = True) -> dict[str, Any]:
-        """Also after the close. If not ``fresh``, it may be a second old, and costs no call."""
+        """Return the usage as plain data, also after the close.
 
-    def job_script(self) -> str: ...
+        If not ``fresh``, it may be a second old, and costs no call to another process.
+        """
 
-    def script_path(self) -> str: ...
+    def job_script(self) -> str:
+        """Return the text of the next job script, headed by its request."""
 
-    def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None: ...
+    def script_path(self) -> str:
+        """Return the path of the next job script, or of the user's own script."""
+
+    def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
+        """Add a pool whose jobs have the cluster's keywords with these overrides."""
 
     def resize(self, pool: str, amount: int, unit: str, by_adaptive: bool) -> None:
-        """Want ``amount`` of workers, jobs, cores or memory.
+        """Set the pool's wanted size to ``amount`` of workers, jobs, cores or memory.
 
-        Jobs that a policy gives up stay if their work has nowhere to go. A person's choice ends
-        adaptation, and any pause in submission.
+        Jobs that an Adaptive gives up stay if their work has nowhere to go. A size that the user
+        sets ends adaptation, and any pause in submission.
         """
 
     def stop(self, workers: Sequence[str], by_adaptive: bool, at_once: bool = False) -> list[str]:
         """End jobs, given by id, worker name or address, and return their ids."""
 
-    def limit_spending(self, core_hours: float | None) -> None: ...
+    def limit_spending(self, core_hours: float | None) -> None:
+        """Set ``max_core_hours``. None removes the limit."""
 
     def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
-        """Say whether a policy sizes the pool. A new policy ends any pause in submission."""
+        """Say whether an Adaptive sizes the pool. A new one ends any pause in submission."""
 
     async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:
-        """One round of our own policy."""
+        """Run one round of our adaptive policy for the pool, and return its decisions."""
 
     async def submit(self, n: int, overrides: Mapping[str, Any], replace: bool = True) -> list[str]:
-        """The ids of ``n`` more jobs in the default pool. All or nothing."""
+        """Submit ``n`` more jobs in the default pool, all or none, and return their ids."""
 
     async def running_workers(self, awaited: int, waited: float) -> int:
-        """For someone who has waited that many seconds. Raises if ``awaited`` cannot come."""
+        """Return how many workers are up, to a caller that has ``waited`` that many seconds.
 
-    async def close(self) -> None: ...
+        Raises the cause if the ``awaited`` number cannot come.
+        """
+
+    async def close(self) -> None:
+        """End all jobs and the scheduler, or for a detached cluster only this handle."""

@@ -15,7 +15,7 @@ from ..state.events import QUIET_SECONDS, Change, Condition, Event, JobEvent
 from ..state.job_set import JobSet
 from ..utils import units
 from . import backlog, failures
-from .backlog import Census, fail_stranded
+from .backlog import TaskCounter, fail_unrunnable
 from .deaths import spill_failure
 from .history import JobRecord
 
@@ -27,13 +27,15 @@ _LONG_WAIT_SECONDS = 60
 
 
 class Monitor:
+    """Looks for reasons why tasks or callers wait, and warns or raises."""
+
     def __init__(
-        self, scheduler: Scheduler, state: ClusterState, builder: JobBuilder, census: Census
+        self, scheduler: Scheduler, state: ClusterState, builder: JobBuilder, counter: TaskCounter
     ) -> None:
         self._scheduler, self._state, self._builder = scheduler, state, builder
-        self._census = census
+        self._counter = counter
         self._warn = state.events.warn
-        self._stranded_since: dict[Needs, float] = {}
+        self._unrunnable_since: dict[Needs, float] = {}
         self._awaited: set[frozenset[str]] = set()
         self._unpaused_at = self._full_at = monotonic()
         self._reported: dict[JobSet, object] = {}
@@ -46,10 +48,12 @@ class Monitor:
         state.events.subscribe(self._note_failed_job)
 
     async def running_workers(self, awaited: int, waited: float) -> int:
+        """Return how many workers are up, and wake idle pools for a caller that waits for more."""
         self._state.wake(self._state.pools)
         return await self._running_workers(awaited, waited)
 
     async def _running_workers(self, awaited: int, waited: float) -> int:
+        """Return how many workers are up. Raise or warn if ``awaited`` cannot come."""
         if (running := len(self._scheduler.running)) >= awaited:
             return running
         self._state.require_budget()
@@ -70,7 +74,7 @@ class Monitor:
         return running
 
     async def expects_worker(self, waited: float) -> bool:
-        """For a scatter. Raises the cause if the jobs that were asked for cannot come."""
+        """Return whether a worker is coming, for a scatter. Raises if the jobs cannot start."""
         await self._running_workers(1, waited=0)
         sets = self._state.sets
         if waited > _LONG_WAIT_SECONDS:
@@ -78,15 +82,16 @@ class Monitor:
         return any(s.missing() or not all(job.addresses for job in s.counted()) for s in sets)
 
     async def run(self) -> None:
+        """Run one round of all checks."""
         self._found_before, self._found = self._found, set()
         await self._report_failed_jobs()
         await self._report_paused_sets()
-        stranded, awaited = await self._census.stranded()
-        await self._look_after_tasks(set() if self._state.over_budget else stranded)
+        unrunnable, awaited = await self._counter.unrunnable()
+        await self._check_unrunnable_tasks(set() if self._state.over_budget else unrunnable)
         self._report_missing_workers(awaited)
         self._report_paused_workers()
         self._report_expiring_actors()
-        if backlog.joblib_runs_at_home(self._scheduler):
+        if backlog.joblib_runs_locally(self._scheduler):
             self._warn_while_found(
                 "The cluster has one thread, and with no more than that joblib runs its calls in "
                 "your own process. Have two before it starts: client.wait_for_workers(2)."
@@ -98,40 +103,42 @@ class Monitor:
         self._warn(text, topic, remedy, lambda: topic in self._found or topic in self._found_before)
 
     def _note_failed_job(self, event: Event) -> None:
+        """Queue a warning for a failed job. The next round finds its log and emits it."""
         if isinstance(event, JobEvent) and event.change is Change.NODE_FAILED:
             job = JobRecord(event.job_ids[0], event.status)
             self._failed.setdefault(job.job_id, (job, "\nA successor is asked for.", None))
         elif isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
             job, array = JobRecord(event.job_ids[0], event.status), event.status.array
             # Warn once for each array whose jobs had connected, and once for all failed starts,
-            # or for each spell of them if such jobs have worked.
-            spell, sequel = event.status.connected_at and array.number, ""
+            # or for each streak of them if such jobs have worked.
+            streak, next_step = event.status.connected_at and array.number, ""
             condition: Condition | None = None
             for each in self._state.pools[job.pool].sets:
                 starts = each.retries.failed_starts
-                if spell or each.spec.kind != array.kind:
+                if streak or each.spec.kind != array.kind:
                     continue
                 if isinstance(each.retries.paused_by, SubmissionError):
                     return  # it could never have started, as the warning of the pause says
                 if starts.patience:
-                    spell, sequel = starts.since, f"\n{failures.trying_again(starts)}"
+                    streak, next_step = starts.since, f"\n{failures.trying_again(starts)}"
                     condition = partial(each.is_retrying, starts)
-            topic = job.pool, job.reason, job.exit_status, spell
-            self._failed.setdefault(topic, (job, sequel, condition))
+            topic = job.pool, job.reason, job.exit_status, streak
+            self._failed.setdefault(topic, (job, next_step, condition))
 
     async def _report_failed_jobs(self) -> None:
         failed, self._failed = self._failed, {}
-        for topic, (job, sequel, condition) in failed.items():
+        for topic, (job, next_step, condition) in failed.items():
             ran = job.status.started_at is not None or job.exit_status is not None
             log = f" Its log is {await failures.log_of(job)}" if ran else ""
             self._warn(
-                f"{failures.summary(job)}{log}{sequel}",
+                f"{failures.summary(job)}{log}{next_step}",
                 topic,
                 condition=condition,
                 quiet_seconds=QUIET_SECONDS,
             )
 
     async def _report_paused_sets(self) -> None:
+        """Warn once of each pause in submission, with its cause."""
         paused = {each: each.retries.paused_by for each in self._state.sets if each.is_paused()}
         for each, paused_by in paused.items():
             if self._reported.get(each) is not paused_by and each.is_paused():
@@ -145,24 +152,28 @@ class Monitor:
                 )
         self._reported = dict(paused)
 
-    async def _look_after_tasks(self, stranded: set[Needs]) -> None:
+    async def _check_unrunnable_tasks(self, unrunnable: set[Needs]) -> None:
+        """Fail the tasks for which no job can come, and say why the others wait."""
         now = monotonic()
         if not self._state.room:
             self._full_at = now
-        self._stranded_since = {needs: self._stranded_since.get(needs, now) for needs in stranded}
-        for needs, able in self._state.able(stranded).items():
-            since = self._stranded_since[needs]
+        self._unrunnable_since = {
+            needs: self._unrunnable_since.get(needs, now) for needs in unrunnable
+        }
+        for needs, able in self._state.able(unrunnable).items():
+            since = self._unrunnable_since[needs]
             paused = [each for each in able if each.is_paused()]
             if self._state.places == [] and not self._state.jobs():
                 error: Exception = WorkerStartError(self._state.describe_room())
-                await fail_stranded(self._scheduler, error, needs)
+                await fail_unrunnable(self._scheduler, error, needs)
             elif paused and not any(self._may_deliver(each, needs) for each in able):
                 error = (await failures.why_paused(paused[0].retries, self._builder)).error()
-                await fail_stranded(self._scheduler, error, needs)
+                await fail_unrunnable(self._scheduler, error, needs)
             elif now > since + _HINT_SECONDS:
                 self._hint(needs, able, now - since)
 
     def _report_missing_workers(self, awaited: set[frozenset[str]]) -> None:
+        """Warn of tasks that are restricted to workers which are neither here nor coming."""
         # Look twice, since Dask lifts a shuffle's worker restrictions a moment after a loss.
         for places in awaited & self._awaited:
             if not any(map(self._state.find, places)):  # or it is the name of one that is coming
@@ -173,6 +184,7 @@ class Monitor:
         self._awaited = awaited
 
     def _report_paused_workers(self) -> None:
+        """Warn if tasks wait while all workers have paused for lack of memory."""
         if not backlog.all_paused(self._scheduler):
             self._unpaused_at = monotonic()
         elif monotonic() > self._unpaused_at + _PAUSE_SECONDS:
@@ -187,6 +199,7 @@ class Monitor:
                 )
 
     def _report_expiring_actors(self) -> None:
+        """Warn of actors that a job's walltime is about to end."""
         for job in [job for job in self._state.jobs() if job.addresses]:
             expiring = job.departure and job.departure.reason is Reason.WALLTIME
             if expiring and (actors := backlog.actors(self._scheduler, job)):
@@ -199,10 +212,12 @@ class Monitor:
                 )
 
     def _may_deliver(self, job_set: JobSet, needs: Needs) -> bool:
+        """Return whether the set has a job that stays, or would submit one for such tasks."""
         stays = any(job.reason is None for job in job_set.jobs.values())
         return stays or self._state.pools[job_set.pool].would_submit(job_set, needs)
 
     def _hint(self, needs: Needs, able: list[JobSet], waited: float) -> None:
+        """Say why tasks with these needs wait. ``able`` are the sets that could run them."""
         asked = ", ".join(f"{name}={amount:g}" for name, amount in needs)
         tasks = f"Tasks that need {asked}" if needs else "Tasks"
         waiting = [job for each in able for job in each.jobs.values() if job.waits]

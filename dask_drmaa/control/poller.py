@@ -1,4 +1,4 @@
-"""Cancel jobs and list the queue, sparingly and through any outage."""
+"""Poll the queue and cancel jobs, with few requests and through any outage."""
 
 import asyncio
 import math
@@ -12,13 +12,13 @@ from ..state.cluster import ClusterState
 from ..state.jobs import Stage
 from ..utils.backoff import Backoff
 from . import failures
-from .submitter import Calls, Submitter
+from .submitter import KeeperCalls, Submitter
 
-#: Listings that may come early, however much happens. One more is earned with each longest pause.
+#: The most polls that may come early, however much happens. Each longest pause earns one more.
 _EARLY_LISTINGS = 60
 #: For how long a queue without our jobs is still watched, in case one shows up again.
 _WATCH_SECONDS = 600
-_JOBS_PER_TURN = 2000
+_JOBS_PER_BATCH = 2000
 
 
 @dataclass
@@ -37,37 +37,42 @@ class _Schedule:
 
 
 class Poller:
+    """Makes all requests to the batch system other than submissions, one at a time."""
+
     def __init__(
-        self, state: ClusterState, call: Calls, submitter: Submitter, searchable: bool
+        self, state: ClusterState, call: KeeperCalls, submitter: Submitter, searchable: bool
     ) -> None:
         self._state, self._call, self._submitter = state, call, submitter
         self._searchable = searchable
         call.keeper.jobs = self._jobs_to_clean_up
         self._polls, self._cancellations = _Schedule(Backoff()), _Schedule(Backoff(), due=0)
-        #: When the next listing is allowed. Time in the past is saved up for early ones.
+        #: When the next poll is allowed. Unused time in the past is saved up for early polls.
         self._allowed_at = -math.inf
         self._watch_until = -math.inf
         self._has_failed = False
 
     def poll_soon(self) -> None:
+        """Shorten the pauses between polls, because something has changed."""
         self._polls.restart()
 
     def begin_closing(self) -> None:
-        """Someone waits for the close, so pauses and timeouts are short from now on."""
+        """Use short pauses and timeouts from now on, since the user waits for the close."""
         self._call.keeper.timeout = min(self._call.keeper.timeout, 8)
         self._polls = _Schedule(Backoff(0.05, 1), monotonic() + 0.05)
         self._cancellations = _Schedule(Backoff(longest=1), due=0)
 
     def has_jobs(self) -> bool:
+        """Return whether any job is in the queue, or is being submitted."""
         return self._submitter.busy or any(each.jobs for each in self._state.sets)
 
     async def run(self) -> bool:
-        """The calls that are due. True if there was any."""
+        """Make the requests that are due, and return whether there was any."""
         called = [await step() for step in (self._terminate, self._poll, self._replace_keeper)]
         self._state.prune()
         return any(called)
 
     async def _terminate(self) -> bool:
+        """Cancel the jobs whose deadline has passed."""
         now, sets = monotonic(), self._state.sets
         job_ids = [job_id for each in sets for job_id in each.to_terminate(now)]
         if not job_ids or now < self._cancellations.due:
@@ -81,15 +86,16 @@ class Poller:
         if any(not found[1].terminated for found in map(self._state.find, job_ids) if found):
             self.poll_soon()
         for each in self._state.sets:
-            # Without a listing, thousands of jobs could not be confirmed one by one.
+            # Without a search of the queue, thousands of jobs could not be confirmed one by one.
             each.terminated(job_ids, monotonic(), confirmed=not self._searchable)
         return True
 
     async def _poll(self) -> bool:
+        """Ask for the state of the cluster's jobs, and look for orphaned ones."""
         now = monotonic()
         allowed = self._state.closed or now >= self._allowed_at
-        looking = now >= self._submitter.look_at and not self._has_failed
-        if not (looking or (allowed and now >= self._polls.due)):
+        searching = now >= self._submitter.search_at and not self._has_failed
+        if not (searching or (allowed and now >= self._polls.due)):
             return False
         # Where each job costs a request, one that has a worker is taken to be well.
         jobs = [job for job in self._state.jobs() if self._searchable or not job.addresses]
@@ -107,29 +113,32 @@ class Poller:
             reports, orphans = await self._call("poll", job_ids)
         except BatchSystemError as error:
             self._has_failed = True
-            if self._submitter.look_at < math.inf:
+            if self._submitter.search_at < math.inf:
                 self._submitter.fail_waiters(error)
             return True
         self._has_failed = False
-        # How a job has ended may be known from elsewhere, which says nothing of the listing's age.
+        # How a job has ended may be known from elsewhere, which says nothing of the poll's age.
         pairs = zip(jobs, reports, strict=True)
         listed = (job.array.number for job, report in pairs if report and report.alive)
-        await failures.recall_endings(jobs, reports)
+        await failures.read_forgotten_endings(jobs, reports)
         await failures.note_causes(self._state, zip(jobs, reports, strict=True))
-        await self._weigh(job_ids, reports, newest=max(listed, default=0))
+        await self._apply_reports(job_ids, reports, newest=max(listed, default=0))
         self._submitter.handle_poll(orphans, asked_at=now)
         return True
 
-    async def _weigh(self, job_ids: list[str], reports: list[Report | None], newest: int) -> None:
-        for start in range(0, len(job_ids), _JOBS_PER_TURN):
-            turn = slice(start, start + _JOBS_PER_TURN)
+    async def _apply_reports(
+        self, job_ids: list[str], reports: list[Report | None], newest: int
+    ) -> None:
+        """Update the job sets in batches. ``newest`` is the latest array that the poll shows."""
+        for start in range(0, len(job_ids), _JOBS_PER_BATCH):
+            batch = slice(start, start + _JOBS_PER_BATCH)
             for each in self._state.sets:
-                pairs = zip(job_ids[turn], reports[turn], strict=True)
-                said = (pair for pair in pairs if pair[1] or self._searchable)
-                evidence.weigh(each, said, monotonic(), newest)
+                pairs = zip(job_ids[batch], reports[batch], strict=True)
+                known = (pair for pair in pairs if pair[1] or self._searchable)
+                evidence.weigh(each, known, monotonic(), newest)
             await asyncio.sleep(0)  # so that the scheduler is not held up
         if not self._searchable and None in reports and len(reports) <= 100:
-            self.poll_soon()  # the rest have not had their turn
+            self.poll_soon()  # the rest have not been asked about yet
 
     async def _replace_keeper(self) -> bool:
         """Replace a dead keeper at once, or nobody would cancel the jobs if we were killed."""
@@ -142,6 +151,9 @@ class Poller:
         return True
 
     def _jobs_to_clean_up(self) -> tuple[set[str], bool]:
+        """Return the jobs that a new keeper must cancel, and whether more may yet appear."""
         jobs = self._state.jobs()
-        live = {it.job_id for it in jobs if not it.departure or it.departure.stage != Stage.ENDING}
+        live = {
+            job.job_id for job in jobs if not job.departure or job.departure.stage != Stage.ENDING
+        }
         return live, self._submitter.expects_jobs

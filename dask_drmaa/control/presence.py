@@ -1,4 +1,4 @@
-"""Tell the job sets when the workers of their jobs come and go."""
+"""Tell the job sets when the workers of their jobs connect and disconnect."""
 
 import asyncio
 import math
@@ -20,20 +20,24 @@ _NANNY_SECONDS = 5
 
 
 def job_of(worker: WorkerState, state: ClusterState) -> Job | None:
+    """Return the live job that a worker is in, or None for a worker from elsewhere."""
     found = state.find(worker.extra.get("job_id", worker.name))
     return found[1] if found else None
 
 
 def host_of(worker: WorkerState) -> str:
+    """Return the batch system's name for a worker's host."""
     return str(worker.extra.get("job_host", worker.host))
 
 
-class Presence(SchedulerPlugin):
+class WorkerTracker(SchedulerPlugin):
+    """Matches workers to their jobs, and finds out whether a lost worker is being restarted."""
+
     def __init__(
         self, scheduler: Scheduler, state: ClusterState, on_loss: Callable[[], None]
     ) -> None:
         self._scheduler, self._state, self._on_loss = scheduler, state, on_loss
-        #: All by worker address.
+        #: Each connected worker's job, host and nanny, by its address.
         self._job_ids: dict[str, str] = {}
         self._hosts: dict[str, str] = {}
         self._nannies: dict[str, str | None] = {}
@@ -47,6 +51,7 @@ class Presence(SchedulerPlugin):
         self._attach(scheduler.workers[worker])
 
     def attach_early(self) -> None:
+        """Match the workers that connected before their submission was answered."""
         for address in list(self._early):
             self._attach(self._scheduler.workers[address])
 
@@ -82,7 +87,10 @@ class Presence(SchedulerPlugin):
             check.add_done_callback(self._checks.discard)
 
     async def _look_for_restart(self, job: Job, nanny: str | None, host: str) -> None:
-        """A batch system can take minutes to notice a dead node. A nanny answers at once."""
+        """Ask a lost worker's nanny until the worker is back, or the nanny has gone too.
+
+        A batch system can take minutes to notice a dead node, but a live nanny answers at once.
+        """
         while nanny and await self._answers(nanny):
             if found := self._state.find(job.job_id):
                 workers.restarting(found[0], job)
@@ -102,7 +110,7 @@ class Presence(SchedulerPlugin):
         return True
 
     def forget_all(self) -> None:
-        """A scheduler that closes does not tell of each worker."""
+        """Treat all workers as removed. A closing scheduler does not report each of them."""
         for check in self._checks:
             check.cancel()
         for address in list(self._job_ids):

@@ -1,4 +1,4 @@
-"""All that runs for a controller: its start, the loop that reconciles, and its end."""
+"""Start a controller's parts, reconcile wanted and actual jobs, and close everything."""
 
 import asyncio
 import shlex
@@ -30,38 +30,39 @@ from ..state.jobs import Job
 from ..state.pool import DEFAULT_POOL
 from ..utils.periodic import PeriodicTask
 from . import backlog, failures, usage
-from .allocation import AllocationWatch
-from .backlog import Census
+from .allocation import AllocationMonitor
+from .backlog import TaskCounter
 from .deaths import Deaths, UnreadableTasks
 from .drain import Drain
-from .frozen import FrozenJobs, Stalls
+from .frozen import FrozenJobs, StallDetector
+from .limits import Limits
 from .monitor import Monitor
 from .notifier import Notifier
 from .poller import Poller
-from .presence import Presence
-from .scaler import Scaler, Scatters
-from .spending import Spending
-from .submitter import Calls, Submitter
-from .task_warnings import EditedModules, Overruns
+from .presence import WorkerTracker
+from .scaler import Scaler, WaitingScatters
+from .submitter import KeeperCalls, Submitter
+from .task_warnings import EditedModules, Interruptions
 
-#: At close: for workers to exit by themselves, and for the whole of it.
+#: At close: how long workers get to exit by themselves, and how long the whole close may take.
 _GRACE_SECONDS = 5
 _CLOSE_SECONDS = 20
 #: How long after a warning signal a job may wait for a successor, unless it is killed first.
 _WARNING_SECONDS = 600
-#: Kept from the time before a kill, for the job to remove its scratch directory.
+#: The last seconds before a kill are left to the job, to remove its scratch directory.
 _EXIT_SECONDS = 2
 
 
 class Runtime:
-    """The controller uses one only after its ``start`` has returned."""
+    """The running parts of a controller. Use it only after ``start`` has returned."""
 
     def __init__(self, state: ClusterState, cleanup: ExitStack) -> None:
-        """``cleanup`` gets what undoes each step of the start without an event loop."""
+        """``cleanup`` collects what undoes each step of the start without an event loop."""
         self._state, self._cleanup = state, cleanup
         self._drains: dict[Job, asyncio.Task[None]] = {}
 
     async def start(self, options: ClusterOptions, files: ClusterFiles, security: Security) -> None:
+        """Open the session with the batch system, and start the scheduler and the loops."""
         state, cleanup = self._state, self._cleanup
         tls.install()
         open_files.raise_limit()
@@ -105,21 +106,24 @@ class Runtime:
     def _make_parts(self, options: ClusterOptions) -> None:
         """Make the controller's parts, and connect them to the scheduler before that listens."""
         scheduler, state = self.scheduler, self._state
-        calls, census = Calls(state, self._keeper, options.submit_advice), Census(scheduler)
+        calls, counter = (
+            KeeperCalls(state, self._keeper, options.submit_advice),
+            TaskCounter(scheduler),
+        )
         self.submitter = Submitter(state, calls, self.builder)
         self._poller = Poller(state, calls, self.submitter, self.site.searchable)
-        self.monitor = Monitor(scheduler, state, self.builder, census)
-        scatters = Scatters(scheduler, state, self.monitor.expects_worker)
-        self.scaler = Scaler(scheduler, state, census, scatters)
+        self.monitor = Monitor(scheduler, state, self.builder, counter)
+        scatters = WaitingScatters(scheduler, state, self.monitor.expects_worker)
+        self.scaler = Scaler(scheduler, state, counter, scatters)
         self.notifier = Notifier(scheduler, state.events)
-        self._stalls, self._retirement = Stalls(scheduler, state), Retirement(scheduler)
-        self._presence = Presence(scheduler, state, on_loss=self._poller.poll_soon)
+        self._stalls, self._retirement = StallDetector(scheduler, state), Retirement(scheduler)
+        self._tracker = WorkerTracker(scheduler, state, on_loss=self._poller.poll_soon)
         self._edits = EditedModules(scheduler, state.events)
-        self._overruns = Overruns(scheduler, state.events)
+        self._interruptions = Interruptions(scheduler, state.events)
         deaths, unreadable = Deaths(scheduler, state), UnreadableTasks(scheduler, state)
-        for plugin in (self._presence, self._edits, self._overruns, deaths, unreadable):
+        for plugin in (self._tracker, self._edits, self._interruptions, deaths, unreadable):
             scheduler.add_plugin(plugin, name=f"drmaa-{type(plugin).__name__.lower()}")
-        self._spending = Spending(scheduler, state, census)
+        self._limits = Limits(scheduler, state, counter)
         scheduler.hooks = Hooks(
             before_ttl_check=self._stalls.discount_stall,
             worker_lost=deaths.worker_lost,
@@ -130,14 +134,15 @@ class Runtime:
         )
 
     def _start_loops(self, options: ClusterOptions, files: ClusterFiles) -> None:
+        """Start each loop, with the longest pause in seconds between its rounds."""
         state = self._state
         self._reconciling = PeriodicTask(self._reconcile, 0.25)
         self._submitting, self._polling = PeriodicTask(self._submit, 1), PeriodicTask(self._poll, 1)
         #: These only observe, and stop as soon as the cluster begins to close.
         self._observers = [
             PeriodicTask(self.monitor.run, 0.5),
-            PeriodicTask(self._spending.wake_for_waiting_tasks, 0.5),
-            PeriodicTask(self._spending.enforce_limit, 0.5),
+            PeriodicTask(self._limits.wake_for_waiting_tasks, 0.5),
+            PeriodicTask(self._limits.enforce_limit, 0.5),
             PeriodicTask(
                 lambda: asyncio.to_thread(usage.save, files.logs, usage.report(state)), 30
             ),
@@ -148,9 +153,10 @@ class Runtime:
             PeriodicTask(partial(failures.find_failed_nodes, state), 1),
         ]
         if options.granted:
-            self._observers.append(PeriodicTask(AllocationWatch(state, options.granted).run, 0.5))
+            self._observers.append(PeriodicTask(AllocationMonitor(state, options.granted).run, 0.5))
 
     async def _publish(self, path: Path, security: Security) -> None:
+        """Write the connection file. The keeper learns of it first, so it is always deleted."""
         content = client.connection_file_content(self.builder.address, security)
         try:
             await self._keeper.add_key_file(path, content)
@@ -160,24 +166,28 @@ class Runtime:
             raise
 
     def wake(self) -> None:
+        """Reconcile now, because something has changed."""
         self._reconciling.wake()
 
     async def _reconcile(self) -> None:
-        """This never waits for the batch system, so jobs drain on time in an outage too."""
+        """Decide which jobs leave, start their drains, and wake the submitter and the poller.
+
+        It never waits for the batch system, so jobs drain on time during an outage too.
+        """
         self._stalls.discount_stall()
         state, now = self._state, monotonic()
-        if now < self._presence.last_arrival + 1:
-            backlog.share_out(self.scheduler)
-        self._presence.attach_early()
+        if now < self._tracker.last_arrival + 1:
+            backlog.steal_now(self.scheduler)
+        self._tracker.attach_early()
         state.follow_template()
         longest_task = backlog.longest_task(self.scheduler)
         for job_set in state.sets:
             job_set.review(now, partial(backlog.load, self.scheduler), longest_task)
-        self._spending.rest_idle_pools(now)
+        self._limits.shrink_idle_pools(now)
         for job_set in state.sets:
             for job in [] if state.closed or state.over_budget else job_set.to_drain():
                 if job not in self._drains:
-                    drain = Drain(job, self.scheduler, state, self._overruns, self._retirement)
+                    drain = Drain(job, self.scheduler, state, self._interruptions, self._retirement)
                     self._drains[job] = asyncio.ensure_future(drain.run())
         self._submitting.wake()
         self._polling.wake()
@@ -196,7 +206,7 @@ class Runtime:
             self.wake()
 
     def _signalled(self, job_id: str, signal: str) -> float:
-        """A job has been told to go. Returns for how many seconds it should try to hand over."""
+        """Drain a job that is preempted or cancelled. Return its seconds for handing over."""
         now, found = monotonic(), self._state.find(job_id)
         if self._state.closed or not found or not found[1].addresses or found[1].is_due(now):
             return 0
@@ -207,7 +217,7 @@ class Runtime:
         return _WARNING_SECONDS if signal.startswith("SIGUSR") else self.site.grace - _EXIT_SECONDS
 
     async def close(self) -> None:
-        """Close the scheduler, and see every job out of the queue."""
+        """Close the scheduler, and wait until every job has left the queue."""
         for task in (*(each.task for each in self._observers), *self._drains.values()):
             task.cancel()
         state, scheduler, began = self._state, self.scheduler, monotonic()
@@ -223,7 +233,7 @@ class Runtime:
             # Dask raises this at its last step, if a connection to a silent worker times out then.
             with suppress(RuntimeError):
                 await scheduler.close()
-            self._presence.forget_all()
+            self._tracker.forget_all()
             # A worker that connected meanwhile has put off its job's deadline.
             state.stop_all(began + _GRACE_SECONDS, monotonic())
             await self._wait_while(self._poller.has_jobs, began + _CLOSE_SECONDS - monotonic())
@@ -242,7 +252,7 @@ class Runtime:
             await asyncio.sleep(0.02)
 
     def _release_keeper(self) -> None:
-        """If the cluster could not close by itself, the keeper cancels the jobs."""
+        """Let the keeper go. It cancels any jobs that the close has not ended."""
         if self._keeper.release():
             self._state.end_all(monotonic())
 
@@ -256,6 +266,7 @@ class Runtime:
 
 
 def _left_behind(left: Ledger, dialect: Dialect) -> str:
+    """Return the warning for jobs that may still be in the queue after the close."""
     cancel_command = dialect.cancel_command
     lines = ["The batch system has not confirmed that all jobs are gone."]
     if arrays := sorted(

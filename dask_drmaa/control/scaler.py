@@ -1,4 +1,4 @@
-"""Run each pool's turns of adaptive scaling, on a view of the scheduler that the pools share."""
+"""Run the rounds of adaptive scaling, and let a scatter wait for a first worker."""
 
 import asyncio
 import math
@@ -17,30 +17,32 @@ from ..state.events import ScalingEvent
 from ..state.policy import Work
 from ..state.pool import AdaptiveSettings, PoolState
 from . import backlog
-from .backlog import Census
+from .backlog import TaskCounter
 
 #: Data can go wherever a task without resources could run.
 _NO_NEEDS = ()
 
 
-class Scatters:
+class WaitingScatters:
+    """Lets ``scatter`` wait for a queued job, and counts that wait as demand for one."""
+
     def __init__(
         self,
         scheduler: Scheduler,
         state: ClusterState,
         expects_worker: Callable[[float], Awaitable[bool]],
     ) -> None:
-        """``expects_worker`` is told the seconds waited. It raises if the jobs cannot start."""
+        """``expects_worker`` gets the seconds waited. It raises if the jobs cannot start."""
         self._scheduler, self._state, self._expects_worker = scheduler, state, expects_worker
         self._looked_at = -math.inf
 
     @property
     def waiting(self) -> bool:
-        """Whether one waits for a first worker. Adaptive scaling starts a job for it."""
+        """Whether a scatter is waiting for a first worker."""
         return not self._scheduler.running and monotonic() < self._looked_at + 1
 
     async def _look_for_worker(self, waited: float) -> bool:
-        """Whether one is coming. Each kind of scatter asks ten times a second."""
+        """Return whether a worker is coming. A waiting scatter asks ten times a second."""
         self._looked_at = monotonic()
         return await self._expects_worker(waited)
 
@@ -66,6 +68,7 @@ class Scatters:
             await asyncio.sleep(0.1)
 
     def _why(self, expected: bool) -> str:
+        """Return the advice for a scatter that has timed out."""
         if expected:
             return "Leave out timeout=, or call client.wait_for_workers(1) first."
         if self._scheduler.workers:
@@ -74,17 +77,24 @@ class Scatters:
 
 
 class Scaler:
+    """Adapts each pool, on a view of the scheduler that all pools share for one round."""
+
     def __init__(
-        self, scheduler: Scheduler, state: ClusterState, census: Census, scatters: Scatters
+        self,
+        scheduler: Scheduler,
+        state: ClusterState,
+        counter: TaskCounter,
+        scatters: WaitingScatters,
     ) -> None:
         self._scheduler, self._state = scheduler, state
-        self._census, self._scatters = census, scatters
+        self._counter, self._scatters = counter, scatters
         self._round: Round | None = None
 
     async def adapt(
         self, pool: PoolState, settings: AdaptiveSettings, fit_large_tasks: bool
     ) -> list[ScalingEvent]:
-        if pool.policies is None:  # a person has scaled it since this round was due
+        """Resize one pool, and return the decisions."""
+        if pool.policies is None:  # the user has scaled it since this round was due
             return []
         state, policies, pool.settings = self._state, pool.policies, settings
         shared = None if fit_large_tasks else self._round
@@ -103,7 +113,7 @@ class Scaler:
         return events
 
     async def _demand(self) -> Demand:
-        work = await self._census.work()
+        work = await self._counter.work()
         if self._scatters.waiting:  # for a first worker
             work.append(((), Work(1, 0, seen=False)))
         return backlog.demand(self._scheduler, self._state, work)

@@ -1,4 +1,4 @@
-"""Submit the jobs that are missing. Each is ours from the attempt on, whatever the answer."""
+"""Submit the jobs that are missing. A job is ours from the attempt on, whatever the answer."""
 
 import asyncio
 import contextlib
@@ -22,11 +22,11 @@ from ..state.job_set import JobSet
 from ..state.jobs import JobArray
 from . import failures
 
-#: Listings that must lack a failed submission, and the pause before each: after a refusal, and
-#: after no answer, when the batch system may get to the listing first.
-_LOOKS, _REFUSED_SECONDS, _UNANSWERED_SECONDS = 3, 0.05, 1
+#: How many polls must lack a failed submission, and the pause before each. The pause is longer
+#: after no answer, since the batch system may then get to the poll before the submission.
+_SEARCH_POLLS, _REFUSED_SECONDS, _UNANSWERED_SECONDS = 3, 0.05, 1
 _ATTEMPTS_KEPT = 200
-#: Between checks that the files of queued jobs still exist.
+#: Seconds between checks that the files of queued jobs still exist.
 _FILES_SECONDS = 10
 _SMALLER_ARRAYS = "The jobs are split into smaller arrays."
 _PLAIN_JOBS = "The jobs are submitted one by one. To do so from the start, pass job_arrays=False."
@@ -37,7 +37,9 @@ _SLOW_SECONDS = 10
 _CALM_SECONDS = 120
 
 
-class Calls:
+class KeeperCalls:
+    """Calls the keeper, with one warning for each outage of the batch system."""
+
     def __init__(self, state: ClusterState, keeper: KeeperClient, submit_advice: str) -> None:
         self._state, self.keeper, self._submit_advice = state, keeper, submit_advice
         self._failing: set[str] = set()
@@ -45,7 +47,7 @@ class Calls:
 
     @property
     def in_outage(self) -> bool:
-        """Whether the warning of an outage still stands."""
+        """Whether a call has failed recently enough that the outage counts as going on."""
         return monotonic() < self._failed_at + _CALM_SECONDS
 
     async def __call__(self, method: str, *arguments: object) -> Any:
@@ -53,7 +55,7 @@ class Calls:
         try:
             answer = await self.keeper.call(method, *arguments)
         except BatchSystemError as error:
-            # One failure is no news, and a submission's is judged once it has been looked for.
+            # One failure is common. A submission's is judged only after a search of the queue.
             if method in self._failing and method != "submit":
                 self._warn(str(error))
             self._failing.add(method)
@@ -89,23 +91,27 @@ def _is_a_limit(error: BatchSystemError) -> bool:
 
 @dataclass
 class _Attempt:
+    """One submission, kept so that jobs which turn up later can be matched to it."""
+
     job_set: JobSet
     submission: Submission
     array: JobArray
     accepted: bool = False
     error: BatchSystemError | None = None
-    looks: int = 0
+    polls: int = 0
 
 
 class Submitter:
-    def __init__(self, state: ClusterState, call: Calls, builder: JobBuilder) -> None:
+    """Submits one array at a time, and searches the queue when a submission seems to fail."""
+
+    def __init__(self, state: ClusterState, call: KeeperCalls, builder: JobBuilder) -> None:
         self._state, self._call, self._builder = state, call, builder
         self._warn = state.events.warn
         self._attempts: deque[_Attempt] = deque(maxlen=_ATTEMPTS_KEPT)
-        #: It is under way, or has failed and is being looked for. No other is made meanwhile.
+        #: The attempt that is under way or being searched for. No other is made meanwhile.
         self._open: _Attempt | None = None
-        #: When a listing is needed for that.
-        self.look_at = math.inf
+        #: When that search needs its next poll.
+        self.search_at = math.inf
         #: When a submission last ended, however it did, and when one last went unanswered.
         self.submitted_at = self._unanswered_at = -math.inf
         #: Callers of ``start_workers``, who wait for all jobs of a set to be submitted.
@@ -115,23 +121,25 @@ class Submitter:
 
     @property
     def busy(self) -> bool:
+        """Whether a submission is under way, or is being searched for."""
         return self._open is not None
 
     @property
     def expects_jobs(self) -> bool:
-        """Whether jobs may yet turn up."""
+        """Whether jobs of an unanswered submission may yet appear in the queue."""
         return self.busy or monotonic() < self._unanswered_at + LATE_ARRIVAL_SECONDS
 
     def submitted(self, job_set: JobSet) -> asyncio.Future[list[str]]:
-        """The ids of the jobs that ``job_set`` is missing, or the first refusal or outage."""
+        """Return a future for the ids of the set's missing jobs, or for the first error."""
         return self._waiters.setdefault(job_set, asyncio.Future())
 
     def fail_waiters(self, error: BatchSystemError | ClosedError) -> None:
+        """Raise ``error`` in every caller of ``start_workers``."""
         for job_set in list(self._waiters):
             self._answer(job_set, error)
 
     async def run(self) -> bool:
-        """One submission for each set that needs one. True if there was any."""
+        """Make one submission for each set that needs one, and return whether there was any."""
         may_submit = self._state.may_submit
         sets = [each for each in self._state.sets if each.to_submit(monotonic()) and may_submit()]
         for job_set in sets:
@@ -162,10 +170,11 @@ class Submitter:
             self._accept(attempt, await self._call("submit", attempt.submission))
         except BatchSystemError as error:
             attempt.error = error
-            self._look_for(attempt, error)
+            self._search_for(attempt, error)
         self.submitted_at = monotonic()
 
     async def _prepare(self, job_set: JobSet) -> _Attempt:
+        """Build the job script and write its files, off the event loop."""
         files = self._builder.files
         job_set.spec = resolve(job_set.options, dict(self._state.template))
         spec = job_set.retries.as_submitted(job_set.spec)
@@ -182,8 +191,9 @@ class Submitter:
         return _Attempt(job_set, Submission(job.template, count, tag, inputs, job.is_array), array)
 
     def _accept(self, attempt: _Attempt, job_ids: list[str]) -> None:
+        """Give the set its new jobs, and warn if the site has refused an array before."""
         if attempt is self._open:
-            self._open, self.look_at = None, math.inf
+            self._open, self.search_at = None, math.inf
         attempt.accepted = True
         if refusal := attempt.job_set.retries.array_refusal:
             what = _SMALLER_ARRAYS if attempt.submission.is_array else _PLAIN_JOBS
@@ -194,9 +204,12 @@ class Submitter:
     # Jobs whose ids no submission gave us
 
     def handle_poll(self, orphans: Mapping[str, list[str]], asked_at: float) -> None:
-        """``orphans`` are the cluster's live jobs that it had not asked about, by their mark."""
-        for mark, listed in orphans.items():
-            attempt = self._origin(mark)
+        """Adopt or cancel orphaned jobs, which have one of our tags but no id that we know.
+
+        They are adopted if their submission had seemed to fail. ``orphans`` has their ids by tag.
+        """
+        for tag, listed in orphans.items():
+            attempt = self._origin(tag)
             under_way = attempt is self._open and attempt.error is None
             job_ids = [job_id for job_id in listed if not self._state.find(job_id)]
             if job_ids and attempt.accepted:
@@ -205,28 +218,29 @@ class Submitter:
                 attempt.job_set.add_orphans(job_ids, array, monotonic())
             elif job_ids and not under_way:
                 self._accept(attempt, job_ids)
-        if (lost := self._open) and lost.error and asked_at >= self.look_at:
-            lost.looks += 1
-            self._look_for(lost, lost.error)
+        if (lost := self._open) and lost.error and asked_at >= self.search_at:
+            lost.polls += 1
+            self._search_for(lost, lost.error)
 
-    def _origin(self, mark: str) -> _Attempt:
-        """Without a mark to go by, the jobs are of an array that we know or have forgotten."""
+    def _origin(self, tag: str) -> _Attempt:
+        """Return the attempt with this tag or script, or else the latest accepted one."""
         for attempt in reversed(self._attempts):
-            if mark in (attempt.submission.tag, attempt.submission.script):
+            if tag in (attempt.submission.tag, attempt.submission.script):
                 return attempt
-        return next((it for it in reversed(self._attempts) if it.accepted), self._attempts[-1])
+        accepted = (attempt for attempt in reversed(self._attempts) if attempt.accepted)
+        return next(accepted, self._attempts[-1])
 
-    def _look_for(self, attempt: _Attempt, error: BatchSystemError) -> None:
-        """A failed submission counts as one only when listings have lacked it."""
+    def _search_for(self, attempt: _Attempt, error: BatchSystemError) -> None:
+        """Search the queue for a submission that seemed to fail, before counting it as failed."""
         job_set, submission = attempt.job_set, attempt.submission
         refusal = error if isinstance(error, SubmissionError) else None
         can_find = self._builder.dialect.can_find(submission.template["nativeSpecification"])
-        # A limit is met often and is named plainly. Any later listing would show the jobs too.
+        # A limit is met often and is named plainly. Any later poll would show the jobs too.
         for_a_limit = refusal and (refusal.at_limit or refusal.too_large)
-        if can_find and not for_a_limit and attempt.looks < _LOOKS:
-            self.look_at = monotonic() + (_REFUSED_SECONDS if refusal else _UNANSWERED_SECONDS)
+        if can_find and not for_a_limit and attempt.polls < _SEARCH_POLLS:
+            self.search_at = monotonic() + (_REFUSED_SECONDS if refusal else _UNANSWERED_SECONDS)
             return
-        self._open, self.look_at = None, math.inf
+        self._open, self.search_at = None, math.inf
         if can_find and (not refusal or refusal.may_have_arrived):
             self._unanswered_at = monotonic()
         if refusal:
@@ -247,7 +261,11 @@ class Submitter:
     def _failed(
         self, job_set: JobSet, error: BatchSystemError, final: bool, count: int = 1
     ) -> None:
-        """``final`` is for an answer, as against a mishap that another try may not have."""
+        """Record a failed submission, and raise or warn.
+
+        ``final`` means that the batch system has answered, as opposed to a mishap that the next try
+        may not have.
+        """
         retries, refusal = job_set.retries, error if isinstance(error, SubmissionError) else None
         if refusal and final:
             retries.refused(refusal, count, monotonic())
@@ -262,7 +280,7 @@ class Submitter:
             self._warn(text, "job limit", condition=lambda: retries.at_limit and job_set.missing())
         elif retries.refusals.patience and not retries.paused_by:
             if not refusal and self._call.in_outage:
-                return  # that has had its warning
+                return  # the outage has had its warning
             streak = retries.refusals
             text = f"{error}\n{failures.trying_again(streak)}"
             self._warn(
@@ -270,6 +288,7 @@ class Submitter:
             )
 
     def _answer(self, job_set: JobSet, error: Exception | None = None) -> None:
+        """Give the caller of ``start_workers`` its job ids, or ``error``."""
         waiter = self._waiters.pop(job_set)
         if error:
             job_set.resize(0)  # all or nothing

@@ -78,7 +78,7 @@ class UnattendedFailures(SchedulerPlugin):
             )
 
 
-#: The first interruption may be bad luck: the work began late in a job's life.
+#: Interruptions after which work fails. The first may be bad luck, late in a job's life.
 TRIES = 3
 _TOPIC = "overrun"
 _TASK_ADVICE = "Raise walltime=, or split the work into shorter tasks."
@@ -92,7 +92,9 @@ _SHUFFLE_ADVICE = (
 )
 
 
-class Overruns(SchedulerPlugin):
+class Interruptions(SchedulerPlugin):
+    """Warns of work that the end of a job interrupts, and fails it if that keeps happening."""
+
     def __init__(self, scheduler: Scheduler, events: EventStream) -> None:
         self._scheduler, self._events = scheduler, events
         #: For each task: how often it was interrupted, and when last.
@@ -101,7 +103,11 @@ class Overruns(SchedulerPlugin):
         self._signalled: WeakKeyDictionary[TaskState, set[str]] = WeakKeyDictionary()
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """It is not failed for this, since a job cannot tell a task's signal from preemption."""
+        """Warn of a task during which several jobs were signalled.
+
+        The task does not fail for that, since a job cannot tell a task's own signal from
+        preemption.
+        """
         if topic == SIGNALLED and (task := self._scheduler.tasks.get(msg["key"])):
             workers = self._signalled.setdefault(task, set())
             workers.add(msg["worker"])
@@ -110,7 +116,7 @@ class Overruns(SchedulerPlugin):
                 self._events.warn(f"{text} {_SIGNAL_ADVICE}", (topic, task.prefix.name))
 
     def interrupt(self, job: Job) -> None:
-        """The job is out of time, and leaves whatever its workers are doing."""
+        """Count the tasks and shuffles that a job abandons as its walltime ends."""
         for barrier in self._scheduler.shuffles_on(job.addresses):
             self._count(job, barrier, "a shuffle", _SHUFFLE_ADVICE)
         for worker in map(self._scheduler.workers.__getitem__, job.addresses):

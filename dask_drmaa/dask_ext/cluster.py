@@ -1,4 +1,4 @@
-"""Opening and closing a cluster, from threads, coroutines and interpreter exit alike."""
+"""The base class of our cluster: start and close from threads, coroutines or interpreter exit."""
 
 import asyncio
 import atexit
@@ -41,7 +41,7 @@ class Service(Protocol):
 
 
 class BaseCluster(Cluster):
-    """What Dask's ``Cluster`` leaves to its subclasses."""
+    """Implements the start and the close, which Dask's ``Cluster`` leaves to its subclasses."""
 
     def __init__(self, service: Service, asynchronous: bool, loop: Any) -> None:
         self._service, self.security = service, service.security
@@ -64,7 +64,7 @@ class BaseCluster(Cluster):
                 self.close()
                 raise
 
-    # Dask goes by the name, and get_client() would return the client of another handle.
+    # Dask compares clusters by name, so get_client() would return the client of another handle.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     @property
@@ -77,6 +77,7 @@ class BaseCluster(Cluster):
         return self._loop
 
     def sync(self, func: Any, *args: Any, asynchronous: bool | None = None, **kwargs: Any) -> Any:
+        """Run ``func`` on the cluster's loop. Unlike Dask's, it raises if that loop has stopped."""
         loop = self.loop.asyncio_loop
         start = functools.partial(super().sync, func, *args, asynchronous=True, **kwargs)
         awaited = self.asynchronous if asynchronous is None else asynchronous
@@ -88,6 +89,7 @@ class BaseCluster(Cluster):
         return self._started().__await__()
 
     async def _started(self: _Self) -> _Self:
+        """Start the cluster if nobody has, and return it when it runs."""
         if self._starting is None:
             if self._close_requested.is_set():
                 raise ClosedError
@@ -125,6 +127,11 @@ class BaseCluster(Cluster):
         """End every job and the scheduler, and delete the credentials. Logs stay.
 
         A detached cluster runs on, and only this handle is closed.
+
+        Parameters
+        ----------
+        timeout : float, optional
+            Seconds to wait for the close. It goes on in the background after that.
         """
         loop = self.loop.asyncio_loop
         if threads.is_current(loop):
@@ -140,7 +147,7 @@ class BaseCluster(Cluster):
         return NoOpAwaitable() if self._asynchronous and not running else None
 
     def shutdown(self) -> Any:
-        """Close, and end the cluster even if it is detached."""
+        """Close the cluster, and end it even if it is detached."""
         if self.asynchronous:
             return self._shutdown()
         self.close()
@@ -151,6 +158,7 @@ class BaseCluster(Cluster):
         await asyncio.to_thread(self._service.shutdown)
 
     async def _close(self) -> None:
+        """Ask for the close, and wait for it. Any number of callers may do so at once."""
         self._close_requested.set()
         if self._starting is None:
             self._release()
@@ -160,6 +168,7 @@ class BaseCluster(Cluster):
                 self._closing.result()
 
     async def _close_on_request(self) -> None:
+        """Wait until the close is asked for, and then do it."""
         await self._close_requested.wait()
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
@@ -172,6 +181,7 @@ class BaseCluster(Cluster):
             self._release()
 
     def _release(self) -> None:
+        """Do the part of the close that needs no event loop."""
         atexit.unregister(self._close_at_exit)
         self._service.release()
         self.log_filter.remove()
@@ -188,7 +198,7 @@ class BaseCluster(Cluster):
             super()._update_worker_status(op, msg)  # type: ignore[no-untyped-call]
 
     def _refresh_scheduler_info(self) -> None:
-        """The copy lags a moment behind, and whoever has waited for workers may look at once."""
+        """Update Dask's lagging copy of the workers, for a caller that has waited for them."""
         self.scheduler_info["workers"].update(self._service.workers())
 
 

@@ -1,4 +1,4 @@
-"""TLS credentials: making throw-away ones, and passing them on."""
+"""TLS credentials: make temporary ones, and pass them on to workers and clients."""
 
 import contextlib
 import functools
@@ -15,15 +15,19 @@ from distributed import Security
 
 
 def resolve(security: Security | bool) -> Security:
+    """Return the credentials that ``security=`` stands for."""
     if isinstance(security, Security):
         return security
     if security:
-        return _throw_away()
+        return _temporary()
     return for_every_role(None, None, None)
 
 
-def _throw_away() -> Security:
-    """``Security.temporary`` is slower, and fails on a node whose clock is a second behind."""
+def _temporary() -> Security:
+    """Make a key and a certificate for one cluster.
+
+    ``Security.temporary`` is slower, and fails on a node whose clock is a second behind.
+    """
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dask-drmaa")])
     now = datetime.now(timezone.utc)
@@ -46,6 +50,7 @@ def _throw_away() -> Security:
 
 
 def for_every_role(authority: str | None, cert: str | None, key: str | None) -> Security:
+    """Return credentials in which clients, workers and the scheduler share one key."""
     roles = {
         f"tls_{role}_{part}": value
         for role in ("client", "scheduler", "worker")
@@ -55,7 +60,7 @@ def for_every_role(authority: str | None, cert: str | None, key: str | None) -> 
 
 
 def of_client(keys: Mapping[str, str | None]) -> Security:
-    """The reverse of ``of_role``."""
+    """Return a client's credentials from what ``of_role`` has returned."""
     return for_every_role(keys.get("ca_file"), keys.get("cert"), keys.get("key"))
 
 
@@ -65,13 +70,13 @@ def uses_tls(security: Security) -> bool:
 
 
 def of_role(security: Security, role: str) -> dict[str, str | None]:
-    """``ca_file``, ``cert`` and ``key`` as their contents, so that they work on any host."""
+    """Return the contents of ``ca_file``, ``cert`` and ``key``, which work on any host."""
     config = security.get_tls_config_for_role(role)
     return {name: _contents(config[name]) for name in ("ca_file", "cert", "key")}
 
 
 def for_workers(security: Security) -> dict[str, Any]:
-    """The worker's credentials as configuration. Tasks that start a client use them too."""
+    """Return the workers' credentials as Dask configuration. Clients in tasks use it too."""
     mine = of_role(security, "worker")
     pair = {"cert": mine["cert"], "key": mine["key"]}
     tls = {
@@ -87,8 +92,8 @@ def for_workers(security: Security) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def lent_to_clients(security: Security, *addresses: str) -> Iterator[None]:
-    """Meanwhile, ``Client(address)`` in this process needs no credentials of its own."""
-    addresses += tuple(it.replace("//127.0.0.1:", "//localhost:") for it in addresses)
+    """Let ``Client(address)`` in this process connect without credentials of its own."""
+    addresses += tuple(address.replace("//127.0.0.1:", "//localhost:") for address in addresses)
     lent = _lent()
     lent.update(dict.fromkeys(addresses, security))
     try:
@@ -101,14 +106,18 @@ def lent_to_clients(security: Security, *addresses: str) -> Iterator[None]:
 
 @functools.cache
 def _lent() -> dict[str, Security]:
-    """Dask's setting ``security-loader`` would displace the user's own, and reach the workers."""
+    """Patch Dask's security loader, once, and return the credentials that it finds by address.
+
+    Dask's setting ``security-loader`` would displace the user's own, and reach the workers.
+    """
     lent: dict[str, Security] = {}
     usual: Any = distributed.client._maybe_call_security_loader
-    distributed.client._maybe_call_security_loader = lambda it: lent.get(it) or usual(it)
+    distributed.client._maybe_call_security_loader = lambda url: lent.get(url) or usual(url)
     return lent
 
 
 def _contents(value: str | None) -> str | None:
+    """Return the text of a credential that is given as a path or as text."""
     if value is None or "\n" in value:
         return value
     try:

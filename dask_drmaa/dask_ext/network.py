@@ -24,6 +24,7 @@ _ADDRESS = r"(\w+://)?([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?"
 
 
 def check(options: Mapping[str, Any], security: Security) -> None:
+    """Raise for ``scheduler_options`` that are wrong, before anything is started."""
     known = set(inspect.signature(distributed.Scheduler).parameters) - {
         "kwargs",
         "security",
@@ -57,7 +58,7 @@ def make_scheduler(
         keywords["dashboard_address"] = f"127.0.0.1:{8787 if _is_free(8787) else 0}"
     if keywords.get("port"):
         keywords["port"] = _first_free(keywords["port"])
-    with _blaming(options):
+    with _explaining_errors(options):
         return Scheduler.combined_with(users_class)(security=security, **keywords)
 
 
@@ -66,7 +67,7 @@ async def listen(
 ) -> tuple[str, str]:
     """Start the scheduler. Return its address for this host, and its address for other hosts."""
     try:
-        with _blaming(options):
+        with _explaining_errors(options):
             await scheduler
     except asyncio.CancelledError:  # Dask cleans up only after an error
         await scheduler.close()
@@ -92,7 +93,8 @@ def _protocol(options: Mapping[str, Any], security: Security) -> str:
 
 
 @contextlib.contextmanager
-def _blaming(options: Mapping[str, Any]) -> Iterator[None]:
+def _explaining_errors(options: Mapping[str, Any]) -> Iterator[None]:
+    """Turn a failure to listen into an error that shows ``scheduler_options``."""
     try:
         yield
     except (OSError, OverflowError, RuntimeError) as error:
@@ -111,7 +113,7 @@ def stop_listening(scheduler: Scheduler) -> None:
 
 
 def dashboard_link(scheduler: Scheduler) -> str:
-    """Dask would name the scheduler's host, where a dashboard on loopback is not."""
+    """Return the dashboard's URL. Dask's names the host even if it listens on loopback."""
     server = scheduler.services["dashboard"]
     host = socket.gethostname() if server.address in _EVERYWHERE else server.address
     try:
@@ -121,7 +123,7 @@ def dashboard_link(scheduler: Scheduler) -> str:
 
 
 def add_page(scheduler: Scheduler, name: str, handler: type[RequestHandler]) -> None:
-    """To the dashboard, and to its menu if Bokeh serves one."""
+    """Add a page to the dashboard, and to its menu if Bokeh serves one."""
     application, prefix = scheduler.http_application, scheduler.http_prefix
     application.add_handlers(".*", [(re.escape(f"{prefix}/{name}"), handler)])
     for bokeh in application.applications:
@@ -131,6 +133,7 @@ def add_page(scheduler: Scheduler, name: str, handler: type[RequestHandler]) -> 
 
 
 def _first_free(ports: Any) -> int:
+    """Return the first free port of a number or a range."""
     try:
         candidates = parse_ports(ports)
     except (TypeError, ValueError):

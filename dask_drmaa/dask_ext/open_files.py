@@ -1,4 +1,4 @@
-"""Each worker holds several connections open, and a login node allows only so many files."""
+"""Keep the scheduler from using up its process's open files. Each worker needs several."""
 
 import errno
 import logging
@@ -14,21 +14,21 @@ from typing import Any
 
 from distributed import Scheduler
 
-#: Kept from workers, so that this process can still cancel jobs and save results.
+#: Files that workers never get, so that this process can still cancel jobs and save results.
 _SPARE = 32
 SHORTAGE_SECONDS = 30
 _LOGGERS = [logging.getLogger(name) for name in ("asyncio", "tornado.application")]
 
 
 def raise_limit() -> None:
-    """As ``dask scheduler`` does."""
+    """Raise the soft limit on open files, as ``dask scheduler`` does."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # an unlimited one may not be halved
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard // 2), hard))
 
 
 class OpenFiles(logging.Filter):
-    """Turns connections away when few files are left, and calls ``on_shortage`` with the reason."""
+    """Refuses connections when few files are left, and calls ``on_shortage`` with the reason."""
 
     def __init__(self, scheduler: Scheduler, on_shortage: Callable[[str], None]) -> None:
         self._on_shortage = on_shortage
@@ -45,10 +45,13 @@ class OpenFiles(logging.Filter):
             logger.removeFilter(self)
 
     def check(self) -> None:
+        """Raise ``OSError`` if files have run short recently."""
         if monotonic() < self._short_at + SHORTAGE_SECONDS:
             raise OSError(errno.EMFILE, _shortage())
 
     def _guarded(self, handle: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        """Wrap a listener's handler, so that it closes a connection that takes a spare file."""
+
         def handle_if_room(stream: Any, address: Any) -> Any:
             # A new file gets the lowest number that is free.
             if stream.socket.fileno() < _limit() - _SPARE:

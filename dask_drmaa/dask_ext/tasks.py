@@ -1,4 +1,4 @@
-"""One task, whatever state it is in: how long it takes, failing it, and sending it elsewhere."""
+"""Act on one task in any state: estimate its duration, fail it, or restrict where it runs."""
 
 import pickle
 from collections.abc import Callable, Collection
@@ -23,12 +23,13 @@ class KilledWorker(distributed.KilledWorker):
 
 
 def seconds(prefix: TaskPrefix) -> float:
-    """The average of such tasks, or while none has finished, the longest that one has run."""
+    """Return the average duration of such tasks, or until one ends, the longest run so far."""
     seen = prefix.duration_average >= 0
     return float(prefix.duration_average if seen else max(0, prefix.max_exec_time))
 
 
 def killed_worker(task: TaskState, worker: WorkerState, tries: int, text: str) -> KilledWorker:
+    """Return a ``KilledWorker`` error that shows ``text``."""
     error = KilledWorker(task.key, worker.clean(), tries - 1)
     error.explanation = text
     return error
@@ -49,7 +50,7 @@ def fail(scheduler: Scheduler, task: TaskState, error: Exception) -> None:
 
 
 def restrict(task: TaskState, addresses: Collection[str]) -> Callable[[], None]:
-    """Let it go only to these workers, until the function that is returned is called."""
+    """Let the task run only on these workers, and return a function that undoes this."""
     before = task.worker_restrictions, task.host_restrictions, task.loose_restrictions
     task.worker_restrictions, task.host_restrictions = set(addresses), None
     task.loose_restrictions = False

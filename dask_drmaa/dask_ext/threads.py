@@ -12,7 +12,7 @@ _T = TypeVar("_T")
 
 
 def require_process(pid: int) -> None:
-    """A forked child has a copy of the loop, but not the thread that runs it."""
+    """Raise in a forked child, which has a copy of the loop but no thread that runs it."""
     if os.getpid() != pid:
         raise RuntimeError(
             f"This cluster belongs to process {pid}, and cannot be used in a process forked from "
@@ -21,6 +21,7 @@ def require_process(pid: int) -> None:
 
 
 def is_current(loop: asyncio.AbstractEventLoop) -> bool:
+    """Return whether the caller runs on ``loop``."""
     try:
         return asyncio.get_running_loop() is loop
     except RuntimeError:

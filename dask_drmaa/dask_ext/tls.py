@@ -1,4 +1,4 @@
-"""The class of TLS socket that our processes use. Only its speed and its errors differ."""
+"""A TLS socket class for our processes. It differs from Python's only in speed and errors."""
 
 import contextlib
 import ctypes
@@ -25,16 +25,16 @@ os.register_at_fork(
 
 
 def install() -> None:
-    """For this process's TLS sockets from now on, unless someone else has put in a class."""
+    """Use our class for this process's new TLS sockets, unless another has been installed."""
     if ssl.SSLContext.sslsocket_class is ssl.SSLSocket:
         ssl.SSLContext.sslsocket_class = _Socket
 
 
 @contextlib.contextmanager
-def _impatient() -> Iterator[None]:
-    """Have this thread ask for the GIL at once, instead of after 5 ms.
+def _short_switch_interval() -> Iterator[None]:
+    """Make this thread ask for the GIL at once, instead of after 5 ms.
 
-    Python gives it up for each 16 kB record, so a task in pure Python would slow a transfer to
+    Python releases the GIL for each 16 kB record, so a task in pure Python would slow a transfer to
     4 MB/s. Linux lets each wait run over by 50 µs, which alone would halve the rate.
     """
     with _interval_lock:
@@ -50,7 +50,7 @@ def _impatient() -> Iterator[None]:
                 sys.setswitchinterval(interval)
 
 
-def _tidy(method: Callable[..., Any]) -> Any:
+def _clearing_errors(method: Callable[..., Any]) -> Any:
     """Keep one closed connection from breaking the others of its thread.
 
     With OpenSSL 3.4 and newer, Python leaves a failed call's error on OpenSSL's queue. The next
@@ -71,25 +71,25 @@ def _tidy(method: Callable[..., Any]) -> Any:
 
 
 class _Socket(ssl.SSLSocket):
-    do_handshake = _tidy(ssl.SSLSocket.do_handshake)
-    read = _tidy(ssl.SSLSocket.read)
-    write = _tidy(ssl.SSLSocket.write)
+    do_handshake = _clearing_errors(ssl.SSLSocket.do_handshake)
+    read = _clearing_errors(ssl.SSLSocket.read)
+    write = _clearing_errors(ssl.SSLSocket.write)
 
     def recv_into(self, buffer: Any, nbytes: int | None = None, flags: int = 0) -> int:
         """Read all records that have come, where Python would read one."""
         if flags or self.getblocking() or (nbytes or 0) <= _SMALL:
             return super().recv_into(buffer, nbytes, flags)
         view = memoryview(buffer).cast("B")[:nbytes]
-        with _impatient():
+        with _short_switch_interval():
             done: int = self.read(len(view), view)
             with contextlib.suppress(OSError):  # the next call meets it again
                 while 0 < done < len(view) and (more := self.read(len(view) - done, view[done:])):
                     done += more
         return done
 
-    @_tidy
+    @_clearing_errors
     def send(self, data: Any, flags: int = 0) -> int:
         if self.getblocking() or len(data) <= _SMALL:
             return super().send(data, flags)
-        with _impatient():
+        with _short_switch_interval():
             return super().send(data, flags)

@@ -9,9 +9,9 @@ pytestmark = [pytest.mark.core, pytest.mark.on("local")]
 
 
 def test_a_count_stands_until_it_is_old_or_a_tenth_has_changed(system, monkeypatch):
-    monkeypatch.setattr(backlog, "_SECONDS_A_TASK", 1)
+    monkeypatch.setattr(backlog, "_VALID_SECONDS_PER_TASK", 1)
     cluster, futures = system.cluster(), []
-    client, counter = system.client(cluster), backlog.Census(cluster.scheduler)
+    client, counter = system.client(cluster), backlog.TaskCounter(cluster.scheduler)
 
     def count_after_adding(number, resource):
         futures.extend(client.map(abs, range(number), resources={resource: 1}, pure=False))

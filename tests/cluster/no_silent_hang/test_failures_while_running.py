@@ -14,7 +14,7 @@ from cells import wait_until
 from helpers import arrays, gated, is_alive, keeper_of, keepers, names, states, stays
 
 from dask_drmaa import SubmissionError, UnreachableError
-from dask_drmaa.control.presence import Presence
+from dask_drmaa.control.presence import WorkerTracker
 
 pytestmark = pytest.mark.on("gridengine", "slurms", "pbses")
 
@@ -54,7 +54,7 @@ def test_a_nanny_that_dies_just_before_tls_counts_as_silent():
         raise ValueError("IOStream is not idle; cannot convert to SSL")
 
     scheduler = SimpleNamespace(rpc=lambda _: SimpleNamespace(identity=identity))
-    assert asyncio.run(Presence(scheduler, None, None)._answers("tls://nanny")) is False
+    assert asyncio.run(WorkerTracker(scheduler, None, None)._answers("tls://nanny")) is False
 
 
 @pytest.mark.on("batch")

@@ -104,3 +104,18 @@ def test_a_worker_that_goes_at_the_wrong_moment_raises_nothing(system):
     client.retire_workers([leaving])
     request = {"keys": [data.key], "worker": leaving, "stimulus_id": "late"}
     assert scheduler.stream_handlers["request-refresh-who-has"](**request) is None
+
+
+@pytest.mark.on("gridengine", "slurm")
+def test_tasks_that_wait_with_no_job_bring_a_warning_on_each_occasion(system, warned):
+    cluster = system.cluster()
+    client = system.client(cluster)
+    for occasion in (1, 2):
+        future = client.submit(abs, -occasion)
+        wait_until(lambda count=occasion: len(warned("no job that could run them")) == count)
+        stays(lambda count=occasion: len(warned("no job that could run them")) == count, 2)
+        cluster.scale(1)
+        assert future.result(90) == occasion
+        del future
+        cluster.scale(0)
+        wait_until(lambda: not cluster.workers)

@@ -1,0 +1,139 @@
+"""Track what the workers do, and hold the cluster to ``max_idle`` and ``max_core_hours``."""
+
+import asyncio
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from distributed import SchedulerPlugin
+
+from ..config.job import Needs
+from ..dask_ext.scheduler import Scheduler
+from ..dask_ext.worker import PEAK
+from ..errors import RAISE_BUDGET
+from ..state import idleness
+from ..state.cluster import ClusterState
+from ..utils import units
+from . import backlog
+from .backlog import needs_of
+from .presence import job_of
+
+_WARNING_SHARE = 0.8
+_STIMULUS = "drmaa-budget"
+
+
+class ActivityTracker(SchedulerPlugin):
+    """Records the tasks' time and the workers' peak memory, and which pools are in use."""
+
+    def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
+        self._scheduler, self._state = scheduler, state
+        #: Since the last ``take_activity``: pools that have run a task, and new tasks' needs.
+        self._used: set[str] = set()
+        self._needs: set[Needs] = set()
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
+        """Note the needs of a task that starts, and the run time of one that stops."""
+        if start == "waiting" and finish == "processing":
+            self._needs.add(needs_of(self._scheduler.tasks[key]))
+        if start != "processing":
+            return
+        # For a task that was interrupted or cancelled, only the last heartbeat has the run time.
+        (pool, seconds), concurrent = self._state.meter.tasks.pop(key, ("", 0)), 0
+        if worker := self._scheduler.workers.get(details.get("worker", "")):
+            steps = [step for step in details.get("startstops", ()) if step["action"] == "compute"]
+            pool = worker.extra.get("pool", "")
+            seconds = steps[-1]["stop"] - steps[-1]["start"] if steps else seconds
+            concurrent = min(worker.nthreads, len(worker.processing) + 1)
+        if pool:
+            self._used.add(pool)
+            self._state.meter.note_task(pool, seconds, concurrent)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        """Record a worker's report of its peak memory."""
+        worker = self._scheduler.workers.get(msg["worker"]) if topic == PEAK else None
+        if worker and (job := job_of(worker, self._state)):
+            node = worker.extra.get("job_node", 0)
+            self._state.meter.note_memory(job.job_id, node, worker.name, msg["bytes"])
+            self._state.meter.note_task(job.array.pool, 0, msg["threads"])
+
+    def take_activity(self) -> tuple[set[str], set[Needs]]:
+        """Return the pools that have run a task since the last call, and the needs of new tasks."""
+        for worker in self._scheduler.workers.values():
+            if worker.processing and (pool := worker.extra.get("pool")):
+                self._used.add(pool)
+                concurrent = min(worker.nthreads, len(worker.processing))
+                self._state.meter.note_task(pool, 0, concurrent)
+                for task in worker.executing.keys() & worker.processing:
+                    self._state.meter.tasks[task.key] = pool, worker.executing[task]
+        found, self._used, self._needs = (self._used, self._needs), set(), set()
+        return found
+
+
+class Limits:
+    """Gives up the jobs of idle pools, and ends all jobs when the core-hours are used up."""
+
+    def __init__(
+        self, scheduler: Scheduler, state: ClusterState, counts: backlog.TaskCounter
+    ) -> None:
+        self._scheduler, self._state, self._counter = scheduler, state, counts
+        self._activity = ActivityTracker(scheduler, state)
+        scheduler.add_plugin(self._activity, name="drmaa-activity")
+
+    # Idleness
+
+    async def wake_for_waiting_tasks(self) -> None:
+        """Bring back the jobs of idle pools that could run the waiting tasks."""
+        if any(each.target < each.wanted for each in self._state.sets):
+            self._state.wake_for(*{needs for needs, _ in await self._counter.work()})
+
+    def shrink_idle_pools(self, now: float) -> None:
+        """Note which pools are in use, and lower the number of jobs that idle ones may have."""
+        state, idle = self._state, []
+        used, every_need = self._activity.take_activity()
+        state.wake(used)
+        state.wake_for(*every_need)
+        for pool in state.pools.values():
+            pool.note_time(now)
+            idle += [each for each in pool.sets if idleness.is_idle(pool, each, now)]
+        if idle:
+            connected = backlog.demand(self._scheduler, state, []).connected
+            for each in idle:
+                if not self._scheduler.broadcasts or each.spec.max_idle is None:
+                    idleness.rest(each, connected)
+
+    # The limit
+
+    async def enforce_limit(self) -> None:
+        """Warn when most of ``max_core_hours`` is used, and end the jobs when all is."""
+        state, limit = self._state, self._state.max_core_hours
+        if limit is None:
+            return
+        hours = state.meter.core_hours(monotonic())
+        state.note_spending(hours)
+        remedy = f" {RAISE_BUDGET}"
+        if state.over_budget:
+            text = f"{state.over_budget} Its jobs are ended, and their results are lost."
+            state.events.warn(text, ("spent", limit), remedy, condition=lambda: state.over_budget)
+            await self._end_all()
+        elif hours >= _WARNING_SHARE * limit:
+            cores = state.meter.cores_running()
+            lasts = units.clock((limit - hours) * 3600 / (cores or 1))
+            left = f" At this size, the rest lasts {lasts}." if cores else ""
+            state.events.warn(
+                f"The cluster has used {_WARNING_SHARE:.0%} of its max_core_hours={limit:g}."
+                f"{left} Then its jobs end, with their results.",
+                ("nearly spent", limit),
+                remedy,
+                condition=lambda: state.max_core_hours == limit and not state.over_budget,
+            )
+
+    async def _end_all(self) -> None:
+        """End all jobs. Tasks fail first, or their errors would mention only lost workers."""
+        state, scheduler = self._state, self._scheduler
+        for each in state.sets:
+            each.abandon("max_core_hours", monotonic())
+        await backlog.fail_unfinished(scheduler, state.budget_error())
+        addresses = [address for job in state.jobs() for address in job.addresses]
+        # Removed workers exit, so the jobs end even if the batch system does not answer.
+        remove = partial(scheduler.remove_worker, expected=True, stimulus_id=_STIMULUS)
+        await asyncio.gather(*map(remove, addresses))
