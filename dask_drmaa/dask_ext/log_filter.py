@@ -13,7 +13,14 @@ _ROUTINE = (
     "heartbeat from unregistered worker|TLS handshake failed.*(EOF|reset by peer|Broken pipe)"
 )
 #: The filter of the cluster that the running code works for. Tasks and callbacks inherit it.
-_current: contextvars.ContextVar[object] = contextvars.ContextVar("log_filter", default=None)
+_current: contextvars.ContextVar["LogFilter | None"] = contextvars.ContextVar(
+    "log_filter", default=None
+)
+
+
+def current() -> "LogFilter | None":
+    """Return the filter of the cluster that the running code works for."""
+    return _current.get()
 
 
 class LogFilter(logging.Filter):
@@ -43,14 +50,20 @@ class LogFilter(logging.Filter):
     def apply_to_thread(self) -> None:
         """Filter the current thread, whose event loop must serve this cluster alone."""
         self._thread = threading.get_ident()
+        _current.set(self)
 
     def begin_closing(self) -> None:
         """Drop errors too, since a closing scheduler logs each result as lost."""
         self._level = self._level and logging.CRITICAL
 
+    def covers(self, record: logging.LogRecord) -> bool:
+        """Return whether the record that is being logged comes from this filter's cluster."""
+        return current() is self if current() else record.thread == self._thread
+
     def filter(self, record: logging.LogRecord) -> bool:
-        is_ours = _current.get() is self or (not _current.get() and record.thread == self._thread)
-        if not is_ours or record.name == "dask_drmaa":  # the user may share the handler with us
+        if (
+            not self.covers(record) or record.name == "dask_drmaa"
+        ):  # the user may share the handler with us
             return True
         level = logging.INFO if re.search(_ROUTINE, record.getMessage()) else record.levelno
         return level >= self._level

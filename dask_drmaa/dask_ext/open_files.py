@@ -14,6 +14,8 @@ from typing import Any
 
 from distributed import Scheduler
 
+from . import log_filter
+
 #: Files that workers never get, so that this process can still cancel jobs and save results.
 _SPARE = 32
 SHORTAGE_SECONDS = 30
@@ -31,7 +33,7 @@ class OpenFiles(logging.Filter):
     """Refuses connections when few files are left, and calls ``on_shortage`` with the reason."""
 
     def __init__(self, scheduler: Scheduler, on_shortage: Callable[[str], None]) -> None:
-        self._on_shortage = on_shortage
+        self._on_shortage, self._log_filter = on_shortage, log_filter.current()
         self._short_at = -math.inf
         self._ports = {scheduler.port, *(server.port for server in scheduler.services.values())}
         for listener in scheduler.listeners:
@@ -62,15 +64,20 @@ class OpenFiles(logging.Filter):
         return handle_if_room
 
     def filter(self, record: logging.LogRecord) -> bool:
-        """Drop the traceback that our listeners log in each turn of the loop, with no file left."""
+        """Drop the tracebacks that our scheduler logs over and over when no file is left."""
         _, error, trace = record.exc_info or (None, None, None)
-        if getattr(error, "errno", None) != errno.EMFILE or not self._is_ours(trace):
+        if getattr(error, "errno", None) != errno.EMFILE:
+            return True
+        if not (self._log_filter and self._log_filter.covers(record)) and not self._accepts(trace):
             return True
         self._ran_short()
         return False
 
-    def _is_ours(self, trace: TracebackType | None) -> bool:
-        """Return whether the error came from ``accept()`` on one of this scheduler's sockets."""
+    def _accepts(self, trace: TracebackType | None) -> bool:
+        """Return whether the error came from ``accept()`` on one of this scheduler's sockets.
+
+        asyncio logs that error outside the context by which the log filter knows its cluster.
+        """
         frames = [frame for frame, _ in traceback.walk_tb(trace)]
         listener = frames[-1].f_locals.get("self") if frames else None
         return isinstance(listener, socket.socket) and listener.getsockname()[1] in self._ports

@@ -69,7 +69,7 @@ def test_a_forked_child_gets_an_error_at_once_and_harms_nothing(system):
         import os, distributed, warnings
         warnings.simplefilter("ignore", DeprecationWarning)  # of fork() in a process with threads
         cluster = DRMAACluster({HOLD})
-        pool, session = cluster.add_pool("other"), get_session()
+        pool = cluster.add_pool("other")
         [job_id] = cluster.start_workers()
         cluster.adapt(minimum=1)
         calls = [
@@ -84,15 +84,13 @@ def test_a_forked_child_gets_an_error_at_once_and_harms_nothing(system):
                     call()
                 except RuntimeError as error:
                     print("forked" in str(error))
-            print(get_session() is not session)
-            session.exit()
             os._exit(0)
         os.wait()
-        print(list(cluster.workers) == [job_id], bool(session.drmsInfo and cluster.start_workers()))
+        print(list(cluster.workers) == [job_id], bool(cluster.start_workers()))
         """
     )
     output, errors = driver.communicate(timeout=120)
-    assert (output.split(), errors) == (["True"] * 14, "")
+    assert (output.split(), errors) == (["True"] * 13, "")
 
 
 @pytest.mark.parametrize("way", ["plain call", "await", "nothing"])

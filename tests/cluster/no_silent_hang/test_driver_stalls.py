@@ -135,7 +135,7 @@ def test_running_out_of_open_files_gives_one_clear_error(system, left):
     )
     output, errors = driver.communicate(timeout=120)
     assert "run out of open files, at its limit of 200" in output, errors
-    assert (errors.count("ulimit -n"), "Traceback" in errors) == (1, False)
+    assert (errors.count("ulimit -n"), "Traceback" in errors) == (1, False), errors
 
 
 def test_a_wait_goes_on_when_the_terminal_has_gone(system):
