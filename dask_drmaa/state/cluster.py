@@ -12,8 +12,7 @@ from ..config.job import Needs, resolve
 from ..config.options import JobOptions
 from ..config.places import Place
 from ..errors import RAISE_BUDGET, BatchSystemError
-from . import workers
-from .events import EventStream
+from .events import Change, EventStream
 from .job_set import JobSet, Load
 from .jobs import Job
 from .meter import Meter
@@ -21,67 +20,85 @@ from .pool import PoolState
 
 
 class ClusterState:
+    """A cluster's pools, and the limits on jobs and core-hours that they share."""
+
     def __init__(
         self, template: dict[str, Any], max_jobs: int, places: Sequence[Place] | None = None
     ) -> None:
-        #: The user may change this at any time, from any thread.
+        #: The DRMAA job template. The user may change it at any time, from any thread.
         self.template = template
         self.events = EventStream()
         self.meter = Meter()
         self.events.subscribe(self.meter.record)
         self.max_core_hours: float | None = None
-        #: Says so, once those are used up. Then no job is submitted.
+        #: Empty until ``max_core_hours`` is used up, and then the sentence that says so. From then
+        #: on no job is submitted.
         self.over_budget = ""
         self.pools: dict[str, PoolState] = {}
         self.closed = False
-        #: In an allocation: where jobs can run now, the best first, and why not on other hosts.
+        #: Inside an allocation: where jobs can run, the best place first. Otherwise None.
         self.places = places
+        #: For each host of the allocation that cannot be used, a sentence that says why.
         self.unused_hosts: dict[str, str] = {}
         self._max_jobs = max_jobs
+        #: The ``repr`` of the template from which the sets' specs were last resolved.
         self._resolved_template = ""
 
-    # What is known
+    # Queries
 
     @property
     def sets(self) -> list[JobSet]:
-        return [each for pool in self.pools.values() for each in pool.sets]
+        """The job sets of all pools."""
+        return [job_set for pool in self.pools.values() for job_set in pool.sets]
 
     @property
     def most_jobs(self) -> int:
+        """The most jobs that may be wanted: ``max_jobs``, or fewer in a small allocation."""
         return self._max_jobs if self.places is None else min(self._max_jobs, len(self.places))
 
     @property
     def room(self) -> int:
-        """For more jobs than are wanted."""
-        return max(0, self.most_jobs - sum(each.wanted for each in self.sets))
+        """How many more jobs may be wanted."""
+        return max(0, self.most_jobs - sum(job_set.wanted for job_set in self.sets))
 
     def jobs(self) -> list[Job]:
-        return [job for each in self.sets for job in each.jobs.values()]
+        """Return all jobs that have not ended."""
+        return [job for job_set in self.sets for job in job_set.jobs.values()]
 
     def find(self, name: object) -> tuple[JobSet, Job] | None:
-        """The live job with this id, or with a worker of this name."""
+        """Return the set and the live job that has this id, or has a worker of this name."""
         for job_id in (str(name), re.sub(r"-\d+$", "", str(name))):
-            for each in self.sets:
-                if job_id in each.jobs:
-                    return each, each.jobs[job_id]
+            for job_set in self.sets:
+                if job_id in job_set.jobs:
+                    return job_set, job_set.jobs[job_id]
         return None
 
     def note_cause(self, job: Job, cause: Cause) -> None:
-        """The job may have ended meanwhile, and then its record stays as it is."""
+        """Record what has gone wrong inside a job, unless the job has ended meanwhile."""
         if found := self.find(job.job_id):
-            workers.note_cause(found[0], job, cause)
+            job.cause = cause
+            found[0].emit(Change.UPDATED, job)
 
-    def able(self, every_need: Iterable[Needs]) -> dict[Needs, list[JobSet]]:
-        """For each, the sets whose jobs can run a task that has it."""
-        sets, having = self.sets, defaultdict(list)
-        for each in sets:
-            for name in each.spec.resources:
-                having[name].append(each)
-        likely = {needs: having[needs[0][0]] if needs else sets for needs in every_need}
-        return {needs: [s for s in likely[needs] if s.spec.slots(needs)] for needs in likely}
+    def able(self, all_needs: Iterable[Needs]) -> dict[Needs, list[JobSet]]:
+        """Map the needs of each task to the sets whose jobs could run that task."""
+        sets, by_resource = self.sets, defaultdict(list)
+        for job_set in sets:
+            for name in job_set.spec.resources:
+                by_resource[name].append(job_set)
+        # There may be many pools, so look only at the sets that have a task's first resource.
+        candidates = {needs: by_resource[needs[0][0]] if needs else sets for needs in all_needs}
+        return {
+            needs: [job_set for job_set in candidates[needs] if job_set.spec.slots(needs)]
+            for needs in candidates
+        }
 
     def check_size(self, jobs: float, instead_of: Collection[JobSet] = ()) -> None:
-        total = math.ceil(jobs) + sum(each.wanted for each in self.sets if each not in instead_of)
+        """Raise ValueError if this many more jobs would exceed ``max_jobs`` or the allocation.
+
+        The new jobs replace those that the sets in ``instead_of`` want.
+        """
+        others = sum(job_set.wanted for job_set in self.sets if job_set not in instead_of)
+        total = math.ceil(jobs) + others
         if self.places is not None and total > len(self.places):
             raise ValueError(f"That would be {total:,} jobs. {self.describe_room()}")
         if total > self._max_jobs:
@@ -91,16 +108,20 @@ class ClusterState:
             )
 
     def budget_error(self) -> BatchSystemError:
+        """Return the error which says that ``max_core_hours`` is used up."""
         return BatchSystemError(f"{self.over_budget} {RAISE_BUDGET}")
 
     def require_budget(self) -> None:
+        """Raise if ``max_core_hours`` is used up."""
         if self.over_budget:
             raise self.budget_error()
 
     def may_submit(self) -> bool:
+        """Return whether the budget, and the allocation if there is one, allow another job."""
         return not self.over_budget and (self.places is None or bool(self.free_place()))
 
     def describe_room(self) -> str:
+        """Return a message that says how many jobs fit in the allocation, and why no more do."""
         spec, jobs = next(iter(self.pools.values())).base.spec, len(self.places or ())
         room = (
             f"The allocation has room for {jobs:,} job(s), which is {jobs * spec.workers:,} "
@@ -110,33 +131,40 @@ class ClusterState:
         return "\n".join([room, *(self.unused_hosts.values() or [advice])])
 
     def free_place(self) -> Place | None:
-        """A successor may share the place of a job that leaves, to take over its data."""
+        """Return the place in the allocation for the next job, or None if all are taken.
+
+        An empty place is best. Failing that, a successor shares the place of a job that is leaving,
+        so that it can take over that job's results.
+        """
         jobs = self.jobs()
         taken = {job.array.place for job in jobs if not job.departure}
-        shared = {job.array.place for job in jobs}
+        occupied = {job.array.place for job in jobs}
         free = (place for place in self.places or () if place not in taken)
-        return min(free, key=shared.__contains__, default=None)
+        return min(free, key=occupied.__contains__, default=None)
 
     # Pools and their sets
 
     def add_pool(self, name: str, options: JobOptions) -> None:
+        """Add a pool that wants no jobs yet."""
         if name in self.pools:
             raise ValueError(f"Bad name={name!r}: the cluster already has a pool of that name.")
         base = JobSet(name, options, resolve(options, self.template), self.events)
-        self.pools = {**self.pools, name: PoolState(base)}  # another thread may be reading
+        self.pools = {**self.pools, name: PoolState(base)}  # other threads may be iterating
 
     def add_set(self, pool: str, options: JobOptions) -> JobSet:
+        """Add a set to a pool, for jobs whose options differ from the pool's own."""
         added = JobSet(pool, options, resolve(options, self.template), self.events)
         self.pools[pool].sets.append(added)
         return added
 
     def prune(self) -> None:
-        """Forget added sets of which nothing is wanted or left."""
+        """Forget the added sets that neither want nor have any job."""
         for pool in self.pools.values():
-            pool.sets = [pool.base, *(each for each in pool.sets[1:] if each.wanted or each.jobs)]
+            in_use = [job_set for job_set in pool.sets[1:] if job_set.wanted or job_set.jobs]
+            pool.sets = [pool.base, *in_use]
 
     def restore(self, job_set: JobSet) -> None:
-        """Jobs may turn up for a set that was forgotten."""
+        """Put back a set that ``prune`` may have forgotten, because jobs of it have turned up."""
         if job_set not in (sets := self.pools[job_set.pool].sets):
             sets.append(job_set)
 
@@ -144,14 +172,17 @@ class ClusterState:
         """Resolve each set's spec again if the template has changed."""
         if (text := repr(self.template)) != self._resolved_template:
             self._resolved_template = text
-            for each in self.sets:
+            for job_set in self.sets:
                 with contextlib.suppress(TypeError, ValueError):  # the next submission raises it
-                    each.spec = resolve(each.options, self.template)
+                    job_set.spec = resolve(job_set.options, self.template)
 
-    # What is wanted
+    # Changes to what is wanted
 
     def scale(self, name: str, amount: int, unit: str, by_adaptive: bool, load: Load) -> None:
-        """A person's choice also ends adaptation, and any pause."""
+        """Make a pool want ``amount`` of ``unit``: "workers", "jobs", "cores" or "memory".
+
+        A call by the user also turns off adaptive scaling, ends any pause, and wakes the pool.
+        """
         pool = self.pools[name]
         if amount:
             self.check_size(amount / pool.base.spec.size(unit), instead_of=pool.sets)
@@ -161,59 +192,76 @@ class ClusterState:
             pool.set_adaptive(False)
             pool.resume()
             pool.wake()
-        for each, jobs in pool.sizes_for(amount, unit, load).items():
-            self.resize(each, jobs, by_adaptive)
+        for job_set, jobs in pool.sizes_for(amount, unit, load).items():
+            self.resize(job_set, jobs, by_adaptive)
 
     def limit_spending(self, core_hours: float | None, now: float) -> None:
+        """Set ``max_core_hours``, and check what has been spent against the new limit."""
         self.max_core_hours, self.over_budget = core_hours, ""
         self.note_spending(self.meter.core_hours(now))
 
     def note_spending(self, core_hours: float) -> None:
+        """Set ``over_budget`` if the core-hours spent so far have reached the limit."""
         if (limit := self.max_core_hours) and core_hours >= limit:
             self.over_budget = f"The cluster has used up its max_core_hours={limit:g}."
 
     def wake(self, pools: Iterable[str]) -> None:
+        """Wake the pools with these names."""
         for name in pools:
             self.pools[name].wake()
 
-    def wake_for(self, *every_need: Needs) -> None:
-        """The pools that could run such tasks. Specialised ones only if no other can."""
-        for needs, able in self.able(every_need).items():
-            asked_for = [each for each in able if self.pools[each.pool].would_submit(each, needs)]
-            plain = [each for each in asked_for if not (needs or each.spec.specialised)]
-            self.wake(each.pool for each in plain or asked_for)
+    def wake_for(self, *all_needs: Needs) -> None:
+        """Wake the pools that would submit jobs for tasks with these needs.
+
+        For a task without needs, a pool with GPUs or other resources wakes only if no other would
+        run it.
+        """
+        for needs, capable in self.able(all_needs).items():
+            willing = [
+                job_set
+                for job_set in capable
+                if self.pools[job_set.pool].would_submit(job_set, needs)
+            ]
+            plain = [job_set for job_set in willing if not (needs or job_set.spec.specialised)]
+            self.wake(job_set.pool for job_set in plain or willing)
 
     def resize(self, job_set: JobSet, jobs: int, by_adaptive: bool) -> None:
-        """Growth ends at ``max_jobs``, or when the allocation is full."""
+        """Resize a set, but let it grow only up to ``max_jobs`` or a full allocation."""
         job_set.resize(min(jobs, job_set.wanted + self.room), by_adaptive)
 
     def stop(
         self, workers: Collection[str], by_adaptive: bool, at_once: bool, now: float, load: Load
     ) -> list[str]:
+        """Stop the jobs that these worker names, addresses or job ids belong to.
+
+        Return the ids of those jobs. With ``at_once``, they are cancelled without draining.
+        """
         by_address = {address: job.job_id for job in self.jobs() for address in job.addresses}
         names = set(workers)
         found = dict.fromkeys(self.find(by_address.get(name, name)) for name in workers)
         chosen: dict[JobSet, list[Job]] = {}
-        for each, job in filter(None, found):
-            # Dask's Adaptive thinks in workers. Ending a job for one of several would make it ask
-            # for the others again.
+        for job_set, job in filter(None, found):
+            # Dask's Adaptive counts workers. If we ended a job for one of its several workers,
+            # Adaptive would ask for the others again.
             if not by_adaptive or names.issuperset(job.array.worker_names(job.job_id)):
-                chosen.setdefault(each, []).append(job)
-        for each, jobs in chosen.items():
+                chosen.setdefault(job_set, []).append(job)
+        for job_set, jobs in chosen.items():
             if by_adaptive:
-                each.review(now, load)  # what a person has given up is not the policy's to keep
-            each.stop(jobs, now, by_adaptive, deadline=now if at_once else math.inf)
-            each.review(now, load)  # so that the next call finds any surplus already leaving
+                # Let any surplus from the user's own scaling leave first. It must not get an
+                # optional departure, which would allow it to stay.
+                job_set.review(now, load)
+            job_set.stop(jobs, now, by_adaptive, deadline=now if at_once else math.inf)
+            job_set.review(now, load)  # so that the next call finds any surplus already leaving
         return [job.job_id for jobs in chosen.values() for job in jobs]
 
     def stop_all(self, deadline: float, now: float) -> None:
-        """Want nothing, and give connected jobs until ``deadline`` to end by themselves."""
-        for each in self.sets:
-            each.stop(list(each.jobs.values()), now, deadline=deadline)
-            each.resize(0)
+        """Want no jobs, and give those with workers until ``deadline`` to end by themselves."""
+        for job_set in self.sets:
+            job_set.stop(list(job_set.jobs.values()), now, deadline=deadline)
+            job_set.resize(0)
 
     def end_all(self, now: float) -> None:
-        """Someone else has cancelled every job."""
+        """Mark every job as ended, when the keeper has taken over cancelling them."""
         self.stop_all(now, now)
-        for each in self.sets:
-            each.end(list(each.jobs.values()), now)
+        for job_set in self.sets:
+            job_set.end(list(job_set.jobs.values()), now)

@@ -11,6 +11,7 @@ from .jobs import JobStatus
 
 #: A warning without a condition is repeated only after this long without an occurrence.
 QUIET_SECONDS = 600
+#: With more active warnings than this, the oldest is forgotten.
 _TOPICS_KEPT = 1000
 
 
@@ -67,12 +68,16 @@ Condition = Callable[[], object]
 
 @dataclass
 class _ActiveWarning:
+    """A warning that has been emitted, and is not emitted again until it has cleared."""
+
+    #: Identifies this occasion. The same topic gets a new number after it has cleared.
     number: int
     event: WarningEvent
     condition: Condition | None
     quiet_seconds: float
     #: The last review at which the condition held, or which followed an occurrence.
     active_at: float = math.inf
+    #: Whether ``warn`` was called for this topic since the last review.
     occurred: bool = True
 
     def holds(self) -> bool:

@@ -1,6 +1,8 @@
-"""Have fewer jobs than are wanted, for as long as a pool has no task.
+"""Cap a job set below its wanted size for as long as its pool has no task.
 
-With ``max_idle`` the jobs are given back. Without it, they are only not renewed.
+With ``max_idle``, the jobs are released after that time. Without it they run on to their walltime,
+but are not renewed: they get no successors. Either way, enough jobs are kept to hold the results
+and actors. ``PoolState.wake`` lifts the cap.
 """
 
 import math
@@ -17,47 +19,61 @@ _AWAITS_RENEWAL = Reason.WALLTIME, Stage.AWAITING_SUCCESSOR
 
 
 def is_idle(pool: PoolState, job_set: JobSet, now: float) -> bool:
+    """Return whether a set is capped already, or its pool has been unused for long enough.
+
+    Long enough is ``max_idle``. Without that, it is the margin of a job that awaits renewal.
+    """
     if job_set.cap < math.inf:
         return True
     limit = job_set.spec.max_idle
     if limit is None:
-        margins = [walltime.margin(job.walltime or 0) for job in _expiring(job_set)]
+        margins = [walltime.margin(job.walltime or 0) for job in _awaiting_renewal(job_set)]
         limit = min(margins, default=math.inf)
     return now > pool.used_at + limit
 
 
 def rest(job_set: JobSet, connected: Mapping[str, Connected]) -> None:
-    """Set the cap of an idle set. It comes between the set's review and its next submission."""
-    needed = _needed({job: connected[id] for id, job in job_set.jobs.items() if job.addresses})
-    new = [job for job in _expiring(job_set) if not job.expired]
-    for job in new:
+    """Set the cap of an idle set, and warn if a job is renewed only to hold results.
+
+    Call this after the set's review and before its next submission. Otherwise the successors that
+    the review has asked for would be submitted.
+    """
+    jobs = job_set.jobs.values()
+    needed = _jobs_needed({job: connected[job.job_id] for job in jobs if job.addresses})
+    newly_due = [job for job in _awaiting_renewal(job_set) if not job.expired]
+    for job in newly_due:
         job.expired = True
     if job_set.spec.max_idle is None:
-        # So it is the last jobs to expire that get successors, and take the others' results.
-        job_set.cap = max(needed, job_set.target - len(new))
+        # The cap falls by one for each job that is due for renewal. So only the last jobs to expire
+        # get successors, and the others' results move to them.
+        job_set.cap = max(needed, job_set.target - len(newly_due))
     else:
         job_set.cap = needed
-    if new and needed and job_set.missing():
+    if newly_due and needed and job_set.missing():
         job_set.events.warn(
-            f"The pool {job_set.pool!r} has no task, and its job {new[0].job_id} is renewed only "
-            "to hold results. That goes on costing core-hours.",
+            f"The pool {job_set.pool!r} has no task, and its job {newly_due[0].job_id} is renewed "
+            "only to hold results. That goes on costing core-hours.",
             topic=(job_set.pool, "results"),
             remedy=" Release the futures, or close the cluster.",
             condition=lambda: 0 < job_set.cap < math.inf,
         )
 
 
-def _expiring(job_set: JobSet) -> list[Job]:
+def _awaiting_renewal(job_set: JobSet) -> list[Job]:
+    """Return the jobs that await a successor because their walltime is near."""
     return [
         job
         for job in job_set.jobs.values()
-        if (it := job.departure) and (it.reason, it.stage) == _AWAITS_RENEWAL
+        if (departure := job.departure) and (departure.reason, departure.stage) == _AWAITS_RENEWAL
     ]
 
 
-def _needed(jobs: dict[Job, Connected]) -> int:
-    """For their results and actors. Another pool's workers may be unable to load those."""
-    holders = [it for it in jobs.values() if it.data]
-    filled = sum(it.data / (COMFORT * it.memory) for it in holders)
-    fixed = sum(bool(it.actors or (job.immovable and it.data)) for job, it in jobs.items())
-    return max(min(max(1, math.ceil(filled)), len(holders)), fixed)
+def _jobs_needed(jobs: dict[Job, Connected]) -> int:
+    """Return how many of these jobs it takes to hold their results and actors.
+
+    Room in other pools does not count, since their workers may be unable to load those results.
+    """
+    holders = [load for load in jobs.values() if load.data]
+    filled = sum(load.data / (COMFORT * load.memory) for load in holders)
+    pinned = sum(bool(load.actors or (job.immovable and load.data)) for job, load in jobs.items())
+    return max(min(max(1, math.ceil(filled)), len(holders)), pinned)

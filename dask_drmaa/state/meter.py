@@ -1,4 +1,7 @@
-"""What jobs have cost, and what their workers made of it. An ended job leaves only its sums."""
+"""Add up what jobs have cost and how well they were used, and advise on better requests.
+
+An ended job is kept only in the totals of its pool, so memory does not grow with the job count.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -16,28 +19,35 @@ from .pool import PoolState
 
 @dataclass
 class Sums:
-    """Of a pool's jobs. Times are seconds, and sizes are bytes on one node."""
+    """The totals over a pool's jobs. Times are in seconds, and memory is in bytes on one node."""
 
+    #: The number of jobs that were submitted.
     jobs: int = 0
+    #: The number of jobs that have ended, by reason.
     endings: Counter[str] = field(default_factory=Counter)
     core_seconds: float = 0
     gpu_seconds: float = 0
     task_seconds: float = 0
+    #: The number of jobs that have started.
     started: int = 0
+    #: The sum of their waits in the queue.
     waited: float = 0
     longest_wait: float = 0
     longest_run: float = 0
-    #: Of the node that came closest to its request, with that request.
+    #: The peak of the node that came closest to its requested memory.
     peak_memory: int = 0
+    #: The memory that was requested for that node.
     memory: int | None = None
-    #: The most that one worker has had, of memory and of tasks or subprocesses at a time.
+    #: The highest peak of any one worker.
     worker_memory: int = 0
+    #: The most tasks, or threads of subprocesses, that one worker has run at a time.
     worker_tasks: int = 0
     out_of_memory: bool = False
-    #: Each size and memory that was asked for.
+    #: Each distinct request, as its size and its memory.
     requests: set[tuple[Size, int | None]] = field(default_factory=set)
 
     def add_run(self, job: JobStatus, now: float, count: int = 1) -> None:
+        """Add the queue wait and run time of ``count`` such jobs, if they have started."""
         if (seconds := job.runtime(now)) is None:
             return
         started = (job.ended_at or now) - seconds if job.started_at is None else job.started_at
@@ -49,66 +59,74 @@ class Sums:
         self.gpu_seconds += count * seconds * job.size.gpus
 
     def add_memory(self, peak: int, asked: int | None) -> None:
+        """Keep a node's peak if it is a larger fraction of its request than any before."""
         if peak / (asked or 1) > self.peak_memory / (self.memory or 1):
             self.peak_memory, self.memory = peak, asked
 
 
 class Meter:
+    """Keeps the totals of each pool, from job events and from the workers' reports."""
+
     def __init__(self) -> None:
         self._pools: defaultdict[str, Sums] = defaultdict(Sums)
-        #: By job id: those that have started, and the peak memory of each worker, by node and name.
+        #: The status of each job that has started and not ended, by job id.
         self._running: dict[str, JobStatus] = {}
+        #: The peak memory of each worker, by job id, node number and worker name.
         self._peaks: dict[str, dict[int, dict[object, int]]] = {}
-        #: By key: a running task's pool, and for how long it has run.
+        #: For each running task, by key: its pool, and the seconds for which it has run.
         self.tasks: dict[Hashable, tuple[str, float]] = {}
 
     def record(self, event: Event) -> None:
+        """Update the totals from one of the cluster's events."""
         if not isinstance(event, JobEvent):
             return
         change, job_ids, job = event
-        sums = self._pools[job.array.pool]
-        if (
-            job.cause and job.cause.kind is causes.Kind.OUT_OF_MEMORY
-        ):  # before it could report its peak
-            sums.out_of_memory, array = True, job.array
-            sums.add_memory((array.memory or 0) * array.nodes // array.workers, array.memory)
+        totals = self._pools[job.array.pool]
+        if job.cause and job.cause.kind is causes.Kind.OUT_OF_MEMORY:
+            # The worker died before it could report its peak, so take its share of the request.
+            totals.out_of_memory, array = True, job.array
+            totals.add_memory((array.memory or 0) * array.nodes // array.workers, array.memory)
         if change is Change.SUBMITTED:
-            sums.jobs += len(job_ids)
-            sums.requests.add((job.array.size, job.array.memory))
+            totals.jobs += len(job_ids)
+            totals.requests.add((job.array.size, job.array.memory))
         elif change is Change.ENDED:
-            sums.endings[str(job.reason or Reason.EXITED)] += len(job_ids)
-            sums.add_run(job, job.ended_at or 0, len(job_ids))
+            totals.endings[str(job.reason or Reason.EXITED)] += len(job_ids)
+            totals.add_run(job, job.ended_at or 0, len(job_ids))
             for job_id in job_ids:
                 self._running.pop(job_id, None)
                 self._peaks.pop(job_id, None)
         elif job.started_at is not None:
             self._running.update(dict.fromkeys(job_ids, job))
-        elif job.state is State.QUEUED:  # it was put back
+        elif job.state is State.QUEUED:  # the job may have been requeued
             for job_id in job_ids:
                 self._running.pop(job_id, None)
 
     def note_task(self, pool: str, seconds: float, at_a_time: int) -> None:
-        sums = self._pools[pool]
-        sums.task_seconds += seconds
-        sums.worker_tasks = max(sums.worker_tasks, at_a_time)
+        """Add a task's run time, and note how many tasks its worker ran at a time."""
+        totals = self._pools[pool]
+        totals.task_seconds += seconds
+        totals.worker_tasks = max(totals.worker_tasks, at_a_time)
 
     def note_memory(self, job_id: str, node: int, worker: object, peak: int) -> None:
+        """Note a worker's peak memory. A node's peak is taken as the sum of its workers' peaks."""
         if job := self._running.get(job_id):
             peaks = self._peaks.setdefault(job_id, {}).setdefault(node, {})
             peaks[worker] = max(peak, peaks.get(worker, 0))
-            sums = self._pools[job.array.pool]
-            sums.worker_memory = max(sums.worker_memory, peak)
-            sums.add_memory(sum(peaks.values()), job.array.memory)
+            totals = self._pools[job.array.pool]
+            totals.worker_memory = max(totals.worker_memory, peak)
+            totals.add_memory(sum(peaks.values()), job.array.memory)
 
     def core_hours(self, now: float) -> float:
-        return sum(each.core_seconds for each in self.sums(now).values()) / 3600
+        """Return the core-hours that the whole cluster has used so far."""
+        return sum(totals.core_seconds for totals in self.sums(now).values()) / 3600
 
     def cores_running(self) -> int:
+        """Return the number of cores that are being charged for."""
         return sum(job.size.cores for job in self._running.values())
 
     def sums(self, now: float) -> defaultdict[str, Sums]:
-        """By pool, with the jobs and tasks that run now."""
-        pools = defaultdict(Sums, {name: replace(sums) for name, sums in self._pools.items()})
+        """Return a copy of each pool's totals that includes the jobs and tasks that still run."""
+        pools = defaultdict(Sums, {name: replace(totals) for name, totals in self._pools.items()})
         for job in self._running.values():
             pools[job.array.pool].add_run(job, now)
         for name, seconds in self.tasks.values():
@@ -117,88 +135,114 @@ class Meter:
 
 
 def total(pools: Iterable[Sums]) -> Sums:
+    """Combine the totals of several pools, as far as ``figures`` reports them."""
     whole = Sums()
-    for each in pools:
+    for totals in pools:
         for name in ("jobs", "endings", "core_seconds", "gpu_seconds", "task_seconds", "started",
                      "waited"):  # fmt: skip
-            setattr(whole, name, getattr(whole, name) + getattr(each, name))
-        whole.longest_wait = max(whole.longest_wait, each.longest_wait)
-        whole.add_memory(each.peak_memory, each.memory)
+            setattr(whole, name, getattr(whole, name) + getattr(totals, name))
+        whole.longest_wait = max(whole.longest_wait, totals.longest_wait)
+        whole.add_memory(totals.peak_memory, totals.memory)
     return whole
 
 
-def figures(sums: Sums) -> dict[str, Any]:
-    """As users get them."""
+def figures(totals: Sums) -> dict[str, Any]:
+    """Return the totals in the form that ``usage()`` and usage.json give them."""
     return {
-        "core_hours": sums.core_seconds / 3600,
-        "gpu_hours": sums.gpu_seconds / 3600,
-        # A task that has seceded counts, though it holds no core.
-        "busy": min(1.0, sums.task_seconds / sums.core_seconds) if sums.core_seconds else 0.0,
-        "peak_memory": sums.peak_memory,
-        "memory": sums.memory,
-        "mean_queue_wait": sums.waited / (sums.started or 1),
-        "longest_queue_wait": sums.longest_wait,
-        "jobs": sums.jobs,
-        "endings": dict(sums.endings),
+        "core_hours": totals.core_seconds / 3600,
+        "gpu_hours": totals.gpu_seconds / 3600,
+        # A task that has seceded counts though it holds no core, so the ratio can exceed 1.
+        "busy": min(1.0, totals.task_seconds / totals.core_seconds) if totals.core_seconds else 0.0,
+        "peak_memory": totals.peak_memory,
+        "memory": totals.memory,
+        "mean_queue_wait": totals.waited / (totals.started or 1),
+        "longest_queue_wait": totals.longest_wait,
+        "jobs": totals.jobs,
+        "endings": dict(totals.endings),
     }
 
 
-#: Dask moves data to disk above this share of a worker's memory.
-_TARGET = 0.6
+#: Dask spills results to disk above this fraction of a worker's memory.
+_SPILL_FRACTION = 0.6
+#: The least memory to advise for one worker.
 _LEAST_MEMORY = 512 * units.MiB
-_TIGHT = 0.9
-#: Jobs that end sooner say nothing about idleness, as their start takes much of that.
-_TELLING_SECONDS = 600
+#: A peak above this fraction of the request calls for more memory.
+_TIGHT_FRACTION = 0.9
+#: A job that ends within this many seconds spends much of its time starting, and only looks idle.
+_SHORTEST_RUN_FOR_IDLE_ADVICE = 600
 
 
-def keywords(pool: PoolState, sums: Sums) -> dict[str, Any]:
-    """There are none where overrides or native options have set the sizes."""
+def keywords(pool: PoolState, totals: Sums) -> dict[str, Any]:
+    """Return better values for the job keywords whose requests were far from what was used.
+
+    There is no advice before a task has run, or if overrides or native options have set the size of
+    any job.
+    """
     spec, request = pool.base.spec, pool.base.spec.request
-    is_as_asked = sums.requests == {(spec.booked, request.memory)}
-    if not is_as_asked or not (sums.worker_tasks or sums.out_of_memory):
+    is_as_asked = totals.requests == {(spec.booked, request.memory)}
+    if not is_as_asked or not (totals.worker_tasks or totals.out_of_memory):
         return {}
-    cores, memory = _cores(pool, sums), _memory(pool, sums)
+    cores, memory = _advise_cores(pool, totals), _advise_memory(pool, totals)
+    # A small excess is not the user's doing: dask-jobqueue's clusters round the request up.
+    has_job_mem = (request.memory or 0) > (spec.memory or 0) + 2 * _LEAST_MEMORY
     advice = {
         "cores": cores,
-        "job_cpu": request.cores != spec.cores and cores,
+        "job_cpu": cores if request.cores != spec.cores else None,
         "memory": memory,
-        # dask-jobqueue's clusters round the request up by themselves.
-        "job_mem": (request.memory or 0) > (spec.memory or 0) + 2 * _LEAST_MEMORY and memory,
-        "walltime": _walltime(pool, sums),
-        "max_idle": _max_idle(pool, sums),
+        "job_mem": memory if has_job_mem else None,
+        "walltime": _advise_walltime(pool, totals),
+        "max_idle": _advise_max_idle(pool, totals),
     }
     return {name: value for name, value in advice.items() if value}
 
 
-def _cores(pool: PoolState, sums: Sums) -> int | None:
+def _advise_cores(pool: PoolState, totals: Sums) -> int | None:
+    """Return the cores that were used, if that is at most half of the request.
+
+    There is no advice if a variable such as OMP_NUM_THREADS lets one task use several cores.
+    """
     spec = pool.base.spec
     threaded = any(name.endswith("_NUM_THREADS") for name in spec.env)
-    enough = sums.worker_tasks * spec.processes
+    enough = totals.worker_tasks * spec.processes
     return enough if 2 * enough <= spec.request.cores and not threaded else None
 
 
-def _memory(pool: PoolState, sums: Sums) -> str | None:
+def _advise_memory(pool: PoolState, totals: Sums) -> str | None:
+    """Return twice the request if memory was tight, or what would do if that is half or less."""
     spec = pool.base.spec
-    enough = spec.processes * max(sums.worker_memory / _TARGET, _LEAST_MEMORY)
-    if sums.memory and (sums.out_of_memory or sums.peak_memory > _TIGHT * sums.memory):
-        return _rounded(2 * sums.memory)
-    if sums.memory and 2 * enough <= sums.memory and not sums.out_of_memory:
-        return _rounded(enough)
+    enough = spec.processes * max(totals.worker_memory / _SPILL_FRACTION, _LEAST_MEMORY)
+    if totals.memory and (
+        totals.out_of_memory or totals.peak_memory > _TIGHT_FRACTION * totals.memory
+    ):
+        return _round_memory_up(2 * totals.memory)
+    if totals.memory and 2 * enough <= totals.memory and not totals.out_of_memory:
+        return _round_memory_up(enough)
     return None
 
 
-def _rounded(size: float) -> str:
+def _round_memory_up(size: float) -> str:
+    """Round bytes up to 512MiB, 1GiB, 1536MiB or whole GiB, and write them as for ``memory=``."""
     halves = math.ceil(size / _LEAST_MEMORY)
     return f"{halves * 512}MiB" if halves in (1, 3) else f"{math.ceil(halves / 2)}GiB"
 
 
-def _walltime(pool: PoolState, sums: Sums) -> str | None:
-    """A shorter job gets through the queue sooner. Only when all have ended is it known."""
-    minutes = 10 * math.ceil(2 * sums.longest_run / 600)
-    is_over = sums.endings.total() == sums.jobs
-    return f"{minutes}m" if is_over and 2 * 60 * minutes < (pool.base.spec.walltime or 0) else None
+def _advise_walltime(pool: PoolState, totals: Sums) -> str | None:
+    """Return about twice the longest run, if that is less than half of the walltime.
+
+    A shorter job gets through the queue sooner. The longest run is known only when all jobs have
+    ended.
+    """
+    minutes = 10 * math.ceil(2 * totals.longest_run / 600)
+    all_ended = totals.endings.total() == totals.jobs
+    return (
+        f"{minutes}m" if all_ended and 2 * 60 * minutes < (pool.base.spec.walltime or 0) else None
+    )
 
 
-def _max_idle(pool: PoolState, sums: Sums) -> str | None:
-    idle = sums.task_seconds < sums.core_seconds / 10 and sums.longest_run > _TELLING_SECONDS
+def _advise_max_idle(pool: PoolState, totals: Sums) -> str | None:
+    """Return a ``max_idle`` for a pool of fixed size that was busy under a tenth of the time."""
+    idle = (
+        totals.task_seconds < totals.core_seconds / 10
+        and totals.longest_run > _SHORTEST_RUN_FOR_IDLE_ADVICE
+    )
     return "5m" if idle and pool.base.spec.max_idle is None and not pool.adapts else None

@@ -1,173 +1,215 @@
-"""How many jobs the waiting tasks deserve, given that a job takes time to get."""
+"""Decide how many jobs a set should want for the waiting tasks, given that jobs take time to get.
+
+Tasks are **unseen** until one of the same name has finished, so their duration is not known.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-#: Jobs for tasks of which none has run yet, until they have run long enough to deserve more.
-_FOR_UNSEEN_TASKS = 64
-#: Without a maximum: the first step. Each later one doubles what has connected.
-_FIRST_STEP = 4
-#: Shares of the workers' memory: more data than the first adds jobs, and a job leaves only if the
-#: rest stay under the second.
-_PRESSURE, COMFORT = 0.6, 0.5
+#: The most jobs for unseen tasks, until those have run for long enough to justify more.
+_FIRST_STEP_WITH_MAXIMUM = 64
+#: The same if there is no maximum. Each later step at most doubles the jobs that have connected.
+_FIRST_STEP_WITHOUT_MAXIMUM = 4
+#: Jobs are added when results fill more than this fraction of the workers' memory.
+_GROW_FRACTION = 0.6
+#: A job is released only if the results would fill at most this fraction of the remaining memory.
+COMFORT = 0.5
 
 
 @dataclass(frozen=True)
 class Work:
-    """Alike tasks that are running or could."""
+    """Tasks of the same name and needs that are running, or wait only for a worker."""
 
     tasks: int
-    seconds: float  # each; for unseen tasks, the longest that one has run so far
-    seen: bool  # whether one has finished
+    #: The duration of one task. For unseen tasks, it is the longest that one has run so far.
+    seconds: float
+    #: Whether one of them has finished.
+    seen: bool
 
 
 @dataclass(frozen=True)
 class Connected:
+    """The load on the workers of one connected job."""
+
     job_id: str
+    #: Whether a worker has a task, or must stay for an actor or a shuffle.
     busy: bool
-    data: float  # bytes
-    memory: float  # its workers' limits; infinite if they have none
-    #: Dask's count of bytes can be far too low. This is what paused workers must hold beyond it.
+    #: The bytes of results that the workers hold, as Dask counts them.
+    data: float
+    #: The sum of the workers' memory limits, which is infinite if they have none.
+    memory: float
+    #: The further bytes that paused workers must be holding. Dask's count can be far too low.
     unmeasured: float = 0
     actors: int = 0
 
 
 @dataclass(frozen=True)
 class Situation:
-    #: Each with the number of its tasks that one job runs at a time.
+    """All that the policy knows about one job set at one moment. Counts are in jobs."""
+
+    #: The set's tasks, each group with the number of such tasks that one job runs at a time.
     work: Sequence[tuple[Work, int]]
-    #: Jobs' worth of tasks that wait for other tasks.
+    #: How many jobs it would take to run at once all the tasks that wait for other tasks.
     blocked: float
     wanted: int
     connected: Sequence[Connected]
+    #: The jobs that have started, but have no worker yet.
     starting: int
+    #: The expected seconds from submitting a job until its first worker connects.
     queue_wait: float
     minimum: int = 0
     maximum: float = math.inf
-    #: Bytes that workers of other pools could take.
+    #: The bytes of results that workers of other pools could take over.
     room_elsewhere: float = 0
 
     @property
     def data(self) -> float:
-        """Bytes in all workers. One that has paused counts as full while tasks wait."""
+        """The bytes of results in all workers. While tasks wait, a paused worker counts as full."""
         return sum(job.data + (job.unmeasured if self.work else 0) for job in self.connected)
 
 
 @dataclass(frozen=True)
 class Decision:
+    """A new wanted number of jobs, with the reason to show to the user."""
+
     wanted: int
     reason: str
-    #: Idle jobs to let go. They are among those by which ``wanted`` falls.
+    #: The ids of idle jobs to release. ``wanted`` already allows for them.
     release: tuple[str, ...] = ()
 
 
 class Policy:
-    def __init__(self, horizon: float, linger: float, idle_timeout: float | None) -> None:
-        self._horizon = horizon  # a job must have this many seconds of work to be worth asking for
-        self._linger = linger  # queued jobs outlast a gap this long between two computations
+    """Adaptive scaling for one job set. ``AdaptiveSettings`` explains the arguments."""
+
+    def __init__(self, target_duration: float, linger: float, idle_timeout: float | None) -> None:
+        self._target_duration = target_duration
+        self._linger = linger
         self._idle_timeout = idle_timeout
+        #: For each connected job that is idle, by id: since when it has been.
         self._idle_since: dict[str, float] = {}
+        #: Since when more jobs have been queued than the tasks could use.
         self._surplus_since: float | None = None
 
     def idle_timeout(self, queue_wait: float) -> float:
-        """Keeping a job idle for as long as it takes to get one costs at most twice the best."""
+        """Return for how many seconds a job may be idle before it is released.
+
+        The default is about as long as it takes to get a new job. That costs at most twice as much
+        as the best choice would in hindsight.
+        """
         if self._idle_timeout is not None:
             return self._idle_timeout
         return min(max(20, queue_wait), 1800)
 
-    def decide(self, at: Situation, now: float) -> Decision | None:
+    def decide(self, inputs: Situation, now: float) -> Decision | None:
+        """Return the change to make to the set's size, or None to leave it as it is.
+
+        Growth is immediate. Queued jobs that no task could use are given up after ``linger``, and
+        only then are idle jobs released.
+        """
         self._idle_since = {
             job.job_id: self._idle_since.get(job.job_id, now)
-            for job in at.connected
+            for job in inputs.connected
             if not job.busy
         }
-        need, reason = self._need(at)
-        present = len(at.connected) + at.starting
-        worth_waiting = math.ceil(_width(at.work) + at.blocked)
-        keep = int(min(max(need, present, worth_waiting), at.maximum))
-        if keep >= at.wanted:
+        need, reason = self._jobs_needed(inputs)
+        present = len(inputs.connected) + inputs.starting
+        # A queued job keeps its place for as long as any task, even a blocked one, could use it.
+        worth_waiting = math.ceil(_jobs_to_run_at_once(inputs.work) + inputs.blocked)
+        keep = int(min(max(need, present, worth_waiting), inputs.maximum))
+        if keep >= inputs.wanted:
             self._surplus_since = None
         elif self._surplus_since is None:
             self._surplus_since = now
 
-        if need > at.wanted:
+        if need > inputs.wanted:
             return Decision(need, reason)
-        if at.wanted > at.maximum:
-            return Decision(int(at.maximum), "the maximum is lower")
+        if inputs.wanted > inputs.maximum:
+            return Decision(int(inputs.maximum), "the maximum is lower")
         if self._surplus_since is not None:
             waited = now >= self._surplus_since + self._linger
             return Decision(keep, "no task waits for the queued jobs") if waited else None
-        return self._release_idle(at, at.wanted - need, now)
+        return self._release_idle(inputs, inputs.wanted - need, now)
 
-    def _need(self, at: Situation) -> tuple[int, str]:
-        running = len(at.connected)
-        for_tasks = self._for_unseen(at) + self._for_seen(at)
-        for_tasks = min(max(1, round(for_tasks)), math.ceil(_width(at.work)))
-        if at.maximum == math.inf:
-            for_tasks = min(for_tasks, max(_FIRST_STEP, 2 * running))
+    def _jobs_needed(self, inputs: Situation) -> tuple[int, str]:
+        """Return the most jobs that the minimum, the tasks or the results need, and why."""
+        running = len(inputs.connected)
+        for_tasks = self._jobs_for_unseen(inputs) + self._jobs_for_seen(inputs)
+        for_tasks = min(max(1, round(for_tasks)), math.ceil(_jobs_to_run_at_once(inputs.work)))
+        if inputs.maximum == math.inf:
+            for_tasks = min(for_tasks, max(_FIRST_STEP_WITHOUT_MAXIMUM, 2 * running))
 
-        data = at.data
-        memory = sum(job.memory for job in at.connected)
-        pressed = running > 0 and data > _PRESSURE * memory
-        for_data = (
-            min(math.ceil(running * data / (_PRESSURE * memory)), 2 * running) if pressed else 0
-        )
+        data = inputs.data
+        memory = sum(job.memory for job in inputs.connected)
+        for_data = 0
+        if running > 0 and data > _GROW_FRACTION * memory:
+            for_data = min(math.ceil(running * data / (_GROW_FRACTION * memory)), 2 * running)
 
-        tasks = sum(work.tasks for work, _ in at.work)
+        tasks = sum(work.tasks for work, _ in inputs.work)
         need, reason = max(
-            (at.minimum, "the minimum"),
+            (inputs.minimum, "the minimum"),
             (for_tasks, f"{tasks} task(s) can run now"),
             (for_data, "the workers' memory is filling up"),
             key=lambda option: option[0],
         )
-        return int(min(need, at.maximum)), reason
+        return int(min(need, inputs.maximum)), reason
 
-    def _for_unseen(self, at: Situation) -> float:
-        unseen = [(work, slots) for work, slots in at.work if not work.seen]
-        allowed = _FIRST_STEP if at.maximum == math.inf else _FOR_UNSEEN_TASKS
-        while allowed < _effort(unseen) / self._horizon:
-            allowed *= 2  # in few steps, since each is a submission
-        return min(math.ceil(_width(unseen)), allowed)
+    def _jobs_for_unseen(self, inputs: Situation) -> float:
+        """Return enough jobs to run all unseen tasks at once, up to a limit that grows."""
+        unseen = [(work, slots) for work, slots in inputs.work if not work.seen]
+        has_maximum = inputs.maximum != math.inf
+        allowed = _FIRST_STEP_WITH_MAXIMUM if has_maximum else _FIRST_STEP_WITHOUT_MAXIMUM
+        while allowed < _job_seconds(unseen) / self._target_duration:
+            allowed *= 2  # take few steps, since each is a submission
+        return min(math.ceil(_jobs_to_run_at_once(unseen)), allowed)
 
-    def _for_seen(self, at: Situation) -> float:
-        """A new job helps only with what is left when it has come through the queue."""
-        seen = [(work, slots) for work, slots in at.work if work.seen]
-        effort = _effort(seen)
-        left = effort - len(at.connected) * at.queue_wait
+    def _jobs_for_seen(self, inputs: Situation) -> float:
+        """Return how many jobs are worth having for the tasks whose duration is known.
+
+        A new job helps only with the work that is left when it has come through the queue.
+        """
+        seen = [(work, slots) for work, slots in inputs.work if work.seen]
+        seconds = _job_seconds(seen)
+        left = seconds - len(inputs.connected) * inputs.queue_wait
         if left <= 0:
             return 0
-        return min(math.ceil(_width(seen)) * left / effort, left / self._horizon)
+        return min(
+            math.ceil(_jobs_to_run_at_once(seen)) * left / seconds, left / self._target_duration
+        )
 
-    def _release_idle(self, at: Situation, spare: int, now: float) -> Decision | None:
-        timeout = self.idle_timeout(at.queue_wait)
+    def _release_idle(self, inputs: Situation, spare: int, now: float) -> Decision | None:
+        """Release up to ``spare`` jobs that have been idle for long enough, the emptiest first.
+
+        Stop when the remaining jobs would not have room for the results.
+        """
+        timeout = self.idle_timeout(inputs.queue_wait)
         idle = [
             job
-            for job in at.connected
+            for job in inputs.connected
             if now - self._idle_since.get(job.job_id, math.inf) >= timeout
         ]
-        data = at.data
-        limited = sum(job.memory for job in at.connected if job.memory < math.inf)
-        unlimited = sum(job.memory == math.inf for job in at.connected)
+        data = inputs.data
+        limited_bytes = sum(job.memory for job in inputs.connected if job.memory < math.inf)
+        unlimited_jobs = sum(job.memory == math.inf for job in inputs.connected)
         release = []
         for job in sorted(idle, key=lambda job: job.data)[:spare]:
             if job.memory == math.inf:
-                unlimited -= 1
+                unlimited_jobs -= 1
             else:
-                limited -= job.memory
-            if not unlimited and data > COMFORT * limited + at.room_elsewhere:
+                limited_bytes -= job.memory
+            if not unlimited_jobs and data > COMFORT * limited_bytes + inputs.room_elsewhere:
                 break
             release.append(job.job_id)
         if not release:
             return None
-        return Decision(at.wanted - len(release), f"idle for {timeout:.0f} s", tuple(release))
+        return Decision(inputs.wanted - len(release), f"idle for {timeout:.0f} s", tuple(release))
 
 
-def _width(work: Sequence[tuple[Work, int]]) -> float:
-    """Jobs that would run it all at once."""
-    return round(sum(each.tasks / slots for each, slots in work), 9)
+def _jobs_to_run_at_once(work: Sequence[tuple[Work, int]]) -> float:
+    """Return how many jobs it takes to run all these tasks at the same time."""
+    return round(sum(group.tasks / slots for group, slots in work), 9)
 
 
-def _effort(work: Sequence[tuple[Work, int]]) -> float:
-    """Seconds that one job would take."""
-    return sum(each.tasks * each.seconds / slots for each, slots in work)
+def _job_seconds(work: Sequence[tuple[Work, int]]) -> float:
+    """Return the seconds that one job would take for all these tasks."""
+    return sum(group.tasks * group.seconds / slots for group, slots in work)

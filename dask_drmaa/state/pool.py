@@ -1,4 +1,4 @@
-"""A pool: jobs that are scaled together under one name."""
+"""A pool: the job sets that are scaled together under one name."""
 
 import math
 from typing import NamedTuple
@@ -11,42 +11,52 @@ DEFAULT_POOL = "default"
 
 
 class AdaptiveSettings(NamedTuple):
-    #: In workers.
+    """The arguments of ``adapt``, for our own policy. Times are in seconds."""
+
+    #: The minimum and the maximum count workers, not jobs.
     minimum: int
     maximum: float
-    #: A job must have this many seconds of work to be worth asking for.
+    #: A job must have this much work to be worth submitting.
     target_duration: float
-    #: Queued jobs outlast a gap this long between two computations.
+    #: How long queued jobs are kept without tasks, so that they outlast a gap between computations.
     linger: float
+    #: How long a job may be idle before it is released. With None, the queue wait decides.
     idle_timeout: float | None
 
 
 class PoolStatus(NamedTuple):
+    """A pool at one moment, as the displays and the command line show it."""
+
     spec: JobSpec
-    #: Workers that are wanted, and how many of them have no job yet.
+    #: The number of workers that are wanted.
     wanted: int
+    #: The number of workers whose jobs have yet to be submitted.
     unsubmitted: int
-    #: Whether submission has stopped for a fault, until it is resumed.
+    #: Whether submission has stopped after failures, until the user resumes it.
     paused: bool
-    #: Whether a policy sizes it, and that policy's settings if it is our own.
+    #: Whether the pool scales adaptively.
     adapts: bool
+    #: None unless the adaptive policy is our own.
     settings: AdaptiveSettings | None
-    #: Whether it has fewer jobs than are wanted, until its next task.
+    #: Whether the pool has fewer jobs than are wanted, until its next task.
     idle: bool
 
 
 class PoolState:
+    """A pool's job sets, and whether the pool adapts or is idle."""
+
     def __init__(self, base: JobSet) -> None:
         self.name = base.pool
-        #: Jobs with the pool's own options. Only this set grows when the pool is scaled.
+        #: The set with the pool's own options. Only this set grows when the user scales the pool.
         self.base = base
-        #: The base, and then a set for each call of ``start_workers`` with overrides.
+        #: The base set, and then a set for each call of ``start_workers`` with overrides.
         self.sets = [base]
-        #: While the pool adapts: what the policy remembers of each set.
+        #: The adaptive policy of each set, or None if the pool does not adapt.
         self.policies: dict[JobSet, Policy] | None = None
         self.settings: AdaptiveSettings | None = None
-        #: When it last had a task, was scaled or was waited for.
+        #: When the pool last had a task, was scaled, or had a client waiting for its workers.
         self.used_at = -math.inf
+        #: Whether the pool was used since the last ``note_time``. ``wake`` is not given the time.
         self._woken = True
 
     @property
@@ -54,41 +64,55 @@ class PoolState:
         return self.policies is not None
 
     def wanted(self, unit: str) -> int:
-        return sum(each.wanted * each.spec.size(unit) for each in self.sets)
+        """Return the wanted size in ``unit``: "workers", "jobs", "cores" or "memory"."""
+        return sum(job_set.wanted * job_set.spec.size(unit) for job_set in self.sets)
 
     def grows_for(self, job_set: JobSet, needs: Needs) -> bool:
-        """Whether adaptive scaling may add jobs to a set that can run tasks with these needs."""
+        """Return whether adaptive scaling may add jobs to a set for tasks with these needs.
+
+        The caller has checked that the set can run them. Tasks without needs make only the base set
+        grow, and not in an added pool whose jobs have GPUs or other resources.
+        """
         plain = job_set is self.base and (self.name == DEFAULT_POOL or not job_set.spec.specialised)
         may_grow = self.adapts and (self.settings is None or self.settings.maximum > 0)
         return may_grow and bool(needs or plain)
 
     def would_submit(self, job_set: JobSet, needs: Needs) -> bool:
-        """Whether such tasks can count on new jobs of that set, at least once the pool is awake."""
+        """Return whether such tasks can count on new jobs in a set, once the pool is awake."""
         asked_for = bool(job_set.wanted) or self.grows_for(job_set, needs)
         return asked_for and not job_set.retries.paused_by
 
     def status(self) -> PoolStatus:
-        unsubmitted = sum(each.missing() * each.spec.workers for each in self.sets)
-        paused = any(each.is_paused() for each in self.sets)
+        unsubmitted = sum(job_set.missing() * job_set.spec.workers for job_set in self.sets)
+        paused = any(job_set.is_paused() for job_set in self.sets)
         wanted = self.wanted("workers")
-        idle = any(each.target < each.wanted for each in self.sets)
+        idle = any(job_set.target < job_set.wanted for job_set in self.sets)
         spec, settings = self.base.spec, self.settings
         return PoolStatus(spec, wanted, unsubmitted, paused, self.adapts, settings, idle)
 
     def wake(self) -> None:
-        """It is in use, so all wanted jobs come back."""
+        """Note that the pool is in use, and lift the caps so that all wanted jobs come back."""
         self._woken = True
-        for each in [each for each in self.sets if each.cap < math.inf]:
-            each.cap = math.inf
-            for job in each.jobs.values():
-                job.expired = job.immovable = False
+        for job_set in self.sets:
+            if job_set.cap < math.inf:
+                job_set.cap = math.inf
+                for job in job_set.jobs.values():
+                    job.expired = job.immovable = False
 
     def note_time(self, now: float) -> None:
-        """Time without any worker is not idle, since a place in the queue costs nothing."""
-        if self._woken or not any(job.addresses for s in self.sets for job in s.jobs.values()):
+        """Set ``used_at`` to now if the pool was woken since the last call, or has no worker.
+
+        Time without any worker does not count as idle, since a place in the queue costs nothing.
+        """
+        jobs = (job for job_set in self.sets for job in job_set.jobs.values())
+        if self._woken or not any(job.addresses for job in jobs):
             self.used_at, self._woken = now, False
 
     def set_adaptive(self, adaptive: bool, settings: AdaptiveSettings | None = None) -> None:
+        """Turn adaptive scaling on or off. ``settings`` is None for a policy that is not ours.
+
+        Turning it on ends any pause. It also wakes the pool, unless our policy has a minimum of 0.
+        """
         self.policies, self.settings = {} if adaptive else None, settings
         if adaptive:
             self.resume()
@@ -96,30 +120,38 @@ class PoolState:
             self.wake()
 
     def resume(self) -> None:
-        """Submit again after a pause."""
-        for each in self.sets:
-            if each.retries.paused_by and each is not self.base:
-                # With its overrides, they would fail again.
-                each.resize(each.wanted - each.missing())
-            each.retries.reset()
+        """End any pause, so that jobs are submitted again."""
+        for job_set in self.sets:
+            if job_set.retries.paused_by and job_set is not self.base:
+                # Give up the missing jobs, which would fail again with the same overrides.
+                job_set.resize(job_set.wanted - job_set.missing())
+            job_set.retries.reset()
 
     def sizes_for(self, amount: int, unit: str, load: Load) -> dict[JobSet, int]:
-        """The jobs of each set that come to at least ``amount``, at the least loss."""
+        """Return how many jobs each set should want, for the pool to have ``amount`` of ``unit``.
+
+        Sizes are rounded up to whole jobs. A pool grows in its base set, and shrinks by the jobs
+        that cost least to lose.
+        """
         if not amount:
             return dict.fromkeys(self.sets, 0)
-        sizes = {each: each.wanted for each in self.sets}
+        sizes = {job_set: job_set.wanted for job_set in self.sets}
         excess = self.wanted(unit) - amount
         if excess < 0 or len(self.sets) == 1:
             sizes[self.base] += math.ceil(-excess / self.base.spec.size(unit))
             return sizes
-        for each in self._cheapest_first(load):
-            if sizes[each] and each.spec.size(unit) <= excess:
-                sizes[each] -= 1
-                excess -= each.spec.size(unit)
+        for job_set in self._cheapest_first(load):
+            if sizes[job_set] and job_set.spec.size(unit) <= excess:
+                sizes[job_set] -= 1
+                excess -= job_set.spec.size(unit)
         return sizes
 
     def _cheapest_first(self, load: Load) -> list[JobSet]:
-        """Each set once for each of its wanted jobs, in the order in which to give those up."""
-        unsubmitted = [each for each in self.sets for _ in range(each.missing())]
-        costs = [(cost_of_losing(job, load), each) for each in self.sets for job in each.counted()]
-        return unsubmitted + [each for _, each in sorted(costs, key=lambda pair: pair[0])]
+        """List each set once for each of its jobs, in the order in which to give those jobs up."""
+        unsubmitted = [job_set for job_set in self.sets for _ in range(job_set.missing())]
+        costs = [
+            (cost_of_losing(job, load), job_set)
+            for job_set in self.sets
+            for job in job_set.counted()
+        ]
+        return unsubmitted + [job_set for _, job_set in sorted(costs, key=lambda pair: pair[0])]

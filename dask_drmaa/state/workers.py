@@ -1,4 +1,7 @@
-"""What follows for a job when its workers come, go, freeze or are told to go."""
+"""Update a job when its workers connect, disconnect or freeze, or when it is preempted.
+
+The controller calls one function for each thing that the scheduler observes.
+"""
 
 import math
 
@@ -10,21 +13,27 @@ from .events import Change
 from .job_set import EXIT_SECONDS, JobSet
 from .jobs import Departure, Job, Stage
 
-#: Time for the batch system to say why a job went silent, before we end it as lost.
+#: How long the batch system gets to say why a job stopped answering, before we cancel it as lost.
 SILENCE_SECONDS = 4
 
 
 def connected(
     job_set: JobSet, job: Job, address: str, host: str, age: float, now: float, node: int = 0
 ) -> None:
-    """A worker of a job that started ``age`` seconds ago has connected."""
+    """Note that a worker has connected.
+
+    ``age`` is the seconds since its job started, and ``node`` the number of its node in the job.
+    """
     job.addresses, job.restarting = (*job.addresses, address), False
     job.state = State.DRAINING if job.reason else State.RUNNING
     job.started_at = min(now - age, now if job.started_at is None else job.started_at)
-    job.host, job.connect_by = job.host or (None if node else host), math.inf
-    job.detail = job.detail if job.array.nodes > 1 and job.departure else ""
+    job.host = job.host or (host if node == 0 else None)
+    job.connect_by = math.inf
+    if not (job.array.nodes > 1 and job.departure):  # there the detail may be about another node
+        job.detail = ""
     if (departure := job.departure) and departure.stage is Stage.LEAVING:
-        if departure.deadline <= now:  # the request to terminate it may be under way
+        # The cancellation may already be under way, so the job must not be taken back.
+        if departure.deadline <= now:
             departure = Departure(departure.reason)
         job.departure = departure._replace(deadline=math.inf)
     if job.connected_at is None:
@@ -38,8 +47,9 @@ def connected(
 
 
 def disconnected(job_set: JobSet, job: Job, address: str, now: float) -> None:
+    """Note that a worker has left, and set a deadline if it was the job's last."""
     job.addresses = tuple(other for other in job.addresses if other != address)
-    if not job.addresses and job.reason is None:  # its nanny may be restarting it
+    if not job.addresses and job.reason is None:  # the nanny may be restarting the worker
         job.state, job.connect_by = State.STARTING, now + job_set.spec.start_timeout
         job.detail = job.detail or "no worker is connected"
     elif not job.addresses and job.departure and not job.terminated:
@@ -49,18 +59,23 @@ def disconnected(job_set: JobSet, job: Job, address: str, now: float) -> None:
 
 
 def restarting(job_set: JobSet, job: Job) -> None:
+    """Note that the nanny of a lost worker still answers, so a new worker should follow."""
     if job.state is State.STARTING and not job.restarting:
         job.restarting = True
         job_set.emit(Change.UPDATED, job)
 
 
 def retiring(job: Job) -> None:
-    """Its workers are being retired, so it is too late to take it back for more work."""
+    """Note that a job's workers are being retired, so it is too late to reuse a surplus job."""
     job.departure = job.departure and job.departure._replace(surplus=False)
 
 
 def silent(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
-    """The nanny of a lost worker does not answer, so no restart is under way."""
+    """Note that the nanny of a lost worker does not answer, so that worker will not come back.
+
+    A job with no worker left is soon cancelled. One that has others works on until a successor has
+    connected.
+    """
     if job.connect_by < math.inf:
         job.connect_by = min(job.connect_by, now + SILENCE_SECONDS)
     elif job.array.nodes > 1 and job.addresses:
@@ -71,7 +86,11 @@ def silent(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
 
 
 def node_failed(job_set: JobSet, job: Job, node: int, cause: Cause, now: float) -> None:
-    """It counts as a failed start, but other nodes work until a successor is complete."""
+    """Note that one node of a job has failed to start.
+
+    If other nodes have workers, this counts as a failed start, and they work on until all nodes of
+    a successor have connected.
+    """
     if job.departure or node in job.nodes_up:
         return
     job.failed_node, job.cause = node, cause
@@ -84,27 +103,30 @@ def node_failed(job_set: JobSet, job: Job, node: int, cause: Cause, now: float) 
 def preempted_or_cancelled(
     job_set: JobSet, job: Job, reason: Reason, detail: str, grace: float, now: float
 ) -> None:
-    """The batch system will kill a job that has had a worker, in ``grace`` seconds or more."""
+    """Drain and replace a job that the batch system will kill in ``grace`` seconds or more.
+
+    Running tasks get the first half of that time, and moving results gets the rest. Close to the
+    job's time limit, the reason is taken to be the walltime.
+    """
     job.hurry_at = min(job.hurry_at, now + grace / 2)
-    expired = now >= walltime.last_call(job)
-    _replace_at_once(job_set, job, Reason.WALLTIME if expired else reason, detail, now)
+    near_limit = now >= walltime.last_call(job)
+    _replace_at_once(job_set, job, Reason.WALLTIME if near_limit else reason, detail, now)
 
 
 def froze(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
-    job.frozen, what = True, "suspended" if job.suspended else "frozen"
+    """Replace a job that has a suspended or frozen worker.
+
+    A job of several nodes that is not suspended as a whole works on with its other nodes.
+    """
+    job.frozen, how = True, "suspended" if job.suspended else "frozen"
     if job.array.nodes > 1 and not job.suspended:
-        _lost_node(job_set, job, host, what, now)
+        _lost_node(job_set, job, host, how, now)
     else:
-        _replace_at_once(job_set, job, Reason.LOST, what, now)
-
-
-def note_cause(job_set: JobSet, job: Job, cause: Cause) -> None:
-    job.cause = cause
-    job_set.emit(Change.UPDATED, job)
+        _replace_at_once(job_set, job, Reason.LOST, how, now)
 
 
 def stalled(job_set: JobSet, seconds: float, now: float) -> None:
-    """The scheduler has not run for this long."""
+    """Extend each job's deadline to connect by the time in which the scheduler did not run."""
     for job in job_set.jobs.values():
         job.connect_by += seconds
     if seconds > job_set.spec.death_timeout and any(not job.addresses for job in job_set.counted()):
@@ -116,6 +138,7 @@ def stalled(job_set: JobSet, seconds: float, now: float) -> None:
 
 
 def _lost_node(job_set: JobSet, job: Job, host: str, how: str, now: float) -> None:
+    """Warn that a job has lost the workers on one of its nodes, and ask for a successor."""
     if job.reason is None:
         job_set.events.warn(
             f"Job {job.job_id} has lost workers on its node {host}, which are {how}. The "
@@ -127,6 +150,10 @@ def _lost_node(job_set: JobSet, job: Job, host: str, how: str, now: float) -> No
 
 
 def _replace_at_once(job_set: JobSet, job: Job, reason: Reason, detail: str, now: float) -> None:
+    """Drain a job without waiting for a successor, and submit one without any back-off.
+
+    If the job is already leaving, only make sure that it is never taken back.
+    """
     if job.reason is None:
         if job.departure is None:
             job_set.retries.try_now()
