@@ -1,8 +1,8 @@
 """Start multiprocessing's fork server by forking, so that a job imports Dask only once.
 
-Python starts that server as a new interpreter, which would import everything again. Nannies
-then fork their workers from the server, at first and at each restart; it never has threads or a
-running loop.
+Python would start that server as a new interpreter, which would import everything again. Nannies
+fork their workers from the server, at first and at each restart. That is safe because the server
+never has threads or a running event loop.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from ..dask_ext import nanny
 
 
 def start() -> bool:
-    """False if forking is not safe here, or the server cannot listen."""
+    """Start the fork server. Return False if forking is unsafe, or the server cannot listen."""
     if sys.platform != "linux" or psutil.Process().num_threads() > 1:
         return False
     multiprocessing.resource_tracker.ensure_running()
@@ -44,9 +44,9 @@ def _fork(_python: object, arguments: Sequence[str], keep: Sequence[int]) -> int
     try:
         # A pipe left open here would keep the server, or the job, from ever ending.
         for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
-            with contextlib.suppress(OSError):  # one of them was the listing's own
+            with contextlib.suppress(OSError):  # listdir() has closed its own descriptor
                 os.close(descriptor)
-        # We were forked while this was held, and a task may want a fork server of its own.
+        # This lock was held during the fork, and a task may want a fork server of its own.
         vars(vars(multiprocessing.forkserver)["_forkserver"])["_lock"] = threading.Lock()
         position = arguments.index("-c")
         sys.argv = ["-c", *arguments[position + 2 :]]

@@ -1,9 +1,12 @@
-"""A job's Python, which gets ``JOB_ID NODE/NODES STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``.
+"""The entry point of the Python process that the job script starts on each node.
 
-The arguments are those of ``dask worker``, and standard input holds the Dask configuration,
-credentials included. Unlike that command, this keeps a name such as ``123_4`` as text, imports
-Dask once, shares out the granted memory and GPUs, hands over when the job is told to go, and
-leaves no process behind.
+Its command line is ``JOB_ID NODE/NODES STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``, where the
+arguments are those of ``dask worker``. Standard input holds the Dask configuration, credentials
+included.
+
+Unlike ``dask worker``, it keeps a name such as ``123_4`` as text, imports Dask only once, divides
+the granted memory and GPUs among the workers, hands over when the job is preempted or cancelled,
+and leaves no process behind.
 """
 
 import faulthandler
@@ -18,28 +21,34 @@ from ..utils import modules, processes
 
 
 def _configure(settings: dict[str, Any]) -> None:
-    """Comes before the import of distributed, which reads some settings only then."""
+    """Apply the driver's environment, module path and Dask configuration, and import Dask.
+
+    Call this before anything imports distributed, which reads some settings only at its import.
+    """
     env = settings["drmaa-job"].pop("env")
     modules.extend_path(*settings["drmaa-job"]["path"])
-    # A wrapper may have dropped the environment. Then only a new interpreter can take all of it.
+    # If a wrapper has dropped the environment, the workers must be new interpreters: Python reads
+    # variables such as this one only when it starts.
     may_fork = "PYTHONHASHSEED" in os.environ
     for name, value in env.items():
         os.environ.setdefault(name, value)
 
-    gc.disable()  # imports make no garbage, and looking for it takes a tenth of their time
+    # Imports make no garbage, and looking for it takes a tenth of their time.
+    gc.disable()
     import dask.config
 
     dask.config.update(dask.config.config, settings)
 
-    from . import forkserver, preload, servers  # noqa: F401  (for the fork server to have too)
+    # Import all of these before the fork server starts, so that it has them too.
+    from . import forkserver, preload, servers  # noqa: F401
 
-    gc.freeze()  # which also keeps forked workers from copying these pages
+    gc.freeze()  # this also keeps forked workers from copying these pages
     gc.enable()
 
     # The nanny would overwrite what the user has set with Dask's defaults.
     key = "distributed.nanny.pre-spawn-environ"
     dask.config.set({key: {name: os.environ.get(name) for name in dask.config.get(key)}})
-    key = "distributed.worker.daemon"  # a daemon may start no process pool
+    key = "distributed.worker.daemon"  # a daemon process cannot start a process pool
     dask.config.set({key: dask.config.get(key, False, settings)})
     key = "distributed.worker.multiprocessing-method"
     if may_fork and not dask.config.get(key, None, settings) and forkserver.start():
@@ -47,9 +56,10 @@ def _configure(settings: dict[str, Any]) -> None:
 
 
 def main() -> int:
-    job_id, which, started, signal_file, memory, gpus, *arguments = sys.argv[1:]
-    node, nodes = which.split("/")
-    # A wrapper may have dropped the environment.
+    """Run this node's workers until they end, and return the job's exit status."""
+    job_id, node_of_nodes, started, signal_file, memory, gpus, *arguments = sys.argv[1:]
+    node, nodes = node_of_nodes.split("/")
+    # Set these again from the command line, in case a wrapper has dropped the environment.
     os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
     os.environ.update(DRMAA_NODE=node)
     processes.start_reaper()

@@ -3,8 +3,9 @@
 import subprocess
 import sys
 
+PROGRAM = "from dask_drmaa.node import servers; print(servers.memory_limit('auto', 'ulimit', 1))"
 
-def test_a_limit_for_each_slot_counts_for_all_of_a_workers_cores():
-    program = "from dask_drmaa.node import memory; print(memory.limit('auto', 'ulimit', 1))"
-    command = f'ulimit -m 1024; DRMAA_SLOTS=8 {sys.executable} -c "{program}"'
+
+def test_a_limit_for_one_slot_is_multiplied_by_the_slots_of_the_job():
+    command = f'ulimit -m 1024; DRMAA_SLOTS=8 {sys.executable} -c "{PROGRAM}"'
     assert int(subprocess.check_output(["bash", "-c", command])) == 8 * 2**20
