@@ -1,4 +1,8 @@
-"""Checks for single values. Each returns the value in its one internal form, or raises."""
+"""Validate single values that the user gives.
+
+A check takes a value and returns it in its one internal form. For a bad value it raises ValueError
+with a phrase that says what to give instead, and ``apply`` adds the keyword's name.
+"""
 
 import contextlib
 import math
@@ -13,9 +17,10 @@ from ..errors import suggestion
 
 Check = Callable[[Any], Any]
 
-#: Linux starts no program with an argument or a variable of this many bytes.
+#: Linux refuses to start a program with one argument or variable of this many bytes.
 _ARGUMENT_BYTES = 2**17
-#: For all arguments, and for all variables. Its usual room for both together is twice this.
+#: Our limit for all arguments together, and again for all variables. Linux usually allows twice
+#: this for the two together.
 _TOTAL_BYTES = 2**20
 
 
@@ -25,9 +30,11 @@ def apply(
     what: str = "keyword",
     advice: Mapping[str, str] = {},
 ) -> dict[str, Any]:
-    """Check each value by its name, and raise all mistakes at once. None stands for "not set".
+    """Run the check of the same name on each value, and return the checked values.
 
-    ``advice`` says what to use for a name that is known from elsewhere.
+    None means "not set", and is not checked. All mistakes are raised in one error, which is a
+    TypeError if a name is unknown and else a ValueError. ``what`` is that error's word for a name.
+    ``advice`` says what to use instead of a name that users may know from another library.
     """
     checked = {}
     mistakes = []
@@ -52,7 +59,10 @@ def apply(
 def along_with(
     checks: Mapping[str, Check], values: Mapping[str, Any], advice: Mapping[str, str]
 ) -> Iterator[None]:
-    """If the block finds a mistake, also tell those in ``values``, whose turn would come later."""
+    """If the block raises for a bad value, add the mistakes in ``values`` to the same error.
+
+    Those would be checked only later, and the user should learn of all mistakes at once.
+    """
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -64,10 +74,12 @@ def along_with(
 
 
 def one(name: str, value: Any, check: Check) -> Any:
+    """Check a single value, and name it in the error as ``apply`` does."""
     return apply({name: check}, {name: value})[name]
 
 
 def count(value: Any, least: int = 0) -> int:
+    """Accept a whole number of at least ``least``, also as text or as a float such as 4.0."""
     with contextlib.suppress(TypeError, ValueError):
         whole = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
         number = int(value) if whole else operator.index(value)
@@ -77,10 +89,12 @@ def count(value: Any, least: int = 0) -> int:
 
 
 def positive(value: Any) -> int:
+    """Accept a whole number of at least 1."""
     return count(value, least=1)
 
 
 def flag(value: Any) -> bool:
+    """Accept True or False, also as text."""
     if isinstance(value, str):
         value = {"true": True, "false": False}.get(value.lower())
     if value not in (True, False):
@@ -89,6 +103,8 @@ def flag(value: Any) -> bool:
 
 
 def one_of(*valid: str) -> Check:
+    """Return a check that accepts only these choices."""
+
     def check(value: Any) -> str:
         if value not in valid:
             raise ValueError(f"there is no such choice. {suggestion(value, valid)}")
@@ -98,6 +114,7 @@ def one_of(*valid: str) -> Check:
 
 
 def text(value: Any) -> str:
+    """Accept text, a path or a number as text, unless it has a NUL character."""
     if isinstance(value, bytes | os.PathLike):
         value = os.fsdecode(value)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
@@ -108,7 +125,7 @@ def text(value: Any) -> str:
 
 
 def argument(value: Any, limit: int = _ARGUMENT_BYTES) -> str:
-    """Text that is passed to a program."""
+    """Accept text that is short enough to be passed to a program."""
     if (size := len(os.fsencode(text(value)))) >= limit:
         raise ValueError(
             f"that is {size:,} bytes, and a job can be given less than {limit // 1024:,} KiB. "
@@ -118,42 +135,46 @@ def argument(value: Any, limit: int = _ARGUMENT_BYTES) -> str:
 
 
 def word(value: Any) -> str:
-    """Text that goes into a native option, where a space or quote would start another."""
+    """Accept text that is safe inside a native option, where a space or quote would end it."""
     if not re.fullmatch(r"[\w.,:@/*+=-]+", argument(value)) or text(value).startswith("-"):
         raise ValueError("give one word, of letters, digits and . , : @ / * + = _ -")
     return text(value)
 
 
 def name(value: Any) -> str:
+    """Accept a name of ASCII letters, digits and a few signs, which starts with no sign but _."""
     if not re.fullmatch(r"\w[\w.+-]*", argument(value), re.ASCII):
         raise ValueError("give a name of letters, digits and _, and after the first also . + -")
     return text(value)
 
 
 def path(value: Any) -> str:
+    """Accept a path, and make it absolute with ``~`` expanded."""
     return os.path.abspath(os.path.expanduser(text(value)))
 
 
 def existing_file(value: Any) -> str:
+    """Accept the path of a file that exists."""
     if not os.path.isfile(path(value)):
         raise ValueError(f"there is no file {path(value)}")
     return path(value)
 
 
 def lines(value: Any) -> tuple[str, ...]:
-    """A list of texts. One text counts as a list of one."""
+    """Accept a list of strings. A single string counts as a list of one."""
     many = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
     return tuple(map(text, value if many else [value]))
 
 
 def words(value: Any) -> tuple[str, ...]:
-    """A list of arguments. One text is split as a shell would."""
+    """Accept a list of arguments. A single string is split as a shell would split it."""
     arguments = shlex.split(argument(value)) if isinstance(value, str) else lines(value)
     argument("".join(arguments), _TOTAL_BYTES)
     return tuple(map(argument, arguments))
 
 
 def command(value: Any) -> tuple[str, ...]:
+    """Accept a program and its arguments. A string that names a file is not split at spaces."""
     arguments = lines(value) if isinstance(value, str) and os.path.isfile(value) else words(value)
     if not arguments:
         raise ValueError("give a program to run")
@@ -161,6 +182,7 @@ def command(value: Any) -> tuple[str, ...]:
 
 
 def directives(value: Any) -> tuple[str, ...]:
+    """Accept options for the batch system as a string, a list of strings, or a dict."""
     if isinstance(value, Mapping):
         value = [_directive(str(key), setting) for key, setting in value.items()]
     options = lines(value)
@@ -169,19 +191,24 @@ def directives(value: Any) -> tuple[str, ...]:
 
 
 def _directive(key: str, setting: Any) -> str:
-    """HTCondor's submit commands are pairs. YAML also makes one of ``{-p main}``, with None."""
+    """Write one item of a dict as an option, or as HTCondor's ``key = value``.
+
+    The setting is None where YAML has read ``{-p main}`` as a key without a value.
+    """
     if setting is None:
         return key
     return f"{key} {shlex.quote(str(setting))}" if key.startswith("-") else f"{key} = {setting}"
 
 
 def mapping(value: Any) -> dict[str, Any]:
+    """Accept a mapping, and return it as a dict."""
     if not isinstance(value, Mapping):
         raise ValueError(f"give a dict, not {type(value).__name__}")
     return dict(value)
 
 
 def environment(value: Any) -> dict[str, str]:
+    """Accept environment variables that can be passed to a job."""
     variables = {}
     for key, setting in mapping(value).items():
         if not re.fullmatch(r"[A-Za-z_]\w*", str(key), re.ASCII):
@@ -196,6 +223,7 @@ def environment(value: Any) -> dict[str, str]:
 
 
 def resources(value: Any) -> dict[str, float]:
+    """Accept Dask resources: one-word names with finite amounts that are not negative."""
     amounts = {}
     for key, amount in mapping(value).items():
         with contextlib.suppress(TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""The user's own modules: where the driver finds them, and which of them a worker has imported."""
+"""Find the user's own modules on the driver and on the nodes, and notice when one is edited."""
 
 import functools
 import hashlib
@@ -11,27 +11,35 @@ from pathlib import Path
 
 
 def search_path(same_python: bool) -> tuple[list[str], list[str]]:
-    """In the driver: its directories that a node should search before its own libraries, and after."""
+    """Return the driver's directories to search on a node: before its libraries, and after them.
+
+    Directories keep their side of the libraries only if the node runs the same Python. Otherwise
+    they all come last, so that they cannot hide the node's own packages.
+    """
     first: list[str] = []
     last: list[str] = []
-    place = first if same_python else last
+    side = first if same_python else last
     for directory in map(os.path.abspath, sys.path):
         if is_library(directory):
-            place = last
+            side = last
         elif os.path.exists(directory):
-            place.append(directory)
+            side.append(directory)
     return first, last
 
 
 def extend_path(first: Sequence[str], last: Sequence[str]) -> None:
-    """On a node. A directory that is there already moves, as Slurm passes on ``PYTHONPATH``."""
+    """Add the directories from ``search_path`` to this process's ``sys.path``.
+
+    A directory that is there already is moved to its proper side. It may have come through
+    ``PYTHONPATH``, which Slurm passes on.
+    """
     added = [directory for directory in (*first, *last) if not is_library(directory)]
     own = [directory for directory in map(os.path.abspath, sys.path) if directory not in added]
     sys.path[:] = dict.fromkeys([*first, *own, *last])
 
 
 def is_library(path: str) -> bool:
-    """Whether it belongs to this Python, or to the packages that are installed in it."""
+    """Return whether a path is in the standard library, or among the installed packages."""
     return f"{path}/".startswith(_libraries())
 
 
@@ -43,14 +51,15 @@ def _libraries() -> tuple[str, ...]:
 
 
 def digest(path: str) -> str | None:
-    """Of a file's content, if it can be read."""
+    """Return a hash of a file's content, or None if the file cannot be read."""
     try:
-        facts = os.stat(path)
-        return _digest(path, facts.st_mtime_ns, facts.st_size)
+        stat = os.stat(path)
+        return _digest(path, stat.st_mtime_ns, stat.st_size)
     except OSError:
         return None
 
 
 @functools.lru_cache(10_000)
 def _digest(path: str, *_version: int) -> str:
+    """Hash a file. Its time and size are passed only so that an edit bypasses the cache."""
     return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]

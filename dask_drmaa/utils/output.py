@@ -12,7 +12,7 @@ logger = logging.getLogger("dask_drmaa")
 def show_warning(text: str, **extra: Any) -> None:
     """Log a warning. In a notebook it appears under the running cell.
 
-    Without this, background work would write under the cell that once started it.
+    With the logger alone, a background task would write under the cell that once started it.
     """
 
     def under_the_current_cell() -> None:

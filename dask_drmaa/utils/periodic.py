@@ -1,4 +1,7 @@
-"""A background loop that outlives its errors. Without it, every wait would be for ever."""
+"""A background loop that survives errors in its step.
+
+If such a loop died, whoever waits for its work would wait for ever.
+"""
 
 import asyncio
 import logging
@@ -8,7 +11,7 @@ logger = logging.getLogger("dask_drmaa")
 
 
 class PeriodicTask:
-    """Runs ``step`` whenever it is woken, and at the latest ``seconds`` after the last time."""
+    """Runs ``step`` whenever ``wake()`` is called, and at the latest ``seconds`` after each run."""
 
     def __init__(self, step: Callable[[], Awaitable[None]], seconds: float) -> None:
         self._woken = asyncio.Event()

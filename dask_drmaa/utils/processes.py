@@ -1,8 +1,8 @@
-"""End what tasks have started, whether or not the batch system tracks it.
+"""End the processes that tasks have started, whether or not the batch system tracks them.
 
-A job's first Python process is its reaper. Linux makes it the parent of every orphan below it, so
-no process escapes by starting a session of its own. Each worker also has a token that all its
-subprocesses inherit, which tells whose orphan one is.
+A job's first Python process is its reaper. Linux makes it the parent of every orphaned process
+below it, so no process escapes by starting a session of its own. Each worker also has a token, a
+random number that all its subprocesses inherit. The token tells which worker an orphan came from.
 """
 
 import contextlib
@@ -18,18 +18,25 @@ import psutil
 
 from .signals import SIGNALS
 
-#: The variable in which a worker has its token.
+#: The environment variable that holds a worker's token.
 TOKEN = "DRMAA_WORKER_TOKEN"
-#: Linux has long ignored this limit, so it can hold the token. A task may clear the environment.
+#: Subprocesses inherit the token as this resource limit, which Linux has long ignored. A variable
+#: would not do, since a task may clear the environment.
 _RLIMIT_LOCKS = 10
 _PR_SET_CHILD_SUBREAPER = 36
-#: A process that may not be stopped could otherwise keep us looking for ever.
-_LOOKS = 20
+#: The most searches for new processes. One that we are not allowed to stop could fork for ever.
+_MOST_SEARCHES = 20
+#: How long resource trackers get to free shared memory before they are killed too.
 _TRACKER_SECONDS = 1
 
 
 def start_reaper() -> None:
-    """Fork, and return only in the child. The parent exits with its status, after all the rest."""
+    """Fork, and return only in the child. The parent stays behind as the reaper.
+
+    The reaper passes signals on to the child. When the child has ended, the reaper kills all
+    processes that are left, and exits with the child's status. This works only on Linux, and
+    elsewhere it does nothing.
+    """
     if sys.platform != "linux":
         return
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -44,37 +51,46 @@ def start_reaper() -> None:
         pass
     end_descendants()
     psutil.wait_procs(_descendants(), _TRACKER_SECONDS)
-    _end(_descendants)
+    _kill_all(_descendants)
     status = os.waitstatus_to_exitcode(ended[1])
     os._exit(status if status >= 0 else 128 - status)
 
 
 def end_descendants() -> None:
-    _end(lambda: _without_trackers(_descendants()))
+    """Kill all processes below this one, except resource trackers."""
+    _kill_all(lambda: _without_trackers(_descendants()))
 
 
 def new_token() -> str:
+    """Return a random token that fits in a resource limit."""
     return str(2**60 + secrets.randbits(60))
 
 
 def pass_on_token(token: str) -> None:
+    """Give this process a token, which its subprocesses will inherit."""
     os.environ[TOKEN] = token
-    with contextlib.suppress(ValueError, OSError):  # then its orphans last until the job ends
+    # If the limit cannot be set, this worker's orphans live until the job ends.
+    with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(_RLIMIT_LOCKS, (int(token), resource.getrlimit(_RLIMIT_LOCKS)[1]))
 
 
 def end_subprocesses(token: str) -> None:
+    """Kill all other processes that have this token, except resource trackers."""
+
     def having_token() -> Iterable[psutil.Process]:
-        others = (each for each in psutil.process_iter() if each.pid != os.getpid())
-        return _without_trackers(each for each in others if _token_of(each) == token)
+        others = (process for process in psutil.process_iter() if process.pid != os.getpid())
+        return _without_trackers(process for process in others if _token_of(process) == token)
 
-    _end(having_token)
+    _kill_all(having_token)
 
 
-def _end(find: Callable[[], Iterable[psutil.Process]]) -> None:
-    """All are stopped before any is killed, so that none reacts to the death of another."""
+def _kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
+    """Kill the processes that ``find`` returns, and any that they start meanwhile.
+
+    All are stopped before any is killed, so that none can react to the death of another.
+    """
     stopped: set[psutil.Process] = set()
-    for _ in range(_LOOKS):
+    for _ in range(_MOST_SEARCHES):
         if not (new := set(find()) - stopped):
             break
         _send(new, signal.SIGSTOP)
@@ -83,9 +99,9 @@ def _end(find: Callable[[], Iterable[psutil.Process]]) -> None:
 
 
 def _send(processes: Iterable[psutil.Process], number: int) -> None:
-    for each in processes:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
-            each.send_signal(number)
+            process.send_signal(number)
 
 
 def _descendants() -> list[psutil.Process]:
@@ -93,16 +109,19 @@ def _descendants() -> list[psutil.Process]:
 
 
 def _token_of(process: psutil.Process) -> str | None:
-    with contextlib.suppress(psutil.Error, AttributeError):  # only Linux tells
+    with contextlib.suppress(psutil.Error, AttributeError):  # rlimit() is not on every system
         return str(process.rlimit(_RLIMIT_LOCKS)[0])
     return None
 
 
 def _without_trackers(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Python's and joblib's resource trackers free shared memory when the rest have gone."""
+    """Leave out Python's and joblib's resource trackers.
+
+    They must outlive the other processes, to free the shared memory that those leave behind.
+    """
     others = []
-    for each in processes:
+    for process in processes:
         with contextlib.suppress(psutil.Error):
-            if ".resource_tracker import main" not in " ".join(each.cmdline()):
-                others.append(each)
+            if ".resource_tracker import main" not in " ".join(process.cmdline()):
+                others.append(process)
     return others

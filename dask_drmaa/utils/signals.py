@@ -10,11 +10,11 @@ import signal
 import threading
 from pathlib import Path
 
-#: With these, batch systems announce that they will end a job.
+#: The signals with which batch systems announce that they will end a job.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-#: The variable with the file's path. It is unset under a script of the user's own.
+#: The environment variable with the file's path. It is not set under the user's own job script.
 FILE = "DRMAA_SIGNAL_FILE"
-#: If the file has not appeared by then, a worker's signal was meant for that worker alone.
+#: If no signal is in the file this long after a worker got one, it was meant for that worker alone.
 _FILE_SECONDS = 2
 _worker_signalled = threading.Event()
 
@@ -63,5 +63,6 @@ def survive_in_worker() -> None:
 
 
 def _restore_defaults() -> None:
+    """Let signals end a process that a task has forked, as they normally would."""
     for number in SIGNALS:
         signal.signal(number, signal.SIG_DFL)

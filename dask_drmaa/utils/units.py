@@ -1,4 +1,4 @@
-"""Sizes and times as people type them. What could mean two things is refused."""
+"""Read and write sizes and times as users type them. Ambiguous input is refused."""
 
 import math
 import re
@@ -19,7 +19,10 @@ _SECONDS = {
 
 
 def read_size(text: str, bare: int = 1) -> int | None:
-    """Bytes in ``text``, or None. A number without a unit counts in ``bare`` bytes."""
+    """Return the bytes in a size such as "8GB", or None if the text is no size.
+
+    ``bare`` is the unit, in bytes, of a number that has none.
+    """
     match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgt])(i?b?)|(b))?", text.strip().lower())
     if not match:
         return None
@@ -27,14 +30,17 @@ def read_size(text: str, bare: int = 1) -> int | None:
     if not prefix:
         unit = 1 if in_bytes else bare
     else:
-        # A lone letter is binary, as it is to the batch systems.
+        # A lone letter, as in "8G", is a power of 1024, as it is to the batch systems.
         unit = (1000 if suffix == "b" else 1024) ** ("kmgt".index(prefix) + 1)
     size = float(number) * unit
     return math.ceil(size) if math.isfinite(size) else None
 
 
 def size(value: object) -> int:
-    """An amount of memory, in bytes."""
+    """Return an amount of memory in bytes, or raise ValueError.
+
+    Less than 1 MiB is refused, since it is most likely a number whose unit was forgotten.
+    """
     amount = read_size(str(value)) if isinstance(value, str | Real) else None
     if amount is None or amount < MiB:
         raise ValueError('write a size with its unit, such as "8GB", "8GiB" or "500MiB"')
@@ -42,7 +48,7 @@ def size(value: object) -> int:
 
 
 def duration(value: object) -> float:
-    """A length of time that states its unit, in seconds."""
+    """Return the seconds in a timedelta or in a time with its unit, or raise ValueError."""
     if isinstance(value, timedelta):
         seconds: float | None = value.total_seconds()
     else:
@@ -55,11 +61,12 @@ def duration(value: object) -> float:
 
 
 def timeout(value: object) -> float:
-    """Like ``duration``, but a bare number counts seconds, as it does throughout Dask."""
+    """Like ``duration``, but take a bare number as seconds, as Dask does."""
     return duration(f"{value}s" if re.fullmatch(_NUMBER, str(value)) else value)
 
 
 def _read_duration(text: str) -> float | None:
+    """Return the seconds in "[D-]H:MM:SS" or in terms such as "1h 30m", or else None."""
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):
         days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
@@ -71,12 +78,13 @@ def _read_duration(text: str) -> float | None:
 
 
 def clock(seconds: float) -> str:
-    """H:MM:SS, rounded up."""
+    """Format seconds as H:MM:SS, rounded up."""
     minutes, rest = divmod(math.ceil(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
 
 
 def short_time(seconds: float) -> str:
+    """Format seconds with at most two units, such as "2h 05m" or "42s"."""
     minutes, seconds = divmod(max(0, int(seconds)), 60)
     hours, minutes = divmod(minutes, 60)
     if hours:
@@ -85,9 +93,10 @@ def short_time(seconds: float) -> str:
 
 
 def short_size(size: float) -> str:
+    """Format bytes as whole MiB, or from 1 GiB on as GiB with at most one decimal."""
     return f"{round(size / MiB / 1024, 1):g} GiB" if size >= 1024 * MiB else f"{size / MiB:.0f} MiB"
 
 
 def mebibytes(size: float) -> int:
-    """Whole MiB, rounded up."""
+    """Return bytes as whole MiB, rounded up."""
     return math.ceil(size / MiB)
