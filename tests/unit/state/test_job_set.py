@@ -9,6 +9,7 @@ from dask_drmaa.state.jobs import JobArray
 
 
 def submit(job_set, job_id, walltime=None, connects=True):
+    """Add one job to the set and return it, by default with a connected worker."""
     job_set.submitted([job_id], JobArray(walltime=walltime))
     if connects:
         workers.connected(job_set, job_set.jobs[job_id], f"tls://{job_id}", "node", age=0, now=0)
@@ -18,11 +19,12 @@ def submit(job_set, job_id, walltime=None, connects=True):
 @pytest.mark.parametrize(
     "calls", [["old new"], ["new old"], ["old", "new"], ["new", "old"], ["old"], ["new"]], ids=str
 )
-def test_an_expiring_job_and_its_successor_hold_one_place(calls):
+def test_stopping_an_expiring_job_or_its_successor_lowers_wanted_by_one(calls):
     job_set, _ = bare_job_set()
     job_set.resize(2)
     submit(job_set, "old", walltime=1000)
     third = submit(job_set, "third")
+    # Advance the clock until the old job asks for a successor.
     now = next(t for t in range(1000) if job_set.review(t, no_load) or job_set.missing())
     submit(job_set, "new", connects=False)
 
@@ -53,7 +55,7 @@ def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restar
     assert (job.state, job_set.counted(), job_set.to_submit(41)) == ("draining", [], 1)
 
 
-def test_a_job_that_is_kept_still_awaits_the_successor_that_it_asked_for():
+def test_a_job_that_is_taken_back_still_awaits_its_successor():
     job_set, _ = bare_job_set()
     job_set.resize(1)
     job_set.submitted(["1.1"], JobArray(workers=2))
@@ -65,19 +67,19 @@ def test_a_job_that_is_kept_still_awaits_the_successor_that_it_asked_for():
     assert (job.state, job.reason, job_set.to_submit(3)) == ("running", None, 1)
 
 
-@pytest.mark.parametrize(("person", "optional"), [(0, False), (1, True)])
-def test_a_size_is_the_choice_of_whoever_changed_it(person, optional):
+@pytest.mark.parametrize(("users_size", "optional"), [(0, False), (1, True)])
+def test_a_departure_is_optional_only_if_adaptive_scaling_lowered_the_size(users_size, optional):
     job_set, _ = bare_job_set()
     job_set.resize(1, by_adaptive=True)
     job = submit(job_set, "1.1")
-    job_set.resize(person, by_adaptive=False)
+    job_set.resize(users_size, by_adaptive=False)
     job_set.resize(0, by_adaptive=True)
     job_set.review(1, no_load)
     assert (job.state, job.departure.optional) == ("draining", optional)
 
 
 @pytest.mark.parametrize(("detail", "reason"), [("SIGTERM", "killed from outside"), ("", "exited")])
-def test_a_job_that_exits_when_it_is_told_to_go_was_still_killed(detail, reason):
+def test_a_cancelled_job_that_exits_cleanly_counts_as_killed(detail, reason):
     job_set, _ = bare_job_set()
     job_set.resize(1)
     job = submit(job_set, "1.1")
@@ -87,7 +89,7 @@ def test_a_job_that_exits_when_it_is_told_to_go_was_still_killed(detail, reason)
     assert (job.state, job.reason) == ("ended", reason)
 
 
-def test_a_listing_from_before_its_start_takes_no_worker_away():
+def test_a_poll_from_before_a_job_started_does_not_end_it():
     job_set, _ = bare_job_set()
     job_set.resize(1)
     job = submit(job_set, "1.1")
@@ -95,7 +97,7 @@ def test_a_listing_from_before_its_start_takes_no_worker_away():
     assert (job.state, job_set.counted()) == ("running", [job])
 
 
-def test_a_job_that_will_not_die_is_cancelled_ever_more_rarely():
+def test_a_job_that_survives_cancellation_is_cancelled_again_with_a_back_off():
     job_set, history = bare_job_set()
     submit(job_set, "1.1", connects=False)
     times = []
@@ -109,7 +111,7 @@ def test_a_job_that_will_not_die_is_cancelled_ever_more_rarely():
     assert len(history.warnings) == 1
 
 
-def test_a_job_ends_when_it_stays_away_although_no_cancellation_succeeds():
+def test_a_job_that_polls_keep_lacking_ends_though_no_cancellation_succeeds():
     job_set, _ = bare_job_set()
     job = submit(job_set, "1.1", connects=False)
     job_set.review(0, no_load)
@@ -118,7 +120,7 @@ def test_a_job_ends_when_it_stays_away_although_no_cancellation_succeeds():
         assert job.state == state
 
 
-def test_a_failed_job_that_an_old_listing_brings_back_keeps_its_record():
+def test_a_failed_job_that_an_old_poll_brings_back_keeps_its_record():
     job_set, history = bare_job_set()
     submit(job_set, "1.1", connects=False)
     evidence.weigh(job_set, [("1.1", Report(State.ENDED, exit_status=127))], 1)

@@ -1,4 +1,7 @@
-"""A set of jobs against a simulated batch system, with events in any order."""
+"""A job set against a simulated batch system, with events in any order.
+
+Hypothesis calls the rules in random sequences, and checks the invariants after each call.
+"""
 
 import itertools
 from operator import attrgetter
@@ -13,25 +16,33 @@ from dask_drmaa.backends.jobs import Reason, Report, State
 from dask_drmaa.state import evidence, workers
 from dask_drmaa.state.jobs import JobArray
 
-picks = st.integers(0, 100)
+indices = st.integers(0, 100)
 
 
 @seed(1)
 class JobSetMachine(RuleBasedStateMachine):
+    """A user, a batch system and the controller's loop, all acting on one job set."""
+
     @initialize(walltime=st.sampled_from([None, 400, 86400]))
     def begin(self, walltime):
         self.now, self.walltime = 0.0, walltime
         self.job_set, self.history = bare_job_set()
-        self.records = {}  # of every job ever submitted, as a user would hold them
-        self.doomed = set()  # jobs that were terminated, which a batch system takes its time over
+        #: The record of every job ever submitted, as a user would hold it.
+        self.records = {}
+        #: The jobs whose cancellation has arrived. The batch system takes its time to end them.
+        self.being_cancelled = set()
         self.ids = (f"1.{number}" for number in itertools.count(1))
-        self.truth = {}  # every job ever submitted, as the batch system would report it
+        #: Every job ever submitted, as the batch system would report it.
+        self.truth = {}
         self.reachable, self.refusal = True, None
-        self.cached = None  # an old listing that the site shows instead of a new one
-        self.cancels = True  # whether cancellations arrive
+        #: An old listing of the queue that the site's cache returns instead of a new one.
+        self.stale_listing = None
+        #: Whether cancellations reach the batch system.
+        self.cancels = True
         self.asked_to_cancel = set()
 
     def alive(self, *states):
+        """Return the ids of the jobs that really are in these states, by default all live ones."""
         states = states or (State.QUEUED, State.RUNNING)
         return [job_id for job_id, report in self.truth.items() if report.state in states]
 
@@ -47,6 +58,7 @@ class JobSetMachine(RuleBasedStateMachine):
             workers.disconnected(self.job_set, job, job_id, self.now)
 
     def end(self, job_id, **how):
+        """End a job in the batch system. Its worker disconnects."""
         self.truth[job_id] = Report(State.ENDED, **how)
         self.disconnect(job_id)
 
@@ -58,7 +70,7 @@ class JobSetMachine(RuleBasedStateMachine):
         self.job_set.retries.reset()
 
     @precondition(lambda self: self.job_set.jobs)
-    @rule(numbers=st.lists(picks, min_size=1, max_size=3))
+    @rule(numbers=st.lists(indices, min_size=1, max_size=3))
     def stop(self, numbers):
         jobs = list(self.job_set.jobs.values())
         self.job_set.stop([*dict.fromkeys(self.pick(jobs, n) for n in numbers)], self.now)
@@ -66,17 +78,17 @@ class JobSetMachine(RuleBasedStateMachine):
     # The batch system
 
     @precondition(lambda self: self.alive(State.QUEUED))
-    @rule(number=picks)
+    @rule(number=indices)
     def start(self, number):
         self.truth[self.pick(self.alive(State.QUEUED), number)] = Report(State.RUNNING)
 
     @precondition(lambda self: self.alive(State.RUNNING))
-    @rule(number=picks)
+    @rule(number=indices)
     def connect(self, number):
         self.connect_job(self.pick(self.alive(State.RUNNING), number))
 
     @precondition(lambda self: self.alive(State.RUNNING))
-    @rule(number=picks, nanny_answers=st.booleans())
+    @rule(number=indices, nanny_answers=st.booleans())
     def lose_worker(self, number, nanny_answers):
         job_id = self.pick(self.alive(State.RUNNING), number)
         self.disconnect(job_id)
@@ -84,15 +96,15 @@ class JobSetMachine(RuleBasedStateMachine):
             workers.silent(self.job_set, self.job_set.jobs[job_id], self.now)
 
     @precondition(lambda self: self.alive())
-    @rule(number=picks, status=st.sampled_from([None, 0, 1, 137]), cancelled=st.booleans())
+    @rule(number=indices, status=st.sampled_from([None, 0, 1, 137]), cancelled=st.booleans())
     def die(self, number, status, cancelled):
         reason = Reason.KILLED if cancelled else None
         self.end(self.pick(self.alive(), number), exit_status=status, reason=reason)
 
-    @precondition(lambda self: self.doomed.intersection(self.alive()))
+    @precondition(lambda self: self.being_cancelled.intersection(self.alive()))
     @rule()
-    def carry_out_terminations(self):
-        for job_id in sorted(self.doomed.intersection(self.alive())):
+    def carry_out_cancellations(self):
+        for job_id in sorted(self.being_cancelled.intersection(self.alive())):
             self.end(job_id, reason=Reason.KILLED)
 
     @rule(refusal=st.sampled_from([None, "too large", "at limit", "retryable", "final"]))
@@ -104,16 +116,16 @@ class JobSetMachine(RuleBasedStateMachine):
         self.reachable = reachable
 
     @rule(listing=st.sampled_from(["fresh", "stale", "empty"]))
-    def cache(self, listing):
-        self.cached = {"fresh": None, "stale": dict(self.truth), "empty": {}}[listing]
+    def set_cache(self, listing):
+        self.stale_listing = {"fresh": None, "stale": dict(self.truth), "empty": {}}[listing]
 
     @rule(cancels=st.booleans())
     def lose_cancellations(self, cancels):
         self.cancels = cancels
 
     @precondition(lambda self: any(job.addresses for job in self.job_set.jobs.values()))
-    @rule(number=picks, freezes=st.booleans())
-    def interrupt(self, number, freezes):
+    @rule(number=indices, freezes=st.booleans())
+    def freeze_or_preempt(self, number, freezes):
         job = self.pick([job for job in self.job_set.jobs.values() if job.addresses], number)
         if freezes:
             workers.froze(self.job_set, job, self.now)
@@ -127,6 +139,7 @@ class JobSetMachine(RuleBasedStateMachine):
 
     @rule(seconds=st.sampled_from([0, 1, 10, 350]), drains=st.booleans())
     def step(self, seconds, drains):
+        """Let time pass, and do one round of the controller's work."""
         self.now += seconds
         job_set = self.job_set
         job_set.review(self.now, no_load)
@@ -136,19 +149,24 @@ class JobSetMachine(RuleBasedStateMachine):
         if not self.reachable:
             return
         self.asked_to_cancel.update(job_ids := job_set.to_terminate(self.now))
-        self.doomed.update(job_ids if self.cancels else ())
+        self.being_cancelled.update(job_ids if self.cancels else ())
         job_set.terminated(job_ids, self.now)
         if count := job_set.to_submit(self.now):
             assert len(job_set.counted()) + count <= job_set.wanted
             self.submit(count)
-        self.poll(self.truth if self.cached is None else self.cached)
+        self.poll(self.truth if self.stale_listing is None else self.stale_listing)
 
     def poll(self, listing):
+        """Report a listing to the set, and check that no job is given up on its first absence."""
         job_set = self.job_set
         alive = [job_id for job_id, report in listing.items() if report.state is not State.ENDED]
         orphans = [job_id for job_id in alive if job_id not in job_set.jobs]
-        # A job that no listing has lacked so far outlasts the first that does.
-        safe = {id for id, job in job_set.jobs.items() if id not in listing and not job.absence}
+        # These jobs are absent for the first time.
+        safe = {
+            job_id
+            for job_id, job in job_set.jobs.items()
+            if job_id not in listing and not job.absence
+        }
         counted = safe.intersection(job.job_id for job in job_set.counted())
         reports = [(job_id, listing.get(job_id)) for job_id in job_set.jobs]
         evidence.weigh(job_set, reports, self.now, newest=len(listing))
@@ -159,6 +177,7 @@ class JobSetMachine(RuleBasedStateMachine):
             self.records.update(self.history.live)
 
     def submit(self, count):
+        """Submit an array, unless the batch system is set to refuse it."""
         if self.refusal and (self.refusal != "too large" or count > 2):
             error = SubmissionError("no")
             error.too_large = self.refusal == "too large"
@@ -193,13 +212,13 @@ class JobSetMachine(RuleBasedStateMachine):
             assert (shown(status), bool(status.departure)) == (shown(job), bool(job.departure))
 
     def teardown(self):
-        """Once the trouble is over, the set has what is wanted, or has stopped and can say why."""
+        """Check that once the trouble is over, the set reaches its wanted size or is paused."""
         if not hasattr(self, "job_set"):
             return
-        self.reachable, self.refusal, self.cached, self.cancels = True, None, None, True
+        self.reachable, self.refusal, self.stale_listing, self.cancels = True, None, None, True
         for _ in range(300):
             self.step(seconds=1, drains=True)
-            self.carry_out_terminations()
+            self.carry_out_cancellations()
             for job_id in self.alive():
                 self.truth[job_id] = Report(State.RUNNING)
                 self.connect_job(job_id)

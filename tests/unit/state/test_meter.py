@@ -1,4 +1,4 @@
-"""Sums over jobs, advice, and which idle jobs are renewed."""
+"""The totals over jobs, the advice that follows from them, and the renewal of idle jobs."""
 
 import math
 import pickle
@@ -22,20 +22,21 @@ GIB = 2**30
 
 
 def state_with(**keywords):
+    """Return a cluster's state and its default pool, which has these job keywords."""
     state = ClusterState({}, max_jobs=10_000)
     state.add_pool("default", options.parse(keywords)[1])
     return state, state.pools["default"]
 
 
-def test_every_job_is_counted_and_none_is_kept():
+def test_ended_jobs_are_counted_without_being_stored():
     state, pool = state_with()
     sizes = []
     for wave in range(5):
         ids, began = [f"{wave}.{n}" for n in range(1000)], 1000 * wave
         pool.base.submitted(ids, JobArray(pool="default", size=Size(4, 1), submitted_at=began))
-        weigh(pool.base, [(id, Report(State.RUNNING)) for id in ids[:900]], began + 10)
+        weigh(pool.base, [(job_id, Report(State.RUNNING)) for job_id in ids[:900]], began + 10)
         state.meter.note_memory(ids[0], 0, "a", GIB)
-        weigh(pool.base, [(id, Report(State.ENDED)) for id in ids], began + 46)
+        weigh(pool.base, [(job_id, Report(State.ENDED)) for job_id in ids], began + 46)
         sizes.append(len(pickle.dumps(state.meter)))
     report = usage.report(state)
     assert (report["core_hours"], report["gpu_hours"], report["mean_queue_wait"]) == (180, 45, 10)
@@ -61,16 +62,18 @@ def test_advice_comes_only_where_the_request_was_far_off(seen, expected):
     _, pool = state_with(cores=8, processes=2, memory="16GiB", walltime="2h")
     fitting = {"jobs": 1, "worker_tasks": 4, "worker_memory": 4 * GIB, "memory": 16 * GIB}
     fitting["requests"] = {(Size(8), 16 * GIB)}
-    sums = Sums(**{**fitting, "core_seconds": 999, "task_seconds": 500, "longest_run": 999, **seen})
-    assert meter.keywords(pool, sums) == expected
-    options.parse({"processes": 2, "cores": 8, **expected})
+    totals = Sums(
+        **{**fitting, "core_seconds": 999, "task_seconds": 500, "longest_run": 999, **seen}
+    )
+    assert meter.keywords(pool, totals) == expected
+    options.parse({"processes": 2, "cores": 8, **expected})  # the advice must be valid keywords
 
 
-def test_advice_also_lowers_what_is_requested_beside_what_is_used():
+def test_advice_lowers_job_cpu_and_job_mem_along_with_cores_and_memory():
     _, pool = state_with(cores=4, job_cpu=8, memory="4GiB", job_mem="16GiB")
-    sums = Sums(jobs=1, worker_tasks=1, memory=16 * GIB, requests={(Size(8), 16 * GIB)})
+    totals = Sums(jobs=1, worker_tasks=1, memory=16 * GIB, requests={(Size(8), 16 * GIB)})
     expected = {"cores": 1, "job_cpu": 1, "memory": "512MiB", "job_mem": "512MiB"}
-    assert meter.keywords(pool, sums) == expected
+    assert meter.keywords(pool, totals) == expected
 
 
 @pytest.mark.parametrize(
@@ -84,32 +87,36 @@ def test_advice_also_lowers_what_is_requested_beside_what_is_used():
         ("10d", 0, False, 10),
     ],
 )
-def test_how_many_of_ten_jobs_are_renewed(max_idle, data, busy, renewed):
+def test_jobs_are_renewed_only_for_tasks_or_results_or_until_max_idle(
+    max_idle, data, busy, renewed
+):
     _, pool = state_with(max_idle=max_idle)
-    jobs = pool.base
-    jobs.resize(10)
-    jobs.submitted([f"1.{n}" for n in range(10)], JobArray(walltime=7200))
-    for job in jobs.jobs.values():
-        workers.connected(jobs, job, job.job_id, "node", age=0, now=0)
-    connected = {id: Connected(id, False, data, 100) for id in jobs.jobs}
+    job_set = pool.base
+    job_set.resize(10)
+    job_set.submitted([f"1.{n}" for n in range(10)], JobArray(walltime=7200))
+    for job in job_set.jobs.values():
+        workers.connected(job_set, job, job.job_id, "node", age=0, now=0)
+    connected = {job_id: Connected(job_id, False, data, 100) for job_id in job_set.jobs}
     for now in range(0, 7200, 10):
-        jobs.review(now, no_load)
+        job_set.review(now, no_load)
         if busy:
             pool.wake()
         pool.note_time(now)
-        if idleness.is_idle(pool, jobs, now):
-            idleness.rest(jobs, connected)
-        assert now > 6000 or len(jobs.counted()) == 10
-    assert (jobs.missing(), jobs.wanted) == (renewed, 10)
+        if idleness.is_idle(pool, job_set, now):
+            idleness.rest(job_set, connected)
+        assert now > 6000 or len(job_set.counted()) == 10
+    assert (job_set.missing(), job_set.wanted) == (renewed, 10)
     pool.wake()
-    assert (jobs.missing(), jobs.cap) == (10, math.inf)
+    assert (job_set.missing(), job_set.cap) == (10, math.inf)
 
 
 def adapting(minimum=0, maximum=5):
+    """Return a function that turns on adaptive scaling for a pool."""
     return lambda pool: pool.set_adaptive(True, AdaptiveSettings(minimum, maximum, 5, 1, None))
 
 
 def paused(pool):
+    """Make a pool want one job, and pause its submissions."""
     pool.base.resize(1)
     pool.base.retries.paused_by = SubmissionError()
 
@@ -125,7 +132,7 @@ def paused(pool):
         (lambda pool: None, (), True),
     ],
 )
-def test_a_resting_gpu_pool_wakes_only_for_tasks_that_no_other_would_run(default, needs, wakes):
+def test_an_idle_gpu_pool_wakes_only_for_tasks_that_no_other_pool_would_run(default, needs, wakes):
     state, pool = state_with()
     state.add_pool("gpu", options.parse({"gpus": 1, "resources": {"GPU": 1}})[1])
     gpu = state.pools["gpu"].base
@@ -137,7 +144,7 @@ def test_a_resting_gpu_pool_wakes_only_for_tasks_that_no_other_would_run(default
 
 
 @pytest.mark.parametrize(("minimum", "missing"), [(0, 0), (3, 3)])
-def test_adapting_wakes_a_resting_pool_only_for_a_minimum(minimum, missing):
+def test_adapting_wakes_an_idle_pool_only_for_a_minimum(minimum, missing):
     _, pool = state_with()
     pool.base.resize(3)
     pool.base.cap = 0
@@ -146,6 +153,6 @@ def test_adapting_wakes_a_resting_pool_only_for_a_minimum(minimum, missing):
 
 
 @pytest.mark.parametrize("bad", [0, -1, "many", True, math.nan, "5h", 10**400])
-def test_a_bad_limit_is_refused(bad):
+def test_a_bad_max_core_hours_is_refused(bad):
     with pytest.raises(ValueError, match="give a number of core-hours"):
         options.parse({"max_core_hours": bad})

@@ -1,5 +1,6 @@
-"""The adaptive policy, with a simulated queue and clock."""
+"""The adaptive policy with a simulated queue and clock, and the planning of hand-overs."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -11,20 +12,34 @@ from dask_drmaa.state import walltime
 from dask_drmaa.state.jobs import Job, JobArray
 from dask_drmaa.state.policy import Connected, Policy, Situation, Work
 
-WAITS = [2, 60, 3 * 3600]
+QUEUE_WAITS = [2, 60, 3 * 3600]
+
+
+@functools.cache  # building ten thousand of these at each step would take most of a test's time
+def empty_job(job_id, busy):
+    return Connected(job_id, busy, data=0, memory=1e9)
 
 
 class Simulation:
-    """Jobs of one slot each, and tasks that all take ``seconds``."""
+    """A queue in which every job waits for ``wait`` seconds, and tasks that all take ``seconds``.
+
+    Each job runs one task at a time.
+    """
 
     def __init__(self, wait, seconds, minimum=0, maximum=math.inf, idle_timeout=None):
         self.wait, self.seconds, self.bounds = wait, seconds, (minimum, maximum)
-        self.policy = Policy(horizon=5, linger=1.5, idle_timeout=idle_timeout)
+        self.policy = Policy(target_duration=5, linger=1.5, idle_timeout=idle_timeout)
         self.now, self.tick = 0, max(0.5, min(wait, seconds) / 20)
-        self.queue = deque()  # submission times
-        self.free_at = {}  # for each connected job
+        #: The submission time of each queued job.
+        self.queue = deque()
+        #: For each connected job: when it has finished its tasks.
+        self.free_at = {}
         self.ids = map(str, itertools.count())
-        self.waiting, self.ends, self.seen, self.seen_wait = 0, [], False, 0
+        #: The number of tasks that wait, and a heap with the end time of each task that runs.
+        self.waiting, self.ends = 0, []
+        #: Whether a task has finished, and how long the last job to connect was queued.
+        self.seen, self.seen_wait = False, 0
+        #: The time and the job count of each submission, and the queued jobs that were cancelled.
         self.submissions, self.cancelled = [], 0
 
     @property
@@ -36,6 +51,7 @@ class Simulation:
         return sum(count for _, count in self.submissions)
 
     def step(self):
+        """Start and finish what is due, carry out the policy's decision, and advance the clock."""
         while self.queue and self.queue[0] + self.wait <= self.now:
             self.seen_wait = self.now - self.queue.popleft()
             self.free_at[next(self.ids)] = self.now
@@ -60,33 +76,35 @@ class Simulation:
         self.now += self.tick
 
     def situation(self):
+        """Return what the controller would tell the policy."""
         so_far = self.now - (self.ends[0] - self.seconds) if self.ends else 0
         work = Work(self.waiting + len(self.ends), self.seconds if self.seen else so_far, self.seen)
-        connected = [Connected(id, end > self.now, 0, 1e9) for id, end in self.free_at.items()]
+        connected = [empty_job(job_id, end > self.now) for job_id, end in self.free_at.items()]
         wait = max(self.seen_wait, self.now - self.queue[0] if self.queue else 0)
         return Situation([(work, 1)], 0, self.jobs, connected, 0, wait, *self.bounds)
 
     def compute(self, tasks):
-        """Seconds until that many more tasks are done."""
+        """Submit this many tasks, and return the seconds until all are done."""
         began, self.waiting = self.now, tasks
         while self.waiting or self.ends:
             self.step()
         return self.now - began
 
-    def rest(self, seconds):
+    def let_pass(self, seconds):
+        """Let time pass without submitting more tasks."""
         until = self.now + seconds
         while self.now < until:
             self.step()
 
 
-@pytest.mark.parametrize("wait", WAITS)
-def test_unseen_tasks_each_get_a_job_at_once(wait):
+@pytest.mark.parametrize("wait", QUEUE_WAITS)
+def test_tasks_of_unknown_duration_each_get_a_job_at_once(wait):
     run = Simulation(wait, seconds=20, maximum=8)
     assert run.compute(8) <= wait + 20 + 2 * run.tick
     assert run.submissions == [(0, 8)]
 
 
-@pytest.mark.parametrize("wait", WAITS)
+@pytest.mark.parametrize("wait", QUEUE_WAITS)
 def test_one_task_gets_one_job(wait):
     run = Simulation(wait, seconds=600, maximum=100)
     run.compute(1)
@@ -97,34 +115,34 @@ def test_one_task_gets_one_job(wait):
 def test_tiny_tasks_do_not_flood_the_queue(maximum, most):
     run = Simulation(wait=2, seconds=0.001, maximum=maximum)
     run.compute(1000)
-    run.rest(60)
+    run.let_pass(60)
     assert (run.submitted, run.jobs) == (most, 0)
     run.compute(1000)
     assert run.submitted == most + 1  # now their duration is known
 
 
-def test_without_a_maximum_growth_doubles():
+def test_without_a_maximum_the_jobs_double_with_each_step():
     run = Simulation(wait=10, seconds=600)
     run.compute(64)
     assert [count for _, count in run.submissions] == [4, 4, 8, 16, 32]
 
 
-@pytest.mark.parametrize("wait", WAITS)
-def test_ten_thousand_long_tasks_get_their_jobs_and_give_them_back(wait):
+@pytest.mark.parametrize("wait", QUEUE_WAITS)
+def test_ten_thousand_long_tasks_get_their_jobs_and_release_them(wait):
     run = Simulation(wait, seconds=86400, maximum=10_000)
     run.tick = 1000
     assert run.compute(10_000) < 86400 + 2 * wait + 5000
-    run.rest(4000)
+    run.let_pass(4000)
     assert (run.submitted, run.jobs) == (10_000, 0)
 
 
-def test_queued_jobs_keep_their_place_while_work_waits_and_go_with_it():
+def test_queued_jobs_are_cancelled_only_when_no_task_waits():
     run = Simulation(wait=3600, seconds=1, maximum=10)
     run.free_at["old"] = 0
     run.waiting = 500
-    run.rest(400)
+    run.let_pass(400)
     assert (len(run.queue), run.cancelled) == (9, 0)
-    run.rest(105)
+    run.let_pass(105)
     assert (len(run.queue), run.submitted) == (0, 9)
 
 
@@ -136,8 +154,8 @@ def test_nothing_is_submitted_for_work_that_ends_before_a_job_could_come(wait):
     assert run.submitted == 4
 
 
-@pytest.mark.parametrize("wait", WAITS)
-def test_nothing_is_submitted_in_the_tail(wait):
+@pytest.mark.parametrize("wait", QUEUE_WAITS)
+def test_nothing_is_submitted_for_the_last_tasks_of_a_computation(wait):
     run = Simulation(wait, seconds=300, maximum=8, idle_timeout=0)
     run.compute(27)
     assert run.submissions == [(0, 8)]
@@ -149,27 +167,28 @@ def test_nothing_is_submitted_in_the_tail(wait):
 def test_idle_jobs_are_kept_about_as_long_as_they_took_to_get(wait, given, kept):
     run = Simulation(wait, seconds=1, minimum=1, maximum=3, idle_timeout=given)
     run.compute(3)
-    run.rest(kept - 2)
+    run.let_pass(kept - 2)
     assert run.jobs == 3
-    run.rest(4)
+    run.let_pass(4)
     assert run.jobs == 1
 
 
-def test_bursts_reuse_the_jobs_that_they_won():
+def test_jobs_are_kept_between_bursts_of_tasks():
     run = Simulation(wait=600, seconds=30, maximum=10)
     for _ in range(5):
         run.compute(10)
-        run.rest(300)
+        run.let_pass(300)
     assert run.submitted == 10
 
 
-def idle(*data):
+def idle_jobs(*data):
+    """Return the policy's input for idle jobs that hold these bytes, of 100 each."""
     connected = [Connected(str(number), False, size, 100) for number, size in enumerate(data)]
     return Situation([], 0, len(data), connected, 0, 1)
 
 
 def test_full_memory_adds_jobs():
-    decision = Policy(5, 0, 0).decide(idle(80, 70), 0)
+    decision = Policy(5, 0, 0).decide(idle_jobs(80, 70), 0)
     assert (decision.wanted, decision.reason) == (3, "the workers' memory is filling up")
 
 
@@ -177,13 +196,13 @@ def test_full_memory_adds_jobs():
     ("data", "released"),
     [((1, 0, 0), ("1", "2")), ((40, 30, 10), ("2",)), ((40, 40), ()), ((1,), ())],
 )
-def test_jobs_go_only_if_the_rest_have_room_for_their_data(data, released):
-    decision = Policy(5, 0, 0).decide(idle(*data), 0)
+def test_jobs_are_released_only_if_the_rest_have_room_for_their_results(data, released):
+    decision = Policy(5, 0, 0).decide(idle_jobs(*data), 0)
     assert (decision.release if decision else ()) == released
 
 
 @pytest.mark.parametrize("limit", [10, 40, 3600, 14 * 86400])
-@pytest.mark.parametrize("wait", [0, *WAITS])
+@pytest.mark.parametrize("wait", [0, *QUEUE_WAITS])
 def test_handovers_fit_any_walltime_and_are_spread_out(limit, wait):
     jobs = [Job(JobArray(walltime=limit), started_at=0, job_id=f"7.{n}") for n in range(1, 9)]
     plans = [walltime.handover(job, wait, longest_task=0) for job in jobs]

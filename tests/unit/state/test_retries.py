@@ -1,4 +1,4 @@
-"""How failures are counted, and for how long they are ridden out."""
+"""How failures are counted, and for how long submission is retried."""
 
 import itertools
 
@@ -13,7 +13,7 @@ from dask_drmaa.state.jobs import JobArray
 
 
 class Site:
-    """Each second, one submission is made and the jobs that are ``bad`` fail to start."""
+    """A job set and a simulated batch system, which takes one submission each second."""
 
     def __init__(self, wanted, arrays=True):
         self.job_set, self.history = bare_job_set()
@@ -21,12 +21,15 @@ class Site:
         self.arrays, self.now, self.tries, self.ids = arrays, 0, [], itertools.count(1)
 
     def run(self, seconds, bad=lambda _: False, refusal=None):
+        """Let time pass. Jobs with ``bad`` ids fail to start, or submissions get ``refusal``."""
         job_set = self.job_set
         for _ in range(seconds - 1):
             self.now += 1
             job_set.review(self.now, no_load)
             ended = Report(State.ENDED, exit_status=1)
-            evidence.weigh(job_set, [(id, ended) for id in job_set.jobs if bad(id)], self.now)
+            evidence.weigh(
+                job_set, [(job_id, ended) for job_id in job_set.jobs if bad(job_id)], self.now
+            )
             if count := job_set.to_submit(self.now):
                 self.tries.append(self.now)
                 if refusal:
@@ -36,6 +39,7 @@ class Site:
                 job_set.submitted(job_ids, JobArray(len(self.tries), submitted_at=self.now))
 
     def work_and_lose_the_job(self):
+        """Let the only job connect and end, so that its kind counts as one that has worked."""
         self.run(2)
         [job] = self.job_set.jobs.values()
         workers.connected(self.job_set, job, "tls://a", "node", 0, self.now)
@@ -45,7 +49,7 @@ class Site:
 
 
 @pytest.mark.parametrize("arrays", [True, False])
-def test_three_bad_jobs_of_a_hundred_are_one_failure(arrays):
+def test_three_failed_starts_in_one_wave_count_as_one_failure(arrays):
     site = Site(100, arrays)
     site.run(200, bad={"2", "40", "80"}.__contains__)
     assert (len(site.job_set.jobs), site.job_set.retries.failed_starts.count) == (100, 1)
@@ -71,7 +75,7 @@ def test_a_kind_that_has_worked_is_tried_for_half_an_hour(trouble):
     assert (pauses[0] <= 2, 200 < max(pauses) <= 241, len(pauses) < 30) == (True, True, True)
 
 
-def test_a_refusal_long_after_the_last_starts_a_new_spell():
+def test_a_refusal_long_after_the_last_starts_a_new_streak():
     site = Site(1)
     site.work_and_lose_the_job()
     site.run(10, refusal=SubmissionError("no"))
@@ -88,7 +92,7 @@ def test_a_job_limit_is_waited_out_for_any_time_and_costs_few_requests():
     assert sum(when > 3600 for when in site.tries) <= 32
 
 
-def test_a_verdict_of_never_on_one_job_holds_for_all_that_are_alike():
+def test_one_unschedulable_job_ends_all_queued_jobs_of_its_kind():
     site = Site(100, arrays=False)
     site.run(200)
     evidence.weigh(site.job_set, [("1", unschedulable("ncpus"))], site.now)
@@ -101,8 +105,12 @@ def test_jobs_that_never_start_pause_the_pool_also_under_a_job_limit():
     limit = SubmissionError("too many")
     limit.at_limit = limit.retryable = True
     for now in range(600):
-        failing = [id for id, job in job_set.jobs.items() if now > job.array.submitted_at + 60]
-        evidence.weigh(job_set, [(id, Report(State.ENDED, exit_status=1)) for id in failing], now)
+        failing = [
+            job_id for job_id, job in job_set.jobs.items() if now > job.array.submitted_at + 60
+        ]
+        evidence.weigh(
+            job_set, [(job_id, Report(State.ENDED, exit_status=1)) for job_id in failing], now
+        )
         if (count := job_set.to_submit(now)) + len(job_set.jobs) > 2:
             job_set.retries.refused(limit, count, now)
         elif count:
@@ -110,7 +118,7 @@ def test_jobs_that_never_start_pause_the_pool_also_under_a_job_limit():
     assert job_set.is_paused()
 
 
-def test_a_limit_that_counts_an_array_as_one_job_is_not_probed_with_fewer():
+def test_a_limit_that_counts_an_array_as_one_job_does_not_shrink_the_array():
     retries = bare_job_set()[0].retries
     retries.refused(DIALECTS["gridengine"].refusal("only 1 jobs are allowed per user"), 8, now=0)
     assert (retries.allowed(8, now=0), retries.allowed(8, now=5)) == (0, 8)
