@@ -1,7 +1,8 @@
 """Update jobs from polls of the batch system, whose answers can be old, incomplete or wrong.
 
-Two rules follow from that. A job with a connected worker is running, whatever a poll says. And a
-job that polls lack is taken to be gone only after several of them in a row, over some time.
+Two rules follow from that. No poll ends a job that has a connected worker, though one may make it
+drain. And a job that polls lack is taken to be gone only after several of them in a row, over some
+time.
 """
 
 import math
@@ -91,9 +92,8 @@ def _apply_report(job_set: JobSet, job: Job, report: Report, now: float) -> Chan
             job_set, job, reason, report.detail, report.time_left or 0, now
         )
         if report.state in WAITING and job.departure and not job.addresses:
-            job.departure = job.departure._replace(
-                deadline=now
-            )  # it was requeued, and would run again
+            # The job was requeued, and would run again unless we cancel it.
+            job.departure = job.departure._replace(deadline=now)
     elif not job.addresses and job.reason is None:
         change = _apply_state(job_set, job, report, now)
     _apply_walltime(job, report, now)

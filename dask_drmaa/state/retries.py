@@ -204,7 +204,8 @@ class Retries:
         """Note that a job needs a replacement for another reason than a failed start.
 
         That counts as a short life, unless the job has been of use or has ``expired``, that is,
-        reached its walltime. The first ``SHORT_LIVES`` are replaced without a wait.
+        reached its walltime. Replacements are put off only once the streak has reached
+        ``SHORT_LIVES``.
         """
         streak = self.short_lives
         if self.has_lasted(job, now) or expired:
