@@ -14,11 +14,10 @@ from .errors import (
 
 if TYPE_CHECKING:
     from .adaptive import Adaptive
-    from .cluster import DRMAACluster
+    from .cluster import DRMAACluster, SGECluster
     from .dask_ext.client import connect
-    from .sge import SGECluster
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 
 __all__ = [
     "Adaptive",
@@ -33,11 +32,12 @@ __all__ = [
     "connect",
 ]
 
-# These import Dask, which the keeper, a starting job and `--help` must not pay for.
+# The module of each name that is imported on first use. These modules import Dask, which would slow
+# down the keeper, a starting job and `--help`.
 _LAZY = {
     "Adaptive": "adaptive",
     "DRMAACluster": "cluster",
-    "SGECluster": "sge",
+    "SGECluster": "cluster",
     "connect": "dask_ext.client",
 }
 

@@ -1,4 +1,4 @@
-"""What ``adapt()`` returns: its settings, and Dask's timer, which runs the controller's policy."""
+"""The object that ``adapt()`` returns. It holds the settings; the controller has the policy."""
 
 import math
 from collections.abc import Mapping
@@ -6,36 +6,50 @@ from typing import Any
 
 import dask.config
 import distributed
-from distributed.deploy import Cluster
 
-from .config import hints
+from .config import hints, reference
 from .control.interface import AdaptiveSettings, Control
 from .utils import checks, units
 
 _INTERVAL = 0.5
 
 
+@reference.with_parameters(
+    """
+    cluster : DRMAACluster
+        The cluster to scale. It is the only positional argument.
+    pool : Pool, optional
+        The pool to scale, if not the cluster's default pool.
+    """,
+    reference.ADAPTIVE,
+)
 class Adaptive(distributed.Adaptive):
-    """Dask's adaptive scaling, with a policy for workers that take long to get.
+    """Scale a cluster to its waiting tasks, allowing for jobs that wait long in the queue.
 
-    Made by ``cluster.adapt()``. ``minimum`` and ``maximum`` count workers. ``idle_timeout`` is how
-    long an idle job is kept; by default, about as long as jobs have waited in the queue.
+    ``cluster.adapt()`` makes one. It runs until ``stop()``, or until the next ``scale()`` or
+    ``adapt()`` of the same pool.
     """
 
-    def __init__(self, cluster: Cluster, *legacy: Any, pool: Any = None, **keywords: Any) -> None:
-        self.state = "inactive"  # Dask's __del__ reads it, even after an error here
-        ours, keywords = hints.adaptive_arguments(cluster, legacy, keywords, by_hand=not pool)
+    state = "inactive"  # Dask's __del__ reads this, even after __init__ has raised
+
+    def __init__(self, cluster: Any, *misplaced: Any, pool: Any = None, **keywords: Any) -> None:
+        if misplaced or not hasattr(cluster, "default_pool"):
+            raise TypeError(
+                "Adaptive takes a DRMAACluster and then only keywords, as in "
+                "Adaptive(cluster, maximum=10). It takes no scheduler."
+            )
         values = _checked(keywords)
-        self._pool, self._default_pool = pool or ours.default_pool, ours.default_pool
-        self._controller: Control = ours.controller
+        self._pool, self._default_pool = pool or cluster.default_pool, cluster.default_pool
+        self._controller: Control = cluster.controller
         self._controller.check(self._pool.name, {}, workers=values.get("minimum", 0))
         self._idle_timeout = values.pop("idle_timeout", None)
-        self._log_filter = ours.log_filter
+        self._log_filter = cluster.log_filter
         with self._log_filter.applied():
-            super().__init__(ours, **{"interval": _INTERVAL, **values})
+            super().__init__(cluster, **{"interval": _INTERVAL, **values})
         self._pool.follow(self, self._settings())
 
     async def adapt(self) -> None:
+        """Run one round of the policy. Dask's timer calls this every ``interval``."""
         self._default_pool.notice_stop()  # Dask's own Adaptive tells nobody when it stops
         if self._pool.adaptive is self:
             self.log.extend(await self._controller.adapt(self._pool.name, self._settings()))
@@ -47,6 +61,13 @@ class Adaptive(distributed.Adaptive):
         )
 
     def stop(self, reason: str = "unknown") -> None:
+        """Stop adapting. The pool keeps its present size.
+
+        Parameters
+        ----------
+        reason : str, default "unknown"
+            Why it is stopped, for Dask's log.
+        """
         if self.state in ("starting", "running"):
             with self._log_filter.applied():
                 super().stop(reason)
@@ -54,7 +75,7 @@ class Adaptive(distributed.Adaptive):
 
 
 def settings_for(bounds: Mapping[str, Any]) -> AdaptiveSettings:
-    """What ``adapt`` would set, given ``minimum``, ``maximum`` and ``idle_timeout``."""
+    """Return the settings that ``adapt(**bounds)`` would make, without needing a cluster."""
     values, usual = _checked(bounds), dask.config.get("distributed.adaptive")
     return AdaptiveSettings(
         values.get("minimum", usual["minimum"]),
@@ -66,7 +87,9 @@ def settings_for(bounds: Mapping[str, Any]) -> AdaptiveSettings:
 
 
 def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    values = {k: v for k, v in checks.apply(_CHECKS, keywords).items() if v is not None}
+    """Check the keywords of ``Adaptive``, and return those that are set."""
+    checked = checks.apply(_CHECKS, keywords, advice=hints.ADAPTIVE_ADVICE)
+    values = {name: value for name, value in checked.items() if value is not None}
     if values.get("minimum", 0) > values.get("maximum", math.inf):
         raise ValueError(f"Bad minimum={values['minimum']}: it is above the maximum.")
     return values

@@ -1,71 +1,65 @@
-"""The cluster as users call it. It checks their input, and passes it to the controller."""
+"""The public cluster classes. They check the user's input, and pass it on to a controller."""
 
 import asyncio
+import inspect
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import distributed
 from distributed import Status
-from distributed.utils import NoOpAwaitable
+from distributed.utils import Log, Logs, NoOpAwaitable
 
 from .adaptive import Adaptive
-from .config import defaults, hints
+from .config import defaults, reference
 from .config.options import CHECKS, ClusterOptions, JobOptions
 from .control.controller import Controller
 from .control.history import History
 from .control.interface import DEFAULT_POOL, Event, WarningEvent
-from .dask_ext.cluster import called_by_adaptive
+from .dask_ext.cluster import BaseCluster, called_by_adaptive
 from .detached import launch, records
 from .detached.remote import RemoteController
+from .display.jobs import JobTable
 from .display.overview import add_jobs_page
 from .display.progress import Wait
+from .display.usage import Usage
 from .display.view import ClusterView
 from .pool import Pool
 from .utils import checks, output, units
 
 _Self = TypeVar("_Self", bound="DRMAACluster")
-#: Those whose scheduler is in this process.
-_started: "weakref.WeakSet[DRMAACluster]" = weakref.WeakSet()
+#: The running clusters whose scheduler is in this process.
+_local_clusters: "weakref.WeakSet[DRMAACluster]" = weakref.WeakSet()
 
 
-class DRMAACluster(ClusterView):
-    """A Dask scheduler in this process, with workers in the jobs of a batch system.
+class _HandleRequest(NamedTuple):
+    """The arguments of ``detached`` or ``from_name``, kept while a subclass's __init__ runs."""
+
+    name: str
+    #: The caller's own keywords. None means to attach only, and never to start a cluster.
+    keywords: Mapping[str, Any] | None
+    asynchronous: bool
+    loop: Any
+
+
+@reference.with_parameters(reference.JOB, reference.CLUSTER)
+class DRMAACluster(BaseCluster):
+    """Run a Dask scheduler in this process, with its workers in jobs of a batch system.
 
     >>> with DRMAACluster(cores=4, memory="8GiB", walltime="2h") as cluster:
     ...     cluster.scale(20)
     ...     client = cluster.get_client()
 
-    Every keyword is optional, and has a default under ``drmaa:`` in Dask's configuration.
-
-    Size of a job
-        nodes, walltime, and for each node cores, processes, memory, gpus; job_cpu and job_mem
-        request other amounts
-    Placement
-        queue, account, project, job_name, resource_spec, job_extra_directives,
-        job_directives_skip, job_arrays, and for Grid Engine parallel_environment,
-        memory_resource, gpu_resource
-    Inside the job
-        env, login_shell, job_script_prologue, job_script_epilogue, python, script,
-        worker_extra_args, resources, interface, local_directory, nanny, death_timeout,
-        start_timeout
-    When jobs fail
-        retry_timeout
-    Limits on spending
-        max_idle, max_core_hours
-    The cluster
-        template, n_workers, name, backend, dialect, security, scheduler_options, log_directory,
-        connection_file, max_jobs, batch_timeout, silence_logs, asynchronous, loop
-    For ``detached()`` alone
-        scheduler_job, unused_timeout
-
-    docs/options.md describes each.
+    Every keyword is optional. Those from ``nodes`` to ``max_idle`` are the job keywords, which
+    describe one job. Defaults can be set under ``drmaa:`` in Dask's configuration. A timeout is a
+    number of seconds, or text such as ``"5m"``. docs/options.md has the details.
     """
 
-    #: Keywords that a subclass settles, unless the caller gives them.
+    #: Defaults of a subclass, which win over the configuration but not over the caller's keywords.
     _fixed: ClassVar[Mapping[str, Any]] = {}
     _fits_large_tasks: ClassVar[bool] = False
+    _handle_request: _HandleRequest | None = None
 
     def __init__(
         self,
@@ -75,11 +69,17 @@ class DRMAACluster(ClusterView):
         loop: Any = None,
         **keywords: Any,
     ) -> None:
-        for name in ("scheduler_job", "unused_timeout"):
-            if keywords.get(name) is not None:
-                raise TypeError(f"{name}= is for a cluster from {type(self).__name__}.detached().")
-        options = self._options({"template": template, **keywords})
-        self._hold(Controller(*options), asynchronous, loop)
+        if request := self._handle_request:
+            asynchronous, loop = request.asynchronous, request.loop
+        # These three attributes are for the package's own use, and are not part of the API.
+        self.controller = self._make_controller({"template": template, **keywords})
+        self.history = History()
+        self.default_pool = Pool(DEFAULT_POOL, self, self.controller, self.history)
+        self._pools = {DEFAULT_POOL: self.default_pool}
+        self._view = ClusterView(self, self.controller, self.history)
+        self.controller.subscribe(self.history.record)
+        self.controller.subscribe(_log_warning)
+        super().__init__(self.controller, asynchronous, loop)
 
     @classmethod
     def detached(
@@ -91,48 +91,102 @@ class DRMAACluster(ClusterView):
         loop: Any = None,
         **keywords: Any,
     ) -> _Self:
-        """Start a cluster that outlives this process, or attach to it if it is running.
+        """Start a cluster that outlives this process, or attach to it, and return a handle.
 
-        Its scheduler gets a process of its own, or with ``scheduler_job`` a job that has those
-        keywords. ``close()`` lets go of the cluster, and ``shutdown()`` ends it.
+        ``close()`` closes only the handle, and ``shutdown()`` ends the cluster. If the cluster is
+        already running with other keywords, this raises ``ValueError``.
+
+        Parameters
+        ----------
+        name : str
+            The name by which ``from_name`` and the ``dask-drmaa`` command find the cluster.
+        scheduler_job : dict or bool, optional
+            Run the scheduler in a job with these job keywords. True asks for a job with the
+            defaults. Otherwise the scheduler is a process on this host.
+        asynchronous : bool, default False
+            Whether the handle is used with ``await``.
+        loop : tornado.ioloop.IOLoop, optional
+            The event loop of the handle.
+        **keywords
+            Keywords of the class. They go through its ``__init__``, so a subclass's defaults apply.
         """
-        handle = object.__new__(cls)
         if scheduler_job is not None:
             keywords["scheduler_job"] = scheduler_job
-        options = handle._options({**keywords, "name": records.checked(name)})
-        handle._hold(RemoteController(launch.ensure(*options, keywords)), asynchronous, loop)
-        return handle
+        return cls._make_handle(_HandleRequest(records.checked(name), keywords, asynchronous, loop))
 
     @classmethod
     def from_name(
         cls: type[_Self], name: str, *, asynchronous: bool = False, loop: Any = None
     ) -> _Self:
-        """A handle on a detached cluster."""
+        """Return a handle on a detached cluster that is running.
+
+        A subclass's ``__init__`` runs too, unless it requires arguments. The keywords that it
+        passes on are ignored, since the cluster keeps those that it was started with.
+
+        Parameters
+        ----------
+        name : str
+            The name that was given to ``detached`` or to ``dask-drmaa start``.
+        asynchronous : bool, default False
+            Whether the handle is used with ``await``.
+        loop : tornado.ioloop.IOLoop, optional
+            The event loop of the handle.
+        """
+        return cls._make_handle(_HandleRequest(name, None, asynchronous, loop))
+
+    @classmethod
+    def _make_handle(cls: type[_Self], request: _HandleRequest) -> _Self:
+        """Make a handle through the class's own ``__init__``.
+
+        The request is left on the object, because a subclass may not pass unknown keywords on.
+        """
         handle = object.__new__(cls)
-        handle._hold(RemoteController(records.read(name)), asynchronous, loop)
+        handle._handle_request = request
+        keywords = dict(request.keywords or {})
+        # A subclass gets these only if its signature names them. Ours reads them from the request.
+        optional = {
+            "name": request.name,
+            "asynchronous": request.asynchronous,
+            "loop": request.loop,
+        }
+        if "scheduler_job" in keywords:
+            optional["scheduler_job"] = keywords.pop("scheduler_job")
+        # from_name has no keywords to give, so it takes the nearest __init__ that requires none.
+        for kind in (base for base in cls.__mro__ if issubclass(base, DRMAACluster)):
+            signature = inspect.signature(kind.__init__)
+            named = {name: optional[name] for name in signature.parameters.keys() & optional}
+            if request.keywords is not None or _accepts(signature, handle, **named):
+                kind.__init__(handle, **named, **keywords)
+                break
         return handle
 
-    def _hold(
-        self, controller: Controller | RemoteController, asynchronous: bool, loop: Any
-    ) -> None:
-        # These three are for the package's own use, and are not part of the API.
-        self.history = History()
-        self.controller = controller
-        self.default_pool = Pool(DEFAULT_POOL, self, controller, self.history)
-        self._pools = {DEFAULT_POOL: self.default_pool}
-        controller.subscribe(self.history.record)
-        controller.subscribe(_log_warning)
-        super().__init__(controller, asynchronous, loop)
+    def _make_controller(self, keywords: dict[str, Any]) -> Controller | RemoteController:
+        """Return a controller in this process, or for a handle the link to a detached one."""
+        request = self._handle_request
+        if request is None:
+            for name in ("scheduler_job", "unused_timeout"):
+                if keywords.get(name) is not None:
+                    kind = type(self).__name__
+                    raise TypeError(f"{name}= is for a cluster from {kind}.detached().")
+            return Controller(*self._options(keywords))
+        if request.keywords is None:
+            return RemoteController(records.read(request.name))
+        if "scheduler_job" in request.keywords:
+            keywords["scheduler_job"] = request.keywords["scheduler_job"]
+        options = self._options({**keywords, "name": request.name})
+        # The caller's keywords identify the cluster, since a subclass's may differ on each call.
+        return RemoteController(launch.ensure(*options, request.keywords))
 
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
-        of_cluster, of_jobs = defaults.parse({**self._fixed, **keywords})
-        return replace(of_cluster, fits_large_tasks=self._fits_large_tasks), of_jobs
+        """Check the keywords, and combine them with the class's and the configured defaults."""
+        options, job = defaults.parse({**self._fixed, **keywords})
+        return replace(options, fits_large_tasks=self._fits_large_tasks), job
 
     async def _start(self) -> None:
         await super()._start()
         if isinstance(self.controller, Controller):
             add_jobs_page(self.scheduler, self._repr_html_)
-            for other in [each for each in _started if each.history.live]:
+            for other in [cluster for cluster in _local_clusters if cluster.history.live]:
                 self.controller.events.warn(
                     f"The cluster {other.name!r} in this process still has "
                     f"{len(other.history.live)} job(s).",
@@ -140,25 +194,27 @@ class DRMAACluster(ClusterView):
                     remedy=" If you have lost it, as by running its cell again, call "
                     "close_others() on the new one.",
                 )
-            _started.add(self)
+            _local_clusters.add(self)
 
     def close_others(self) -> Any:
-        """Close this process's other clusters. Detached ones stay."""
-        closings = [each.close() for each in list(_started) if each is not self]
-        pending = [each for each in closings if asyncio.iscoroutine(each)]
+        """Close the other clusters whose scheduler is in this process. Detached ones run on."""
+        closings = [cluster.close() for cluster in list(_local_clusters) if cluster is not self]
+        pending = [closing for closing in closings if asyncio.iscoroutine(closing)]
         return asyncio.gather(*pending) if pending or self.asynchronous else None
 
     def _release(self) -> None:
-        _started.discard(self)
+        _local_clusters.discard(self)
         if isinstance(self.controller, RemoteController):
-            self.history.live.clear()  # it would hear of their end no more
+            self.history.live.clear()  # a closed handle would never learn that these jobs end
         for adaptive in filter(None, (pool.adaptive for pool in self._pools.values())):
             with self.log_filter.applied():
                 distributed.Adaptive.stop(adaptive)  # ours would stop a detached cluster's adapting
-        super()._release()  # last, since it ends silence_logs=
+        super()._release()  # this ends silence_logs=, so it must follow whatever may log
+        self._view.refresh()
 
     # Scaling
 
+    @reference.with_parameters(reference.SCALE)
     def scale(
         self,
         n: int | None = None,
@@ -167,29 +223,47 @@ class DRMAACluster(ClusterView):
         cores: int | None = None,
         memory: str | float | None = None,
     ) -> Any:
-        """Hold the cluster at ``n`` workers, or at one of the other amounts, in whole jobs.
+        """Hold the cluster at a fixed size, rounded up to whole jobs. Give exactly one amount.
 
-        Returns at once. Lost jobs are replaced, and surplus ones hand over their work first. Ends
-        adaptation, and resumes submission after failures. Added pools scale on their own.
+        This returns at once. Lost jobs are replaced, and surplus jobs hand over their work before
+        they end. The call ends adaptive scaling, and resumes submission if failures had paused it.
+        Added pools are not affected.
         """
         return self.default_pool.scale(n, jobs=jobs, cores=cores, memory=memory)
 
     def scale_up(self, n: int) -> None:
-        """Have at least ``n`` workers."""
+        """Grow the cluster to ``n`` workers, unless it already wants that many.
+
+        Parameters
+        ----------
+        n : int
+            The least number of workers.
+        """
         n = checks.one("n", n, checks.count)
         self.scale(max(n, self.controller.snapshot().pools[DEFAULT_POOL].wanted))
 
     def scale_down(self, workers: str | Iterable[str]) -> None:
-        """End the jobs of these workers, given by name or address, after they hand over."""
+        """End the jobs of these workers, after they have handed over their work.
+
+        Parameters
+        ----------
+        workers : str or list of str
+            Names or addresses of workers.
+        """
         self.controller.stop(_listed(workers), called_by_adaptive())
 
     def start_workers(self, n: int = 1, **overrides: Any) -> Any:
-        """Submit ``n`` more jobs as one array, and return their ids.
+        """Submit ``n`` more jobs as one array, and return the list of their ids.
 
-        ``overrides`` are job keywords or template attributes, for these jobs and their
-        replacements. ``args`` and ``nativeSpecification`` add to the stored ones.
+        Parameters
+        ----------
+        n : int, default 1
+            Number of jobs. Either all of them are submitted, or none is.
+        **overrides
+            Job keywords or template attributes, for these jobs and their replacements. ``args``
+            and ``nativeSpecification`` add to the template's. All others replace the cluster's.
         """
-        n, overrides = checks.one("n", n, checks.count), hints.job_keywords(overrides)
+        n = checks.one("n", n, checks.count)
         self.controller.check(DEFAULT_POOL, overrides)
         return self.sync(self._start_workers, n, overrides)
 
@@ -198,9 +272,14 @@ class DRMAACluster(ClusterView):
         return await self.controller.submit(n, overrides)
 
     def stop_workers(self, ids: str | Iterable[str], sync: bool = False) -> Any:
-        """End these jobs after they hand over, and want that many fewer.
+        """End these jobs after they have handed over their work, and do not replace them.
 
-        With ``sync``, return only when they have ended.
+        Parameters
+        ----------
+        ids : str or list of str
+            Job ids, or records from ``workers``.
+        sync : bool, default False
+            Whether to wait until the jobs have ended.
         """
         job_ids = self.controller.stop(_listed(ids), by_adaptive=False)
         if sync:
@@ -211,29 +290,48 @@ class DRMAACluster(ClusterView):
         while self.status == Status.running and self.history.live.keys() & job_ids:
             await asyncio.sleep(0.05)
 
+    @reference.with_parameters(reference.ADAPT)
     def adapt(self, Adaptive: type[distributed.Adaptive] = Adaptive, **keywords: Any) -> Any:
-        """Follow the waiting tasks, between ``minimum`` and ``maximum`` workers.
+        """Scale the cluster to its waiting tasks, and return the ``Adaptive``.
 
-        Also takes ``minimum_jobs``, ``maximum_jobs`` and ``idle_timeout``.
+        A second call keeps the keywords that it does not repeat, and ``scale()`` ends adaptive
+        scaling. Added pools are not affected.
         """
         return self.default_pool.adapt(Adaptive, **keywords)
 
     def add_pool(self, name: str, **overrides: Any) -> Pool:
-        """Another sort of job on this scheduler, with its own ``scale`` and ``adapt``."""
+        """Add another kind of job to this scheduler, and return its ``Pool``.
+
+        The pool has no jobs until its own ``scale`` or ``adapt`` is called.
+
+        Parameters
+        ----------
+        name : str
+            Name of the pool, by which ``pools`` and the job table show it.
+        **overrides
+            The job keywords or template attributes that differ from the cluster's.
+        """
         checks.one("name", name or "", checks.name)
-        overrides = hints.job_keywords(overrides)
         self.controller.check(DEFAULT_POOL, overrides)
         self.controller.add_pool(name, overrides)
         return self.pools[name]
 
     def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
-        """Block until that many workers are up. Raises the cause if they cannot come."""
+        """Wait until enough workers are running, or raise the reason why they cannot start.
+
+        Parameters
+        ----------
+        n_workers : int
+            Number of workers to wait for, in all pools together.
+        timeout : str or float, optional
+            Raise Dask's timeout error after this long. A number is seconds.
+        """
         n = checks.one("n_workers", n_workers, checks.count)
         seconds = checks.one("timeout", timeout or None, units.timeout)
         self.controller.require_open()
         if self.asynchronous:
             return self._wait_for_workers(n, seconds)
-        # In the caller's thread, so that Ctrl-C ends the wait and its progress line.
+        # The loop runs in the caller's thread, so that Ctrl-C ends the wait and its progress line.
         wait = Wait(n, seconds, self.controller, self.history)
         with wait.line:
             while not self.sync(self._wait_is_over, wait):
@@ -256,7 +354,7 @@ class DRMAACluster(ClusterView):
 
     @property
     def template(self) -> dict[str, Any]:
-        """DRMAA job template attributes. A change applies to the next submission."""
+        """The dict of DRMAA job template attributes. A change applies to the next submission."""
         return self.controller.template
 
     @template.setter
@@ -265,7 +363,7 @@ class DRMAACluster(ClusterView):
 
     @property
     def max_core_hours(self) -> float | None:
-        """The limit on what the jobs may cost. Raising it brings back those that it has ended."""
+        """The limit on what the jobs may cost, or None. Raising it resubmits jobs that it ended."""
         return self.controller.snapshot().max_core_hours
 
     @max_core_hours.setter
@@ -276,7 +374,7 @@ class DRMAACluster(ClusterView):
 
     @property
     def pools(self) -> dict[str, Pool]:
-        """By name. The cluster's own ``scale`` and ``adapt`` are those of ``"default"``."""
+        """The pools by name. The cluster's own ``scale`` and ``adapt`` act on ``"default"``."""
         self._pools = {
             name: self._pools.get(name) or Pool(name, self, self.controller, self.history)
             for name in self.controller.snapshot().pools
@@ -285,28 +383,90 @@ class DRMAACluster(ClusterView):
 
     @property
     def script(self) -> str:
-        """The path of the job script, or of the user's own. Our copy is deleted at close."""
+        """The path of the script that jobs run. A copy that the cluster made is deleted at close."""
         return self.controller.script_path()
 
     def job_script(self) -> str:
-        """What the next submission would run, headed by its request and its template."""
+        """Return the script that the next job would run, headed by its request and template."""
         return self.controller.job_script()
 
-    # For Dask's Adaptive
+    @property
+    def workers(self) -> JobTable:
+        """The jobs that are queued or running, by job id. It prints as a table."""
+        return JobTable(self.history.live)
+
+    @property
+    def jobs(self) -> JobTable:
+        """The jobs in ``workers`` and those that have recently ended, by job id."""
+        return JobTable(self.history.jobs())
+
+    @property
+    def decisions(self) -> list[tuple[float, dict[str, Any]]]:
+        """The last 100 decisions of adaptive scaling, as (time, decision), the oldest first."""
+        return list(self.history.decisions.copy())
+
+    @property
+    def dashboard_link(self) -> str:
+        """The URL of Dask's dashboard. It is empty while the cluster is not running."""
+        return self.controller.snapshot().dashboard_link
+
+    def usage(self) -> Usage:
+        """Return what the jobs have cost and used so far, in total and for each pool."""
+        return Usage(self.controller.usage())
+
+    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        """Return a dict of logs, by the name of their source.
+
+        Parameters
+        ----------
+        cluster : bool, default True
+            Whether to include the cluster's warnings.
+        scheduler : bool, default True
+            Whether to include the scheduler's log.
+        workers : bool or list of str, default True
+            The addresses of the workers to include. True includes every worker, and also the log
+            files of jobs that have no worker, such as those that have ended.
+        """
+        if scheduler or workers:
+            self.controller.require_open()
+        return self.sync(self._collect_logs, cluster, scheduler, workers)
+
+    async def _collect_logs(self, cluster: bool, scheduler: bool, workers: Any) -> Logs:
+        logs = Logs({"Cluster": Log("\n".join(self.history.warnings))} if cluster else {})
+        logs.update(await super().get_logs(False, scheduler, workers))  # type: ignore[no-untyped-call]
+        if workers is True:
+            logs.update(await self._view.job_logs())
+        return logs
+
+    # Display
+
+    def __repr__(self) -> str:
+        return self._view.text()
+
+    def _repr_html_(self, cluster_status: object = None) -> str:
+        return self._view.html()
+
+    def _widget(self) -> Any:
+        """Return what Dask shows in a notebook. With None, it shows the HTML."""
+        return self._view.widget()
+
+    # Dask's own Adaptive reads these.
 
     @property
     def plan(self) -> set[str]:
-        """A name for each wanted worker, submitted or not."""
+        """A name for each worker that the default pool wants, whether submitted yet or not."""
         unsubmitted = self.controller.snapshot().pools[DEFAULT_POOL].unsubmitted
         return self.requested | {f"unsubmitted {number}" for number in range(unsubmitted)}
 
     @property
     def requested(self) -> set[str]:
+        """The names of the workers in the default pool's jobs, except in leaving jobs."""
         jobs = [job for job in self.default_pool.workers.values() if not job.status.departure]
         return {name for job in jobs for name in job.status.array.worker_names(job.job_id)}
 
     @property
     def observed(self) -> set[str]:
+        """The names of the workers that are connected to the scheduler."""
         return {str(worker["name"]) for worker in self.controller.workers().values()}
 
     @property
@@ -318,11 +478,32 @@ class DRMAACluster(ClusterView):
         self.default_pool.adaptive = adaptive
 
 
+@reference.with_parameters(reference.JOB, reference.CLUSTER)
+class SGECluster(DRMAACluster):
+    """A ``DRMAACluster`` for Grid Engine, which sizes jobs for tasks that need much memory.
+
+    Under ``adapt()``, a task with ``resources={"memory": bytes}`` that no pool can serve gets a
+    job that is large enough. ``backend`` defaults to "drmaa", and ``dialect`` to "gridengine".
+    """
+
+    _fixed = {"backend": "drmaa", "dialect": "gridengine"}
+    _fits_large_tasks = True
+
+
+def _accepts(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:
+    try:
+        signature.bind(*arguments, **keywords)
+    except TypeError:
+        return False
+    return True
+
+
 def _log_warning(event: Event) -> None:
     if isinstance(event, WarningEvent) and not event.shown:
         output.show_warning(str(event), drmaa_event=event)
 
 
 def _listed(workers: Any) -> list[str]:
+    """Return one or several ids, names, addresses or job records as a list of texts."""
     many = isinstance(workers, Iterable) and not isinstance(workers, str)
-    return [str(getattr(each, "job_id", each)) for each in (workers if many else [workers])]
+    return [str(getattr(item, "job_id", item)) for item in (workers if many else [workers])]

@@ -1,4 +1,4 @@
-"""What can go wrong. Each message names the cause and the next step."""
+"""The errors, and advice that several of them share. A message names the cause and the fix."""
 
 import difflib
 from collections.abc import Iterable
@@ -11,42 +11,87 @@ UNUSED_NODES = (
 
 
 class BatchSystemError(Exception):
-    """Base of every error that comes from the batch system or its jobs."""
+    """Base of every error that comes from the batch system or its jobs.
+
+    It is also raised itself, for example when ``max_core_hours`` is used up, or when walltimes
+    keep interrupting a task.
+
+    Parameters
+    ----------
+    *args : str
+        The message, which names the cause and the next step.
+    """
 
 
 class LibraryNotFoundError(BatchSystemError):
-    """There is no libdrmaa in any of the usual places."""
+    """There is no libdrmaa in any of the usual places.
+
+    Set ``DRMAA_LIBRARY_PATH``, or choose a ``backend`` that uses the batch system's commands.
+
+    Parameters
+    ----------
+    *args : str
+        The message, which says how to provide the library.
+    """
 
 
 class LibraryLoadError(BatchSystemError):
-    """There is a libdrmaa, but it cannot be used."""
+    """A libdrmaa was found, but it cannot be loaded or its batch system is not recognised.
+
+    Parameters
+    ----------
+    *args : str
+        The message, which says what is wrong with the library.
+    """
 
 
 class UnreachableError(BatchSystemError):
-    """The batch system gave no answer, so a request may or may not have taken effect."""
+    """The batch system gave no answer, so a request may or may not have taken effect.
+
+    Parameters
+    ----------
+    *args : str
+        The message, which says what failed or timed out.
+    """
 
 
 class SubmissionError(BatchSystemError):
-    """The batch system refused a submission."""
+    """The batch system refused a submission, or says that a job can never run.
 
-    #: The refusal alone, without the list of queues or other advice.
+    Parameters
+    ----------
+    *args : str
+        The message, which quotes the batch system.
+    """
+
+    #: The batch system's refusal, without the list of queues or other advice.
     summary = ""
-    #: Whether the batch system says that the cause will pass.
+    #: Whether the batch system says that the cause is temporary.
     retryable = False
-    #: Whether that cause is a limit on the number of jobs, and whether fewer may be accepted now.
+    #: Whether the cause is a limit on the number of jobs.
     at_limit = False
+    #: Whether a submission of fewer jobs may still be accepted under that limit.
     fewer_may_fit = True
-    #: Whether the array was larger than the site allows, and the most, where that is known.
+    #: Whether the array was larger than the site allows.
     too_large = False
+    #: The largest array that the site allows, if the refusal says.
     array_limit: int | None = None
-    #: Whether its words speak of arrays or name no cause, so that a plain job may be accepted.
+    #: Whether the refusal mentions arrays or names no cause, so that a plain job may be accepted.
     blames_arrays = False
-    #: Whether the words are a wrapper's own, which may have submitted the jobs before it failed.
+    #: Whether the refusal came from a wrapper, which may have submitted the jobs before it failed.
     may_have_arrived = False
 
 
 class WorkerStartError(BatchSystemError):
-    """Jobs keep ending before they do any work, so no more are submitted."""
+    """Jobs keep ending before they do any work, so no more are submitted.
+
+    Fix the cause, and then call ``scale`` or ``adapt`` to submit again.
+
+    Parameters
+    ----------
+    *args : str
+        The message, with the cause and the end of a failed job's log.
+    """
 
 
 class ClosedError(RuntimeError):
@@ -57,7 +102,7 @@ class ClosedError(RuntimeError):
 
 
 def suggestion(word: object, valid: Iterable[str]) -> str:
-    """The sentence that follows a complaint about an unknown ``word``."""
+    """Return a sentence that suggests the valid name nearest to ``word``, or lists them all."""
     by_lower = {name.lower(): name for name in valid}
     if nearest := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
         return f"Did you mean {by_lower[nearest[0]]!r}?"
@@ -65,6 +110,7 @@ def suggestion(word: object, valid: Iterable[str]) -> str:
 
 
 def connection_advice(address: str) -> str:
+    """Return what to try when workers cannot connect to the scheduler at ``address``."""
     return (
         f"No worker reached the scheduler at {address}. If the nodes know its host by another "
         'name, set scheduler_options={"contact_address": ...}; if a firewall is in the way, set '

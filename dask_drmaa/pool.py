@@ -1,4 +1,4 @@
-"""A pool as users call it: how many of its jobs are wanted, and who decides that."""
+"""The public interface of a pool: a fixed size, or an ``Adaptive`` that chooses the size."""
 
 import contextlib
 import itertools
@@ -9,6 +9,7 @@ import distributed
 from distributed.utils import NoOpAwaitable
 
 from . import adaptive
+from .config import reference
 from .control.history import History
 from .control.interface import DEFAULT_POOL, AdaptiveSettings, Control
 from .dask_ext.cluster import BaseCluster, called_by_adaptive
@@ -24,7 +25,21 @@ _AMOUNTS: dict[str, checks.Check] = {
 
 
 class Pool:
-    """Jobs of one sort on a cluster's scheduler. Made by ``cluster.add_pool()``."""
+    """Jobs of one kind on a cluster's scheduler, which scale and fail on their own.
+
+    Get a pool from ``cluster.add_pool()`` or ``cluster.pools``, and do not construct one.
+
+    Parameters
+    ----------
+    name : str
+        Name of the pool, which is also its attribute ``name``.
+    cluster : DRMAACluster
+        The cluster that the pool belongs to.
+    controller : Control
+        The cluster's controller, which submits and cancels the jobs.
+    history : History
+        The cluster's record of its jobs.
+    """
 
     def __init__(
         self, name: str, cluster: BaseCluster, controller: Control, history: History
@@ -43,6 +58,7 @@ class Pool:
         jobs = self._history.live.copy().values()
         return JobTable({job.job_id: job for job in jobs if job.pool == self.name})
 
+    @reference.with_parameters(reference.SCALE)
     def scale(
         self,
         n: int | None = None,
@@ -51,14 +67,17 @@ class Pool:
         cores: int | None = None,
         memory: str | float | None = None,
     ) -> Any:
-        """Hold the pool at ``n`` workers, or at one of the other amounts, in whole jobs."""
+        """Hold the pool at a fixed size, rounded up to whole jobs. Give exactly one amount.
+
+        This returns at once, and ends the pool's adaptive scaling.
+        """
         given = checks.apply(_AMOUNTS, {"n": n, "jobs": jobs, "cores": cores, "memory": memory})
         amounts = {unit: amount for unit, amount in given.items() if amount is not None}
         if len(amounts) != 1:
             raise TypeError("scale() takes one of n, jobs=, cores= and memory=.")
         [(unit, amount)] = amounts.items()
         by_adaptive = called_by_adaptive()
-        if amount and not by_adaptive:  # a policy would only log the error, over and over
+        if amount and not by_adaptive:  # an Adaptive would only log the error, again and again
             self._controller.check(self.name, {})
         self._controller.resize(self.name, amount, "workers" if unit == "n" else unit, by_adaptive)
         if not by_adaptive:
@@ -66,37 +85,39 @@ class Pool:
             self._adaptive_keywords = {}
         return NoOpAwaitable() if self._cluster.asynchronous else None
 
+    @reference.with_parameters(reference.ADAPT)
     def adapt(
         self, Adaptive: type[distributed.Adaptive] = adaptive.Adaptive, **keywords: Any
     ) -> Any:
-        """Follow the waiting tasks. See ``dask_drmaa.Adaptive`` for the keywords.
+        """Scale the pool to the waiting tasks that it can run, and return the ``Adaptive``.
 
-        Each of ``minimum`` and ``maximum`` can instead be given with ``_jobs``, ``_cores`` or
-        ``_memory`` at its end.
+        A second call keeps the keywords that it does not repeat.
         """
         # Another handle of a detached cluster may have set bounds.
-        now = self._controller.snapshot().pools[self.name].settings
-        bounds = (
-            {"minimum": now.minimum, "maximum": now.maximum} if now and not self.adaptive else {}
-        )
-        keywords = {**self._adaptive_keywords, **bounds, **self._in_workers(keywords)}
-        made: distributed.Adaptive
+        earlier = dict(self._adaptive_keywords)
+        settings = self._controller.snapshot().pools[self.name].settings
+        if settings and not self.adaptive:
+            earlier.update(minimum=settings.minimum, maximum=settings.maximum)
         if issubclass(Adaptive, adaptive.Adaptive):
-            made = Adaptive(self._cluster, pool=self, **keywords)
+            earlier.pop("worker_key", None)  # only Dask's own Adaptive takes this
+        keywords = {**earlier, **self._bounds_in_workers(keywords)}
+        policy: distributed.Adaptive
+        if issubclass(Adaptive, adaptive.Adaptive):
+            policy = Adaptive(self._cluster, pool=self, **keywords)
         elif self.name == DEFAULT_POOL:
             self._controller.check(self.name, {})
             with self._cluster.log_filter.applied():
-                made = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
-            self.follow(made, None)
+                policy = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
+            self.follow(policy, None)
         else:
             raise TypeError("Only a subclass of dask_drmaa.Adaptive can adapt an added pool.")
         self._adaptive_keywords = keywords
-        return made
+        return policy
 
-    # For the cluster and its Adaptive
+    # Not part of the API: our Adaptive calls these.
 
     def follow(self, policy: distributed.Adaptive, settings: AdaptiveSettings | None) -> None:
-        """Let this Adaptive size the pool from now on."""
+        """Let ``policy`` choose the pool's size from now on, and stop the previous Adaptive."""
         self._replace_adaptive(policy)
         self._controller.set_adaptive(self.name, True, settings)
 
@@ -112,7 +133,8 @@ class Pool:
             with self._cluster.log_filter.applied():
                 old.stop()
 
-    def _in_workers(self, keywords: dict[str, Any]) -> dict[str, Any]:
+    def _bounds_in_workers(self, keywords: dict[str, Any]) -> dict[str, Any]:
+        """Convert bounds such as ``maximum_cores`` to ``minimum`` and ``maximum``, in workers."""
         spec = self._controller.snapshot().pools[self.name].spec
         for bound, unit in itertools.product(("minimum", "maximum"), ("jobs", "cores", "memory")):
             name = f"{bound}_{unit}"
@@ -129,4 +151,5 @@ class Pool:
 
 
 def _job_of(worker: Any) -> Any:
+    """Return a worker's job id, by which Dask's Adaptive retires a job's workers together."""
     return worker.extra.get("job_id", worker.name)

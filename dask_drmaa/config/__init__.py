@@ -1,1 +1,1 @@
-"""From keywords, configuration and old spellings to one resolved description of a job."""
+"""Turn keywords and Dask's configuration into one checked description of a job."""

@@ -1,4 +1,4 @@
-"""Dask's configuration: our defaults under ``drmaa:``, and what is passed on to workers."""
+"""Dask's configuration: our defaults under ``drmaa:``, and the settings passed on to workers."""
 
 import copy
 import json
@@ -15,27 +15,30 @@ from ..errors import suggestion
 from ..utils import checks
 from . import hints, options, places, template
 
-#: Meaningless or harmful on a worker.
+#: Dask settings that would be meaningless or harmful on a worker.
 _DRIVER_ONLY = {"drmaa", "scheduler", "scheduler-address", "tls", "require-encryption"}
-_NO_NUMBERS = {"walltime", "queue", "account", "project", "job_name", "name"}
-#: Paths that a site's file can give for each user.
-_EXPANDED = {"log_directory", "connection_file", "python", "script"}
+#: Keys whose value is text, which YAML may have turned into a different number.
+_TEXT_KEYS = {"walltime", "queue", "account", "project", "job_name", "name"}
+#: Keys in which ``$NAME`` expands, so that a site's file can give each user a path of their own.
+_PATH_KEYS = {"log_directory", "connection_file", "python", "script"}
 
 
 def parse(keywords: Mapping[str, Any]) -> tuple[options.ClusterOptions, options.JobOptions]:
-    """From a cluster's keywords, in any spelling, and from the configuration."""
-    keywords = hints.cluster_keywords(keywords)
-    if keywords.get("backend") == "allocation":  # configured sizes are those of submitted jobs
+    """Return the checked options of a cluster, from its keywords and the configured defaults."""
+    keywords = options.expand_shortcuts(keywords)
+    if not keywords.get("template"):  # None is the parameter's default, and removes nothing
+        keywords.pop("template", None)
+    if keywords.get("backend") == "allocation":  # the configured sizes are for submitted jobs
         keywords = {**dict.fromkeys(["n_workers", "processes", *places.GRANTED]), **keywords}
-    combined = combine({name: it for name, it in keywords.items() if name != "template" or it})
-    of_cluster, of_jobs = options.parse(combined)
-    return replace(of_cluster, warnings=tuple(hints.warnings(combined))), of_jobs
+    combined = combine(keywords)
+    cluster_options, job_options = options.parse(combined)
+    return replace(cluster_options, warnings=tuple(hints.warnings(combined))), job_options
 
 
 def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """``keywords`` over the configured defaults. Dicts are merged, and other values replaced."""
-    with checks.along_with(options.CHECKS, keywords, hints.LACKING):
-        configured = read_section("drmaa", _default)
+    """Lay ``keywords`` over the configured defaults. Dicts are merged, other values replaced."""
+    with checks.along_with(options.CHECKS, keywords, hints.advice()):
+        configured = read_section("drmaa", _read_default)
     combined = {name: value for name, value in configured.items() if value is not None}
     for name, value in keywords.items():
         if isinstance(value, Mapping) and isinstance(combined.get(name), Mapping):
@@ -45,6 +48,7 @@ def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def section(path: str) -> Mapping[str, Any]:
+    """Return a section of Dask's configuration, which is empty if it is missing."""
     found = dask.config.get(path, None) or {}
     if not isinstance(found, Mapping):
         raise ValueError(f"In Dask's configuration, {path} must hold keys, not {found!r}.")
@@ -52,7 +56,10 @@ def section(path: str) -> Mapping[str, Any]:
 
 
 def read_section(path: str, read: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """Keywords, each from ``read(name, value)``. One error names the keys of all mistakes."""
+    """Return a section as keywords, with each value passed through ``read(name, value)``.
+
+    All mistakes are raised as one error, which names their keys.
+    """
     keywords, mistakes = {}, []
     for key, value in section(path).items():
         name = str(key).replace("-", "_")
@@ -65,88 +72,102 @@ def read_section(path: str, read: Callable[[str, Any], Any]) -> dict[str, Any]:
     return keywords
 
 
-def _default(name: str, value: Any) -> Any:
+def _read_default(name: str, value: Any) -> Any:
+    """Check one value under ``drmaa:``, and return it as a user would give the keyword."""
     if value is None:
         return None
-    value = _as_meant(name, value)
+    value = _as_written(name, value)
     checks.apply(options.CHECKS, {name: value})
     if name == "template":
         template.checked(value)
     return value
 
 
-def _as_meant(name: str, value: Any) -> Any:
-    """Undo what YAML and Dask have made of the text, or raise where that cannot be done."""
+def _as_written(name: str, value: Any) -> Any:
+    """Undo what YAML and Dask have made of the user's text, or raise if that cannot be done."""
     if name not in options.CHECKS:
-        hint = hints.advice(name) or suggestion(name, options.CHECKS)
+        hint = hints.advice().get(name) or suggestion(name, options.CHECKS)
         raise ValueError(f"there is no such key; {hint}")
     if isinstance(value, Mapping):
-        value = _respelt(name, value)
+        value = _restore_keys(name, value)
     if name == "scheduler_job" and isinstance(value, Mapping):
-        return checks.apply({key: partial(_as_meant, key) for key in value}, value)
+        return checks.apply({key: partial(_as_written, key) for key in value}, value)
     if name == "env" and isinstance(value, Mapping):
-        return {key: _spelt(f"env__{key}", each, float) for key, each in value.items()}
-    if name in _EXPANDED:
-        return dask.config.expand_environment_variables(with_known_variables(value))
-    return _spelt(name, value, int, float) if name in _NO_NUMBERS else value
+        return {key: _restore_text(f"env__{key}", text, float) for key, text in value.items()}
+    if name in _PATH_KEYS:
+        return dask.config.expand_environment_variables(require_variables(value))
+    return _restore_text(name, value, int, float) if name in _TEXT_KEYS else value
 
 
-def _spelt(name: str, value: Any, *doubtful: type) -> Any:
-    if type(value) not in doubtful:
+def _restore_text(name: str, value: Any, *number_types: type) -> Any:
+    """Return the text behind a value that was read as one of ``number_types``.
+
+    Only an environment variable still has that text, so a number from a file raises.
+    """
+    if type(value) not in number_types:
         return value
     text = os.environ.get(f"DASK_DRMAA__{name.upper()}")
     if text is not None and dask.config.interpret_value(text) == value:
         return text
-    raise ValueError(bare_number(value))
+    raise ValueError(bare_number_advice(value))
 
 
-def bare_number(value: float) -> str:
+def bare_number_advice(value: float) -> str:
+    """Return the message for an unquoted number in a place where text is meant."""
     return (
         f"{value} is a bare number, which may not be what you wrote: YAML reads 10:00:00 as "
         "36000, 0123 as 83 and 3.10 as 3.1. Put it in quotes."
     )
 
 
-def with_known_variables(value: Any) -> Any:
+def require_variables(value: Any) -> Any:
+    """Return ``value``, or raise if it names an environment variable that is not set."""
     for variable in re.findall(r"\$\{?(\w+)", str(value)):
         if variable not in os.environ:
             raise ValueError(f"the variable ${variable} is not set.")
     return value
 
 
-def _respelt(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
-    """Dask takes hyphens for underscores, and lowers the keys that come from the environment."""
+def _restore_keys(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a nested section with its keys spelt as the user meant them.
+
+    Dask treats hyphens as underscores, and lowers the case of keys from environment variables.
+    """
     spelling = {attribute.lower(): attribute for attribute in template.CHECKS}
     if name == "template":
         return {spelling.get(key, key): value for key, value in section.items()}
     if name in ("scheduler_options", "scheduler_job"):
         return {str(key).replace("-", "_"): value for key, value in section.items()}
     prefix = f"DASK_DRMAA__{name.upper()}__"
-    given = [each.removeprefix(prefix) for each in os.environ if each.startswith(prefix)]
+    given = [key.removeprefix(prefix) for key in os.environ if key.startswith(prefix)]
     spelling = {key.lower(): key for key in given}
     return {spelling.get(str(key).replace("-", "_"), key): value for key, value in section.items()}
 
 
 def snapshot() -> dict[str, Any]:
-    """Settings that differ from Dask's defaults, which leaves a node's own for the rest."""
-    return _changes(dask.config.config, dask.config.merge(*dask.config.defaults))
+    """Return the Dask settings to pass on to a job: those that differ from Dask's defaults.
+
+    For all other settings, the configuration on the node applies.
+    """
+    return _changed_settings(dask.config.config, dask.config.merge(*dask.config.defaults))
 
 
-def _changes(current: Mapping[str, Any], usual: Mapping[str, Any]) -> dict[str, Any]:
+def _changed_settings(current: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     changes = {}
     for key, value in list(current.items()):
-        before = usual.get(key)
+        default = defaults.get(key)
         if isinstance(value, Mapping) and key not in ("drmaa", "tls"):
-            if inner := _changes(value, before if isinstance(before, Mapping) else {}):
+            if inner := _changed_settings(value, default if isinstance(default, Mapping) else {}):
                 changes[key] = inner
-        elif value != before and str(key).replace("_", "-") not in _DRIVER_ONLY and _fits(value):
+        elif value != default and _can_pass_on(key, value):
             changes[key] = copy.deepcopy(value)
     return changes
 
 
-def _fits(value: object) -> bool:
+def _can_pass_on(key: str, value: object) -> bool:
+    """Return whether a setting suits a worker, and can be written as JSON."""
     try:
         json.dumps(value)
     except (TypeError, ValueError):
         return False
-    return True
+    return str(key).replace("_", "-") not in _DRIVER_ONLY

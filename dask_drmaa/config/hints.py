@@ -1,47 +1,42 @@
-"""The spellings of dask-drmaa 0.2, dask-jobqueue and sbatch, as ``DRMAACluster`` takes them."""
+"""What to tell a user who writes a keyword of sbatch, dask-jobqueue or dask-drmaa 0.2."""
 
 import re
 from collections.abc import Iterator, Mapping
-from numbers import Real
 from typing import Any
 
 import dask.config
-from distributed.deploy import Cluster
 
 from ..backends import registry
-from ..utils import checks, units
 
-RENAMED = {
-    "preexec_commands": "job_script_prologue",
+#: dask-jobqueue's deprecated keywords, each with its successor. Only ``jobqueue/`` accepts them.
+DEPRECATED = {
     "env_extra": "job_script_prologue",
     "job_extra": "job_extra_directives",
     "extra": "worker_extra_args",
     "header_skip": "job_directives_skip",
 }
-_OF_SCHEDULER = {
-    "ip": "host",
-    "hostname": "contact_address",
-    "scheduler_port": "port",
-    "dashboard_address": "dashboard_address",
-    "protocol": "protocol",
-}
-OF_SBATCH, NATIVE = registry.foreign_options()
-_SYSTEMS = ("slurm", "pbs", "sge", "gridengine", "lsf", "htcondor", "moab", "oar", "local",
-            "jobqueue")  # fmt: skip
-_ITS_CLUSTERS = "or the clusters of dask_drmaa.jobqueue"
-LACKING = {
-    **{name: f"use {ours}=" for name, ours in OF_SBATCH.items()},
-    **{name: f'use job_extra_directives=["{option}"]' for name, option in NATIVE.items()},
-    **dict.fromkeys(_SYSTEMS, "remove that level, and give its keys directly"),
+#: dask-jobqueue's configuration has these levels, which users copy under ``drmaa:``.
+_SECTIONS = ("slurm", "pbs", "sge", "gridengine", "lsf", "htcondor", "moab", "oar", "local",
+             "jobqueue")  # fmt: skip
+_OR_JOBQUEUE = "or the clusters of dask_drmaa.jobqueue"
+_ADVICE = {
+    **dict.fromkeys(_SECTIONS, "remove that level, and give its keys directly"),
+    # Batch systems
     "array": "use scale(jobs=)",
     "select": 'use cores= and memory=, or resource_spec="select=..."',
     "job_time": "use walltime=",
+    # Dask's scheduler. The last three are keywords of a cluster, but not of its configuration.
     "host": "use host in scheduler_options=",
+    "scheduler_port": "use port in scheduler_options=",
+    "dashboard_address": "use dashboard_address in scheduler_options=",
+    "protocol": "use protocol in scheduler_options=",
+    # dask-jobqueue
+    **{old: f"use {new}=" for old, new in DEPRECATED.items()},
     "shebang": "the job script is bash; use login_shell=True for bash -l",
-    "config_name": f"use the drmaa: section of Dask's configuration, {_ITS_CLUSTERS}",
+    "config_name": f"use the drmaa: section of Dask's configuration, {_OR_JOBQUEUE}",
     "shared_temp_directory": "use log_directory=, where the credentials are kept too",
     "worker_command": "use script=, or --worker-class in worker_extra_args=",
-    "scheduler_cls": f"use scheduler_options=, {_ITS_CLUSTERS}",
+    "scheduler_cls": f"use scheduler_options=, {_OR_JOBQUEUE}",
     "job_cls": "use backend=",
     "submit_command": "put a wrapper of that name on the PATH",
     "cancel_command": "put a wrapper of that name on the PATH",
@@ -51,55 +46,48 @@ LACKING = {
     "ncpus": "use cores=",
     "lsf_units": "the site's unit is found, so leave it out",
     "use_stdin": "no script is given to bsub, so leave it out",
+    # dask-drmaa 0.2
+    "cleanup_interval": "jobs are noticed as they end, so leave it out",
+    "copy_script": (
+        'script= is always copied; to run a script in place, use template={"remoteCommand": path}'
+    ),
+    "preexec_commands": "use job_script_prologue=",
+    "ip": "use host in scheduler_options=",
+    "hostname": "use contact_address in scheduler_options=",
+    "diagnostics_port": 'use dashboard_address="127.0.0.1:PORT"',
+    "cpus": "use cores=",
+    "memory_fraction": (
+        'use resources={"memory": bytes} for the tasks\' share, and --memory-limit in '
+        "worker_extra_args= for the rest"
+    ),
 }
-#: Keys under ``jobqueue:`` that say what a job is, and what dask-jobqueue's own file has there.
-_OF_A_JOB = {"cores", "memory", "processes", "queue", "account", "project", "walltime", "python",
+#: For the keywords of ``Adaptive`` and ``adapt()``.
+ADAPTIVE_ADVICE = {
+    "scheduler": "the cluster's own scheduler is used, so leave it out",
+    "startup_cost": "the wait in the queue is measured, so leave it out",
+    "scale_factor": "growth follows the waiting tasks, so leave it out, or limit it with maximum=",
+    "worker_key": "the workers of a job always leave together, so leave it out",
+}
+#: The keys under ``jobqueue:`` that describe a job.
+_JOB_KEYS = {"cores", "memory", "processes", "queue", "account", "project", "walltime", "python",
              "interface", "resource_spec", "job_cpu", "job_mem", "job_extra_directives",
              "job_script_prologue", "worker_extra_args", "local_directory"}  # fmt: skip
-_UNCHANGED = ("00:30:00", "00:30")
+#: Importing dask-jobqueue puts these into the configuration, so they are not the user's choice.
+_DEFAULT_WALLTIMES = ("00:30:00", "00:30")
 
 
-def advice(name: str) -> str | None:
-    """What to use instead of another library's keyword."""
-    if name in _OF_SCHEDULER:
-        return f"use {_OF_SCHEDULER[name]} in scheduler_options="
-    return f"use {RENAMED[name]}=" if name in RENAMED else LACKING.get(name)
-
-
-def job_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    keywords = dict(given)
-    for old, new in RENAMED.items():
-        if value := keywords.pop(old, None):
-            if keywords.get(new):
-                raise TypeError(f"{old!r} is another name for {new!r}. Give only one of them.")
-            keywords[new] = value
-    return keywords
-
-
-def cluster_keywords(given: Mapping[str, Any]) -> dict[str, Any]:
-    keywords = job_keywords(given)
-    keywords.pop("cleanup_interval", None)  # ended jobs are noticed as they end
-    if not keywords.pop("copy_script", True) and keywords.get("script"):
-        script = checks.one("script", keywords.pop("script"), checks.existing_file)
-        keywords["template"] = {"remoteCommand": script, **(keywords.get("template") or {})}
-
-    of_scheduler = {new: keywords.pop(old, None) for old, new in _OF_SCHEDULER.items()}
-    if "diagnostics_port" in keywords:
-        port = keywords.pop("diagnostics_port")
-        of_scheduler["dashboard"] = port is not None
-        of_scheduler["dashboard_address"] = f"127.0.0.1:{port or 0}"
-    if of_scheduler := {k: v for k, v in of_scheduler.items() if v is not None and v != ""}:
-        keywords["scheduler_options"] = {
-            **of_scheduler,
-            **(keywords.get("scheduler_options") or {}),
-        }
-    if str(of_scheduler.get("protocol")).startswith("tcp") and keywords.get("security") is None:
-        keywords["security"] = False
-    return keywords
+def advice() -> dict[str, str]:
+    """Return what to write instead of each keyword that users know from elsewhere."""
+    with_keyword, without_keyword = registry.foreign_options()
+    return {
+        **{name: f"use {keyword}=" for name, keyword in with_keyword.items()},
+        **{name: f'use job_extra_directives=["{flag}"]' for name, flag in without_keyword.items()},
+        **_ADVICE,
+    }
 
 
 def warnings(keywords: Mapping[str, Any]) -> Iterator[str]:
-    """Warnings of what dask-jobqueue's users would expect of these keywords, and do not get."""
+    """Yield a warning for each thing that dask-jobqueue would do and ``DRMAACluster`` does not."""
     if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", str(keywords.get("log_directory"))):
         yield (
             f"log_directory= is taken as it is, so a directory is named {variable[0]}. To have the "
@@ -110,60 +98,11 @@ def warnings(keywords: Mapping[str, Any]) -> Iterator[str]:
         f"jobqueue.{system}.{key}"
         for system, section in (sections.items() if isinstance(sections, Mapping) else ())
         for key, value in (section.items() if isinstance(section, Mapping) else ())
-        if RENAMED.get(name := str(key).replace("-", "_"), name) in _OF_A_JOB - keywords.keys()
-        if value and value not in _UNCHANGED
+        if DEPRECATED.get(name := str(key).replace("-", "_"), name) in _JOB_KEYS - keywords.keys()
+        if value and value not in _DEFAULT_WALLTIMES
     ]
     if unread:
         yield (
             f"DRMAACluster ignores dask-jobqueue's configuration ({', '.join(unread[:5])}). Use a "
             "cluster of dask_drmaa.jobqueue, such as SLURMCluster, or copy the keys under drmaa:."
         )
-
-
-def sge_overrides(
-    positional: tuple[Any, ...], given: Mapping[str, Any], processes: int
-) -> dict[str, Any]:
-    """``SGECluster.start_workers(n, nativeSpecification, cpus, memory, memory_fraction)``.
-
-    ``processes`` is what a job has unless ``given`` says otherwise.
-    """
-    names = ("nativeSpecification", "cpus", "memory", "memory_fraction")
-    if len(positional) > len(names):
-        raise TypeError(f"After n, start_workers() takes at most {', '.join(names)} by position.")
-    keywords = {**dict(zip(names, positional, strict=False)), **given}
-    keywords.update(checks.mapping(keywords.pop("template", {})))
-    # In 0.2, memory was always a number and was always split.
-    splits = "memory_fraction" in keywords or isinstance(keywords.get("memory"), Real)
-    fraction = keywords.pop("memory_fraction", 0.5)
-    if "cpus" in keywords:
-        keywords["cores"] = keywords.pop("cpus")
-    if not isinstance(fraction, Real) or not 0 <= float(fraction) < 1:
-        raise ValueError(f"Bad memory_fraction={fraction!r}: give a number from 0 to below 1.")
-    if keywords.get("memory") is None:
-        keywords.pop("memory", None)
-    elif splits:
-        memory = checks.one("memory", keywords["memory"], units.size)
-        memory /= (
-            checks.one("processes", keywords.get("processes", processes), checks.positive) or 1
-        )
-        keywords["resources"] = {**keywords.get("resources", {}), "memory": memory * fraction}
-        limit = f"--memory-limit={int(memory * (1 - float(fraction)))}"
-        keywords["args"] = [limit, *checks.words(keywords.get("args") or ())]
-    return keywords
-
-
-def adaptive_arguments(
-    first: Any, others: tuple[Any, ...], given: Mapping[str, Any], by_hand: bool
-) -> tuple[Any, dict[str, Any]]:
-    """0.2 took a cluster and its scheduler in either order, and counted its interval in ms.
-
-    Its programs made their Adaptive by hand, not with ``adapt()``.
-    """
-    unused = ("scheduler", "startup_cost", "scale_factor", "worker_key")
-    keywords = {name: value for name, value in given.items() if name not in unused}
-    if by_hand and isinstance(keywords.get("interval"), int) and keywords["interval"] >= 100:
-        keywords["interval"] /= 1000
-    clusters = [each for each in (first, *others) if isinstance(each, Cluster)]
-    if not clusters or len(others) > 1:
-        raise TypeError("Adaptive takes a DRMAACluster, and then keywords.")
-    return clusters[0], keywords

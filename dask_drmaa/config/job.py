@@ -14,21 +14,21 @@ from . import template, worker_args
 from .options import JobOptions
 from .places import Place
 
-#: The Dask resources that a task asks for.
+#: The Dask resources that a task asks for, as pairs of a name and an amount.
 Needs = tuple[tuple[str, float], ...]
 
 
 @dataclass(frozen=True)
 class JobSpec(JobOptions):
-    """Each keyword here also holds what the template and the worker arguments add to it."""
+    """A job as it is submitted: its keywords, with the template and worker arguments merged in."""
 
-    #: Of each worker.
+    #: The number of threads of each worker.
     threads: int = 1
-    #: Where in an allocation it runs.
+    #: With ``backend="allocation"``, the part of a node on which the job runs.
     place: Place | None = None
 
     def at(self, place: Place) -> "JobSpec":
-        """One job, with no more than that place has."""
+        """Return the spec of a single job at ``place``, cut down to what the place has."""
         gpus = place.gpus[: self.gpus]
         return replace(
             self,
@@ -41,31 +41,33 @@ class JobSpec(JobOptions):
 
     @property
     def request(self) -> JobRequest:
-        """What to ask the batch system for, which need not be what the workers use."""
+        """The request to the batch system, which may differ from what the workers use."""
         cores, memory = self.job_cpu or self.cores, self.job_mem or self.memory
         return replace(self, cores=cores, memory=memory, processes=min(self.processes, cores))
 
     @property
     def workers(self) -> int:
+        """The number of workers in one job."""
         return self.nodes * self.processes
 
     @property
     def booked(self) -> Size:
+        """The cores and GPUs that one job reserves, on all its nodes together."""
         cores = self.place.cores if self.place else self.request.cores
         return Size(self.nodes * cores, self.nodes * self.gpus)
 
     @property
     def specialised(self) -> bool:
-        """Such jobs are not started for tasks that could run anywhere."""
+        """Whether the job has GPUs or resources, and so is not started for ordinary tasks."""
         return bool(self.gpus or self.resources)
 
     @cached_property
     def kind(self) -> int:
-        """The same for two specs of which one works if the other does."""
+        """A hash that two specs share if a job of one works whenever a job of the other does."""
         return hash(repr(self))
 
     def warnings(self, walltime: float | None) -> Iterator[str]:
-        """Warnings of what is allowed, but is hardly meant."""
+        """Yield a warning for each setting that is allowed but is probably a mistake."""
         threads = self.threads * self.processes
         if threads > self.request.cores:
             fewer = "Raise cores=, or leave out --nthreads."
@@ -85,22 +87,25 @@ class JobSpec(JobOptions):
             )
 
     def slots(self, needs: Needs) -> int:
-        """How many tasks with these needs one job runs at a time."""
+        """Return how many tasks with these needs one job can run at a time."""
         if any(name not in self.resources for name, _ in needs):
             return 0
         fits = [math.floor(self.resources[name] / amount) for name, amount in needs if amount > 0]
         return self.workers * min([self.threads, *fits])
 
     def size(self, unit: str) -> int:
-        """How many workers, jobs, cores or bytes of memory one job is."""
-        of_node = {"workers": self.processes, "cores": self.cores, "memory": self.memory}
-        if (size := of_node.get(unit, 1)) is None:
+        """Return the size of one job in "workers", "jobs", "cores" or bytes of "memory"."""
+        per_node = {"workers": self.processes, "cores": self.cores, "memory": self.memory}
+        if (size := per_node.get(unit, 1)) is None:
             raise ValueError("To scale by memory, say how much one job has, with memory=.")
         return 1 if unit == "jobs" else self.nodes * size
 
 
 def resolve(options: JobOptions, stored: Mapping[str, Any]) -> JobSpec:
-    """Where a keyword and a template attribute say the same thing, the attribute wins."""
+    """Merge a job's options with the cluster's ``stored`` template.
+
+    Where a keyword and a template attribute set the same thing, the attribute wins.
+    """
     attributes = template.combined(template.checked(stored), options.attributes)
     args, native = attributes.pop("args"), attributes.pop("nativeSpecification")
     resource_spec = [f"-l {options.resource_spec}"] if options.resource_spec else []
@@ -118,7 +123,10 @@ def resolve(options: JobOptions, stored: Mapping[str, Any]) -> JobSpec:
 
 
 def _for_workers(options: JobOptions, args: Sequence[str]) -> dict[str, Any]:
-    """Take threads and resources out of the arguments. Resources from every source add up."""
+    """Return the spec's fields for a job that runs our workers.
+
+    Threads and resources are taken out of the arguments. Resources from every source add up.
+    """
     threads, arguments = worker_args.take((*options.worker_extra_args, *args), "--nthreads")
     resources, arguments = worker_args.take(arguments, "--resources")
     return {
@@ -129,12 +137,15 @@ def _for_workers(options: JobOptions, args: Sequence[str]) -> dict[str, Any]:
 
 
 def _for_own_program(options: JobOptions, args: Sequence[str]) -> dict[str, Any]:
-    """The user's program gets its arguments as they are, and may pass them to ``dask worker``."""
+    """Return the spec's fields for a job that runs the user's program.
+
+    The program gets its arguments unchanged, and may pass them on to ``dask worker``.
+    """
     arguments, fields = (*options.worker_extra_args, *args), _for_workers(options, ())
-    with contextlib.suppress(ValueError):  # its flags need not mean what Dask's do
+    with contextlib.suppress(ValueError):  # the program's flags may differ from Dask's
         fields = _for_workers(options, args)
         given, _ = worker_args.take(arguments, "--resources")
         if given and worker_args.read_resources(given[-1]) != fields["resources"]:
-            # dask worker heeds only the last of these.
+            # dask worker reads only the last --resources, so that one must hold them all.
             arguments += ("--resources", worker_args.write_resources(fields["resources"]))
     return {**fields, "worker_extra_args": arguments}

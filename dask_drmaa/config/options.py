@@ -1,4 +1,7 @@
-"""The keywords of a cluster and of its jobs, each with its check and its default."""
+"""The keywords of a cluster and of its jobs, each with its check and its default.
+
+A field that is ``Annotated`` with a check is a keyword, and also a key under ``drmaa:``.
+"""
 
 import logging
 import math
@@ -15,12 +18,20 @@ from ..backends.requests import JobRequest
 from ..utils import checks, units
 from . import hints, places, template, worker_args
 
+#: Keywords of a cluster that are short for a key of ``scheduler_options``.
+SHORTCUTS = {
+    "scheduler_port": "port",
+    "dashboard_address": "dashboard_address",
+    "protocol": "protocol",
+}
+
 
 def _timeout_or_never(value: Any) -> float:
     return math.inf if value in (math.inf, "inf", "infinity") else units.timeout(value)
 
 
 def _core_hours(value: Any) -> float | None:
+    """Check a limit on core-hours. An infinite limit becomes None."""
     try:
         hours = float(value)
     except (OverflowError, TypeError, ValueError):
@@ -32,7 +43,7 @@ def _core_hours(value: Any) -> float | None:
 
 @dataclass(frozen=True)
 class JobOptions(JobRequest):
-    """All keywords of a job, as they were given."""
+    """All keywords of a job, checked but not yet combined with the template."""
 
     job_name: Annotated[str | None, checks.name] = None
     resource_spec: Annotated[str | None, checks.argument] = None
@@ -53,7 +64,7 @@ class JobOptions(JobRequest):
     start_timeout: Annotated[float, units.timeout] = 300
     retry_timeout: Annotated[float, units.timeout] = 1800
     max_idle: Annotated[float | None, _timeout_or_never] = None
-    #: Not a keyword: the template attributes among a pool's or a call's overrides.
+    #: This is no keyword. It holds the template attributes among the overrides of a pool or call.
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -66,10 +77,13 @@ class JobOptions(JobRequest):
             raise ValueError("Bad nanny=False: a job of several processes needs nannies.")
 
     def changed(self, overrides: Mapping[str, Any]) -> "JobOptions":
-        """A copy with unchecked keywords and template attributes. None restores a default."""
+        """Check ``overrides``, and return a copy of these options with them applied.
+
+        The overrides are job keywords and template attributes. None restores a default.
+        """
         given = dict(overrides)
         given.update(checks.mapping(given.pop("template", {})))
-        values = checks.apply(JOB_CHECKS | template.CHECKS, given, advice=hints.LACKING)
+        values = checks.apply(JOB_CHECKS | template.CHECKS, given, advice=hints.advice())
         keywords = {name: values.pop(name) for name in JOB_CHECKS if name in values}
         attributes = _without_none({"jobName": keywords.get("job_name"), **values})
         for used, requested in {"cores": "job_cpu", "memory": "job_mem"}.items():
@@ -96,22 +110,34 @@ def _log_level(value: Any) -> int:
 
 
 def _scheduler_job(value: Any) -> dict[str, Any] | None:
-    """The keywords as they were given, since ``JobOptions.changed`` takes them so."""
+    """Check the keywords of a scheduler's job. None means that the scheduler gets no job.
+
+    They are returned unconverted, because ``JobOptions.changed`` converts them later.
+    """
     if isinstance(value, bool):
         return {} if value else None
     try:
-        checks.apply({name: JOB_CHECKS[name] for name in _OF_SCHEDULER_JOB}, checks.mapping(value))
+        checks.apply({name: JOB_CHECKS[name] for name in _SCHEDULER_JOB}, checks.mapping(value))
     except TypeError as error:
         raise ValueError(str(error)) from None
     return dict(value)
 
 
-#: What the job of a scheduler takes from those of its workers, and all that it can be given.
+def _backend(value: Any) -> Any:
+    """Check a backend's name. The registry is asked only now, since it may scan for plug-ins."""
+    return checks.one_of("auto", *registry.backend_names())(value)
+
+
+def _dialect(value: Any) -> Any:
+    return checks.one_of(*registry.drmaa_dialect_names())(value)
+
+
+#: The keywords that a scheduler's job inherits from the workers' jobs.
 INHERITED = ("queue", "account", "project", "parallel_environment", "memory_resource", "env",
              "login_shell", "job_script_prologue", "python", "start_timeout")  # fmt: skip
-_OF_SCHEDULER_JOB = (*INHERITED, "cores", "memory", "walltime", "job_name", "resource_spec",
-                     "job_extra_directives", "job_directives_skip", "local_directory")  # fmt: skip
-_dialect = checks.one_of(*registry.drmaa_dialect_names())
+#: All keywords that ``scheduler_job`` takes.
+_SCHEDULER_JOB = (*INHERITED, "cores", "memory", "walltime", "job_name", "resource_spec",
+                  "job_extra_directives", "job_directives_skip", "local_directory")  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -120,7 +146,7 @@ class ClusterOptions:
 
     n_workers: Annotated[int, checks.count] = 0
     name: Annotated[str | None, checks.text] = None
-    backend: Annotated[str, checks.one_of("auto", *registry.backend_names())] = "auto"
+    backend: Annotated[str, _backend] = "auto"
     dialect: Annotated[str | None, _dialect] = None
     security: Annotated[Security | bool, _security] = True
     scheduler_options: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
@@ -131,42 +157,57 @@ class ClusterOptions:
     max_core_hours: Annotated[float | None, _core_hours] = None
     batch_timeout: Annotated[float, units.timeout] = 60
     silence_logs: Annotated[int, _log_level] = logging.WARNING
-    #: These two are for detached clusters alone.
+    #: These two are only for detached clusters.
     scheduler_job: Annotated[Mapping[str, Any] | None, _scheduler_job] = None
     unused_timeout: Annotated[float, _timeout_or_never] = 3600
-    #: The rest are not keywords. The warnings are of how the keywords were given.
+
+    # The remaining fields are not keywords.
+
     scheduler_class: type[Scheduler] = Scheduler
+    #: Warnings about the keywords and the configuration, which are shown at the start.
     warnings: tuple[str, ...] = ()
-    #: Whether adapting sizes jobs for tasks that need much memory.
+    #: Whether adaptive scaling submits larger jobs for tasks with a ``memory`` resource.
     fits_large_tasks: bool = False
-    #: What to add when a submission fails.
+    #: A sentence to add to the error when a submission fails.
     submit_advice: str = ""
-    #: With ``backend="allocation"``: the job that this process runs in, and its room for ours.
+    #: With ``backend="allocation"``: the job that this process runs in, and the places in it.
     granted: allocation.Allocation | None = None
     room: tuple[places.Place, ...] | None = None
-    #: Tells the cluster's jobs and directories from those of all others.
+    #: A random text that tells this cluster's jobs and directories from those of other clusters.
     token: str = field(default_factory=lambda: secrets.token_hex(4))
 
 
 def _checks_of(options: type) -> dict[str, checks.Check]:
-    hints = get_type_hints(options, include_extras=True).items()
-    return {name: check for name, hint in hints for check in getattr(hint, "__metadata__", ())}
+    """Return the check of each keyword, from the annotations of a dataclass."""
+    fields = get_type_hints(options, include_extras=True).items()
+    return {name: check for name, hint in fields for check in getattr(hint, "__metadata__", ())}
 
 
 JOB_CHECKS = _checks_of(JobOptions)
 CHECKS = JOB_CHECKS | _checks_of(ClusterOptions)
 
 
+def expand_shortcuts(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords with the ``SHORTCUTS`` moved into ``scheduler_options``."""
+    keywords = dict(given)
+    moved = {key: keywords.pop(name, None) for name, key in SHORTCUTS.items()}
+    if moved := {key: value for key, value in moved.items() if value not in (None, "")}:
+        keywords["scheduler_options"] = {**moved, **(keywords.get("scheduler_options") or {})}
+    if str(moved.get("protocol")).startswith("tcp") and keywords.get("security") is None:
+        keywords["security"] = False
+    return keywords
+
+
 def parse(keywords: Mapping[str, Any]) -> tuple[ClusterOptions, JobOptions]:
     """Check a cluster's keywords, and sort them into its own and those of its jobs."""
-    values = _without_none(checks.apply(CHECKS, keywords, advice=hints.LACKING))
+    values = _without_none(checks.apply(CHECKS, keywords, advice=hints.advice()))
     if values.get("backend") == "allocation":
         if "scheduler_job" in values:
             raise ValueError('Bad scheduler_job: backend="allocation" submits no job.')
         room, values = places.divide(granted := allocation.read(), values)
         values = _without_none({**values, "granted": granted, "room": tuple(room)})
-    of_jobs = {name: values.pop(name) for name in JOB_CHECKS if name in values}
-    return ClusterOptions(**values), JobOptions(**of_jobs)
+    job_values = {name: values.pop(name) for name in JOB_CHECKS if name in values}
+    return ClusterOptions(**values), JobOptions(**job_values)
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

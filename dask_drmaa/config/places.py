@@ -8,7 +8,7 @@ from ..backends.launchers import Launcher
 from ..backends.requests import share_of
 from ..utils import units
 
-#: The keywords that come from the grant, unless they are given.
+#: The keywords that default to what the allocation was granted.
 GRANTED = ("nodes", "cores", "memory", "gpus")
 _UNITS = {
     "nodes": "node(s)",
@@ -17,26 +17,33 @@ _UNITS = {
     "memory": "MiB on a node",
     "gpus": "GPU(s) on a node",
 }
-#: For the driver and its scheduler, unless a core's share is more, or the node is small.
+#: Memory kept for the driver and its scheduler. They get one core's share if that is more, and
+#: never more than half of the node's memory.
 _DRIVER_MEMORY = 2048 * units.MiB
 
 
 class Place(NamedTuple):
+    """The part of a node in an allocation that one job of the cluster gets."""
+
     launcher: Launcher
     allocation_id: str
     host: str
-    #: Among the places of its node.
+    #: The position of this place among those on the same node.
     number: int
     cores: int
     memory: int | None
-    #: Positions among the node's GPUs, and how many of those there are.
+    #: The positions of this place's GPUs among those of the node.
     gpus: tuple[int, ...]
+    #: How many GPUs the whole node has.
     gpus_of_node: int
 
 
 def divide(allocation: Allocation, asked: Mapping[str, Any]) -> tuple[list[Place], dict[str, Any]]:
-    """The places, each node's first before any second, and the keywords of their jobs."""
-    # Whoever wants fewer nodes is best served by those without the driver.
+    """Return the places in an allocation, and the keywords of the jobs that fill them.
+
+    The first place of every node comes before the second of any, so that jobs spread over nodes.
+    """
+    # If the user asks for fewer nodes than there are, leave out the driver's node first.
     nodes = sorted(allocation.nodes, key=lambda node: node.has_driver)[: asked.get("nodes")]
     most = {name: max(getattr(node, name) or 0 for node in nodes) for name in GRANTED[1:]}
     limits = {**most, "nodes": len(allocation.nodes), "processes": most["cores"]}
@@ -52,7 +59,10 @@ def divide(allocation: Allocation, asked: Mapping[str, Any]) -> tuple[list[Place
 
 
 def check(asked: Mapping[str, Any], most: Mapping[str, int], whose: str) -> None:
-    """A memory of 0 is one that is not known."""
+    """Raise if a keyword asks for more than its limit in ``most``.
+
+    A memory limit of 0 means that the limit is unknown. ``whose`` begins the error's explanation.
+    """
     for name, limit in most.items():
         if (asked.get(name) or 0) > limit and (limit or name != "memory"):
             wanted, has = asked[name], limit
@@ -62,6 +72,7 @@ def check(asked: Mapping[str, Any], most: Mapping[str, int], whose: str) -> None
 
 
 def _places(allocation: Allocation, node: Node, asked: Mapping[str, Any]) -> list[Place]:
+    """Divide one node into places, keeping a core and some memory free if the driver is there."""
     cores, memory = node.cores, node.memory
     if node.has_driver:
         cores = max(1, cores - 1)

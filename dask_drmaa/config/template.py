@@ -8,10 +8,12 @@ from ..utils import checks
 
 
 def _use_walltime(_: object) -> None:
+    """Refuse any value of an attribute that sets a time limit."""
     raise ValueError("the drmaa package cannot set time limits; use walltime=")
 
 
 def _directory(value: Any) -> str:
+    """Return an absolute path, with DRMAA's placeholder for the home directory expanded."""
     return checks.path(checks.text(value).replace("$drmaa_hd_ph$", os.path.expanduser("~") + "/"))
 
 
@@ -41,16 +43,19 @@ CHECKS: dict[str, checks.Check] = {
 
 
 def checked(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """A checked copy, which shares nothing with the original."""
+    """Check the attributes, and return a copy that shares nothing with the original."""
     values = checks.apply(CHECKS, attributes, "template attribute")
     return {name: value for name, value in values.items() if value is not None}
 
 
 def combined(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """``args`` and ``nativeSpecification`` add to the stored ones. Others replace them."""
+    """Return the stored attributes with ``overrides`` applied.
+
+    ``args`` and ``nativeSpecification`` add to the stored values. All others replace them.
+    """
     result = {**stored, **overrides}
     result["args"] = (*stored.get("args", ()), *overrides.get("args", ()))
     result["nativeSpecification"] = "\n".join(
-        each.get("nativeSpecification", "") for each in (stored, overrides)
+        source.get("nativeSpecification", "") for source in (stored, overrides)
     )
     return result

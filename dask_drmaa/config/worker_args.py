@@ -1,4 +1,4 @@
-"""Extra arguments for the workers, which are those of ``dask worker``."""
+"""Check and read the extra arguments for workers, which are those of ``dask worker``."""
 
 import re
 import shlex
@@ -12,7 +12,8 @@ from distributed.cli.dask_worker import main as dask_worker
 from ..errors import suggestion
 from ..utils import checks
 
-# A name must lead back to its job, and keys must stay out of process listings.
+#: Flags that the user may not give, each with the advice to show. A worker's name must identify its
+#: job, and TLS keys must stay out of process listings.
 _RESERVED = {
     "--name": "workers are named after their jobs",
     "--nworkers": "use processes=",
@@ -24,25 +25,29 @@ _RESERVED = {
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    """Keywords for ``Nanny`` or ``Worker``, much as ``dask worker`` would make them."""
+    """Return keywords for ``Nanny`` or ``Worker``, much as ``dask worker`` would make them."""
     return dict(dask_worker.make_context("dask worker", list(arguments)).params)
 
 
 def with_our_preload(preloads: Sequence[str] = (), arguments: Sequence[Any] = ()) -> dict[str, Any]:
-    """The given preloads, or else the configured ones, and then ours."""
+    """Return the keywords that run our preload after the given, or else the configured, ones."""
     preloads = preloads or dask.config.get("distributed.worker.preload")
     arguments = arguments or dask.config.get("distributed.worker.preload-argv")
-    one_list_each = bool(arguments) and not isinstance(arguments[0], str)
+    if arguments and not isinstance(arguments[0], str):  # each preload has a list of its own
+        arguments = [*arguments, []]
     return {
         "preload": [*checks.lines(preloads), "dask_drmaa.node.preload"],
-        "preload_argv": [*arguments, *[[]] * one_list_each],
+        "preload_argv": list(arguments),
     }
 
 
 def check(given: Any) -> tuple[str, ...]:
-    """Refuse here what would otherwise fail on a node, after the wait in the queue."""
-    arguments = [part for word in checks.words(given) for part in _apart(word)]
-    known = [flag for each in dask_worker.params for flag in (*each.opts, *each.secondary_opts)]
+    """Return the arguments as separate words, or raise if ``dask worker`` would refuse them.
+
+    Otherwise a mistake would show only on a node, after the wait in the queue.
+    """
+    arguments = [part for word in checks.words(given) for part in _split(word)]
+    known = [flag for param in dask_worker.params for flag in (*param.opts, *param.secondary_opts)]
     # A preload may add options of its own, and may exist only on the nodes.
     preloads = bool(take(arguments, "--preload")[0])
     for argument in arguments:
@@ -60,8 +65,8 @@ def check(given: Any) -> tuple[str, ...]:
     return tuple(arguments)
 
 
-def _apart(argument: str) -> list[str]:
-    """People write ``["--nthreads 2"]`` for ``["--nthreads", "2"]``."""
+def _split(argument: str) -> list[str]:
+    """Split a flag from its value, since users write ``"--nthreads 2"`` as one argument."""
     if re.fullmatch(r"--[\w-]+( .*)? --\w.*", argument):
         return shlex.split(argument)
     match = re.fullmatch(r"(--[\w-]+) +(.*)", argument)
@@ -69,7 +74,7 @@ def _apart(argument: str) -> list[str]:
 
 
 def take(arguments: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
-    """Every value that is given to ``flag``, and the other arguments."""
+    """Return every value that is given to ``flag``, and the other arguments."""
     values, others = [], []
     remaining = iter(arguments)
     for argument in remaining:
@@ -83,10 +88,11 @@ def take(arguments: Sequence[str], flag: str) -> tuple[list[str], list[str]]:
 
 
 def read_resources(*values: str) -> dict[str, float]:
-    """What values of ``--resources``, such as ``GPU=1,MEM=4e9``, come to together."""
+    """Merge values of ``--resources``, such as ``GPU=1,MEM=4e9``, into one dict."""
     pairs = " ".join(values).replace(",", " ").split()
     return checks.resources(dict(pair.partition("=")[::2] for pair in pairs))
 
 
 def write_resources(resources: Mapping[str, float]) -> str:
+    """Return the resources as a value for ``--resources``."""
     return ",".join(f"{name}={amount!r}" for name, amount in resources.items())

@@ -1,1 +1,1 @@
-"""What people see of a cluster."""
+"""Text, HTML and notebook views of a cluster, its jobs and its usage."""

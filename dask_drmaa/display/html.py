@@ -1,4 +1,4 @@
-"""Pieces of HTML. All text passes through ``text``, and takes its colour from the page's theme."""
+"""Small pieces of HTML. All text is escaped, and takes its colour from the page's theme."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -7,7 +7,8 @@ _CELL = "text-align: left; vertical-align: top; line-height: 1.4; padding: 2px 1
 
 
 def text(words: object, tag: str = "span", style: str = "") -> str:
-    # Two dollar signs in a notebook's HTML would start a formula.
+    """Return an element that holds ``words``, escaped."""
+    # Two dollar signs in a notebook's HTML would start a formula, unless it has these classes.
     attributes = f'class="tex2jax_ignore mathjax_ignore" style="{style}"'
     return f"<{tag} {attributes}>{escape(str(words))}</{tag}>"
 
@@ -26,7 +27,7 @@ def link(url: str) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Only the last column wraps."""
+    """Return a table in which only the last column wraps."""
     styles = [f"{_CELL}; white-space: nowrap"] * (len(headings) - 1) + [_CELL]
 
     def row(tag: str, cells: Sequence[str]) -> str:

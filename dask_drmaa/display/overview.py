@@ -12,14 +12,15 @@ from ..dask_ext import network
 from ..dask_ext.scheduler import Scheduler
 from ..utils import units
 from . import html
-from .jobs import JobTable, counts
-from .timeline import timeline
+from .jobs import JobTable, counts, timeline
 from .usage import Usage, amount
 
+#: How many of the latest warnings are shown.
 _WARNINGS = 3
 
 
 def overview(title: str, control: Control, history: History, closed: bool = False) -> str:
+    """Return HTML that shows a cluster's pools, usage, latest warnings and jobs."""
     snapshot, jobs = control.snapshot(), JobTable(history.jobs())
     usage = Usage(control.usage(fresh=False))
     badge = "border: 1px solid; border-radius: 4px; padding: 0 6px; margin-left: 8px"
@@ -31,7 +32,8 @@ def overview(title: str, control: Control, history: History, closed: bool = Fals
     if snapshot.dashboard_link:
         parts += [html.text("Dashboard: "), html.link(snapshot.dashboard_link)]
     pools = [
-        (name, "" if closed else size(pool), _job(pool)) for name, pool in snapshot.pools.items()
+        (name, "" if closed else size(pool), _describe_job(pool))
+        for name, pool in snapshot.pools.items()
     ]
     parts += [html.heading("Pools"), html.table(("pool", "size", "each job"), pools)]
     if usage.jobs:
@@ -40,7 +42,7 @@ def overview(title: str, control: Control, history: History, closed: bool = Fals
         parts += [html.heading(f"Usage{of_limit}"), usage._repr_html_(with_advice=closed)]
     if warnings := [*history.warnings.copy()][-_WARNINGS:]:
         style = "border-left: 3px solid #e69f00; padding-left: 8px; margin: 3px 0"
-        lines = (html.line(textwrap.shorten(each, 400), style) for each in warnings)
+        lines = (html.line(textwrap.shorten(warning, 400), style) for warning in warnings)
         parts += [html.heading("Latest warnings"), *lines]
     if jobs:
         parts += [html.heading("Jobs"), timeline(jobs.values()), jobs._repr_html_()]
@@ -56,19 +58,26 @@ def _summary(snapshot: Snapshot, history: History, jobs: JobTable, closed: bool)
 
 
 def size(pool: PoolStatus) -> str:
+    """Describe the size that a pool aims for, in words that can follow the pool's name."""
     words = f"wants {pool.wanted} worker(s)"
     if bounds := pool.settings:
         most = "any number" if bounds.maximum == math.inf else bounds.maximum
         words += f", and adapts from {bounds.minimum} to {most}"
     elif pool.adapts:
         words += ", and adapts"
-    return words + "; idle until its next task" * pool.idle + "; paused by a fault" * pool.paused
+    if pool.idle:
+        words += "; idle until its next task"
+    if pool.paused:
+        words += "; paused, because jobs fail to start"
+    return words
 
 
-def _job(pool: PoolStatus) -> str:
+def _describe_job(pool: PoolStatus) -> str:
+    """Describe what one job of a pool asks for."""
     spec = pool.spec
+    nodes = f"{spec.nodes} nodes, each with " if spec.nodes > 1 else ""
     facts = [
-        f"{spec.nodes} nodes, each with " * (spec.nodes > 1) + f"{spec.cores} core(s)",
+        f"{nodes}{spec.cores} core(s)",
         spec.processes > 1 and f"{spec.processes} workers",
         spec.memory and units.short_size(spec.memory),
         spec.gpus and f"{spec.gpus} GPU(s)",
@@ -77,7 +86,7 @@ def _job(pool: PoolStatus) -> str:
         spec.walltime and f"walltime {units.clock(spec.walltime)}",
         " ".join(" ".join(spec.job_extra_directives).split()),
     ]
-    return ", ".join(str(each) for each in facts if each)
+    return ", ".join(str(fact) for fact in facts if fact)
 
 
 _PAGE = """<!DOCTYPE html>
@@ -110,6 +119,8 @@ setTimeout(refresh, 2000);
 
 
 def add_jobs_page(scheduler: Scheduler, content: Callable[[], str]) -> None:
+    """Add the page ``/jobs`` to the dashboard. It shows ``content()``, and reloads every 2 s."""
+
     class Jobs(RequestHandler):
         def get(self) -> None:
             self.write(_PAGE.format(content()).encode(errors="replace"))

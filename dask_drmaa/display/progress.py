@@ -1,4 +1,4 @@
-"""A line that shows a person how a wait is going, and is gone afterwards."""
+"""A progress line for long waits, and the wait for workers that shows one."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,13 @@ from ..control.history import History
 from ..control.interface import Control, State
 from ..utils import units
 
+#: A wait that is shorter than this shows no line.
 _QUIET_SECONDS = 3
 
 
 class ProgressLine:
+    """One line on standard error that is rewritten in place, and erased on leaving ``with``."""
+
     def __init__(self) -> None:
         self._began = monotonic()
         self._show_at = self._began + _QUIET_SECONDS
@@ -25,9 +28,11 @@ class ProgressLine:
 
     @property
     def waited(self) -> float:
+        """The seconds since the wait began."""
         return monotonic() - self._began
 
     def show(self, describe: Callable[[], str]) -> None:
+        """Show the text from ``describe``, at most once a second and only if a user can see it."""
         if monotonic() > self._show_at and someone_watches():
             self._show_at = monotonic() + 1
             self._write(" ".join(describe().split())[: _width() - 1])
@@ -46,6 +51,7 @@ class ProgressLine:
 
 
 def someone_watches() -> bool:
+    """Return whether standard error goes to a terminal or a notebook."""
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
     return in_notebook or (sys.stderr is not None and sys.stderr.isatty())
 
@@ -60,13 +66,18 @@ def _print(text: str) -> None:
 
 
 class Wait:
+    """One call of ``wait_for_workers``, with its timeout and its progress line."""
+
     def __init__(self, n: int, timeout: float | None, control: Control, history: History) -> None:
         self._n, self._timeout, self._control, self._history = n, timeout, control, history
         self.line = ProgressLine()
         self._running = 0
 
     async def is_over(self) -> bool:
-        """One short turn of waiting."""
+        """Return whether the workers are up, after a short sleep if they are not.
+
+        Raises the cause if they cannot come, and a timeout error when the time is up.
+        """
         waited = self.line.waited
         self._running = await self._control.running_workers(self._n, waited)
         if self._running >= self._n:
@@ -77,6 +88,7 @@ class Wait:
         return False
 
     def describe(self) -> str:
+        """Return the progress line: how many workers are up, and why the other jobs wait."""
         jobs = self._history.live.copy().values()
         states = Counter(job.state for job in jobs if job.state is not State.RUNNING)
         waited = units.short_time(self.line.waited)
@@ -87,7 +99,7 @@ class Wait:
 
 
 def _timed_out(have: int, n: int, seconds: float) -> Exception:
-    """What Dask's own clusters raise, which older releases had no class for."""
+    """Return the error that Dask's own clusters raise. Older releases have no class for it."""
     if hasattr(distributed.exceptions, "WorkerStartTimeoutError"):
         return distributed.exceptions.WorkerStartTimeoutError(have, n, seconds)
     return asyncio.TimeoutError(f"Only {have}/{n} workers arrived after {seconds}")

@@ -12,7 +12,36 @@ _HEADINGS = ("pool", "core-hours", "GPU-hours", "busy", "peak memory", "queue wa
 
 
 class Usage:
-    """What a cluster's jobs have cost and used. docs/cost.md describes each figure."""
+    """What a cluster's jobs have cost and used. It prints as a table.
+
+    Get one from ``cluster.usage()``. docs/cost.md says how each figure is measured.
+
+    Parameters
+    ----------
+    figures : dict
+        The attributes by name, as ``to_dict`` returns them.
+
+    Attributes
+    ----------
+    core_hours, gpu_hours : float
+        The time from each job's start to its end, times the cores or GPUs that it was granted.
+    busy : float
+        The share of the core-hours that was spent in tasks, from 0 to 1.
+    peak_memory : int
+        Bytes used on the node that came closest to its request.
+    memory : int or None
+        Bytes requested for that node.
+    mean_queue_wait, longest_queue_wait : float
+        Seconds in the queue, for the jobs that have started.
+    jobs : int
+        How many jobs were submitted.
+    endings : dict
+        How many jobs have ended, by reason.
+    advice : dict
+        Keywords that would fit better next time. The total has those of the default pool.
+    pools : dict
+        A ``Usage`` for each pool, by name.
+    """
 
     core_hours: float
     gpu_hours: float
@@ -28,10 +57,10 @@ class Usage:
     def __init__(self, figures: Mapping[str, Any]) -> None:
         self._figures = figures
         vars(self).update(figures)
-        self.pools = {name: Usage(each) for name, each in figures.get("pools", {}).items()}
+        self.pools = {name: Usage(pool) for name, pool in figures.get("pools", {}).items()}
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, fit for JSON."""
+        """Return the figures as plain data that can be written as JSON."""
         return copy.deepcopy(dict(self._figures))
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
@@ -42,10 +71,12 @@ class Usage:
 
     def _repr_html_(self, with_advice: bool = True) -> str:
         headings, *rows = self._table()
-        return html.table(headings, rows) + "".join(map(html.line, self._advice())) * with_advice
+        advice = self._advice() if with_advice else ()
+        return html.table(headings, rows) + "".join(map(html.line, advice))
 
     def _table(self) -> list[tuple[str, ...]]:
-        rows = [each._row(name) for name, each in self.pools.items()]  # noqa: SLF001
+        """Return the headings and rows, without the column of GPU-hours if there are none."""
+        rows = [pool._row(name) for name, pool in self.pools.items()]  # noqa: SLF001
         rows = [_HEADINGS, *rows, *([self._row("total")] if len(rows) != 1 else [])]
         return rows if self.gpu_hours else [row[:2] + row[3:] for row in rows]
 
@@ -61,12 +92,13 @@ class Usage:
         return name, *hours, f"{self.busy:.0%}", memory, wait, ", ".join(jobs) or "none"
 
     def _advice(self) -> Iterator[str]:
-        for name, each in (self.pools or {"": self}).items():
-            if each.advice:
+        for name, pool in (self.pools or {"": self}).items():
+            if pool.advice:
                 which = f" for the pool {name!r}" if len(self.pools) > 1 else ""
-                words = ", ".join(f"{key}={value!r}" for key, value in each.advice.items())
+                words = ", ".join(f"{key}={value!r}" for key, value in pool.advice.items())
                 yield f"Next time{which}: {words}".replace("'", '"')
 
 
 def amount(hours: float) -> str:
+    """Format core-hours or GPU-hours: whole from 100, and to three digits below that."""
     return f"{hours:,.0f}" if hours >= 100 else f"{round(hours, 4):.3g}"

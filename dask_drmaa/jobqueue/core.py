@@ -1,4 +1,4 @@
-"""What dask-jobqueue's clusters have in common, as a ``DRMAACluster``."""
+"""The base of the five clusters, which turns dask-jobqueue's keywords into ours."""
 
 import itertools
 import math
@@ -10,13 +10,15 @@ from typing import Any, ClassVar, NoReturn
 import distributed
 from distributed.deploy.utils import nprocesses_nthreads
 
-from ..adaptive import Adaptive
+from .. import adaptive
 from ..cluster import DRMAACluster
+from ..config import hints, reference
 from ..config.options import ClusterOptions, JobOptions
 from ..control.interface import DEFAULT_POOL
+from ..pool import Pool
 from ..utils import checks
 from . import script
-from .settings import BOOKING, Settings, check_section, size
+from .settings import REQUEST_KEYWORDS, Settings, check_section, size
 
 _NO_JOB_CLASS = (
     "There are no Job classes here. Give a site's options in job_extra_directives= and "
@@ -24,10 +26,63 @@ _NO_JOB_CLASS = (
     "put a wrapper with the usual name on the PATH."
 )
 _NO_SPEC = "Workers are named after their job ids. See cluster.workers and cluster.add_pool()."
+#: The entries that ``help()`` shows for all five clusters, after those of the batch system.
+PARAMETERS = """
+n_workers : int, default 0
+    Number of workers to begin with.
+cores : int
+    Cores of each job. Required, here or under ``jobqueue:`` in Dask's configuration.
+memory : str or int
+    Memory of each job, such as ``"24GB"``. Required, like ``cores``. ``"8G"`` is decimal.
+processes : int, default about the square root of ``cores``
+    Workers in each job. Up to 4 cores, each core gets a worker.
+job_name : str, default "dask-worker"
+    Name of the jobs in the queue. Its key in the configuration is ``name``.
+python : str, default ``sys.executable``
+    A shell command that starts Python on the nodes.
+interface : str, optional
+    Network interface of the workers, such as ``"ib0"``.
+death_timeout : str or float, default 60
+    How long a worker tries to reach the scheduler.
+local_directory : str, optional
+    Where workers spill data. ``$NAME`` and ``${NAME:-text}`` expand on the node.
+log_directory : str, default "dask-logs"
+    Where each cluster makes a directory for its logs and keys.
+shared_temp_directory : str, optional
+    Used as ``log_directory`` if that is not given.
+shebang : str, optional
+    Only its flags count, since the script is always bash. ``-l`` gives a login shell, and ``-e``
+    ends the job at a prologue line that fails.
+job_script_prologue : list of str, optional
+    Lines of bash to run before the workers. Directives at its head join the request.
+job_extra_directives : list of str, optional
+    Further options in the batch system's own words.
+job_directives_skip : list of str, optional
+    Leave out each line of dask-jobqueue's job header that contains one of these texts.
+worker_extra_args : list of str, optional
+    Arguments of ``dask worker``. They may hold quotes, but no shell variables.
+worker_command : str, default "distributed.cli.dask_worker"
+    The module that is run with ``python -m`` to start a worker.
+env_extra, job_extra, header_skip, extra : list of str, optional
+    dask-jobqueue's deprecated names for ``job_script_prologue``, ``job_extra_directives``,
+    ``job_directives_skip`` and ``worker_extra_args``.
+scheduler_options : dict, optional
+    Keywords of the scheduler, such as ``port`` and ``dashboard_address``.
+scheduler_cls : type, default ``distributed.Scheduler``
+    A subclass of the scheduler to use.
+config_name : str, default the batch system's section
+    The section under ``jobqueue:`` in Dask's configuration that holds the defaults.
+job_cls : None
+    Anything else is refused, because there are no Job classes here.
+loop : tornado.ioloop.IOLoop, optional
+    The event loop to run on.
+**keywords
+    Any other keyword of ``dask_drmaa.DRMAACluster``, such as ``name``, ``gpus`` or ``security``.
+"""
 
 
-class _Lacking:
-    """An attribute that dask-jobqueue's clusters have, and what to use in its place."""
+class _Unsupported:
+    """An attribute of dask-jobqueue's clusters that ours lack. Reading it says what to use."""
 
     def __init__(self, advice: str) -> None:
         self._advice = advice
@@ -37,20 +92,21 @@ class _Lacking:
 
 
 class JobQueueCluster(DRMAACluster):
-    """Takes the keywords of dask-jobqueue 0.9, and any further ones of ``DRMAACluster``."""
+    """A cluster that takes the keywords of dask-jobqueue 0.9, and the others of DRMAACluster."""
 
-    #: Its section under ``jobqueue:`` in Dask's configuration.
+    #: The class's section under ``jobqueue:`` in Dask's configuration.
     config_name: ClassVar[str]
-    #: The keywords that only this batch system has, and what dask-jobqueue takes without them.
+    #: The check of each keyword that only this batch system has.
     _checks: ClassVar[Mapping[str, checks.Check]]
+    #: dask-jobqueue's defaults for those keywords.
     _defaults: ClassVar[Mapping[str, Any]] = {"walltime": "00:30:00"}
-    #: Those of which YAML may have made another number, unless they are in quotes.
+    #: Keys that need quotes in a file, because YAML may read them as a different number.
     _quoted: ClassVar[tuple[str, ...]] = ("account", "project", "queue")
-    #: What marks a line at the head of a script as a directive.
+    #: The prefix of a directive at the head of a job script.
     _directive: ClassVar[str]
 
-    job_cls = _Lacking(_NO_JOB_CLASS)
-    worker_spec = new_spec = _Lacking(_NO_SPEC)
+    job_cls = _Unsupported(_NO_JOB_CLASS)
+    worker_spec = new_spec = _Unsupported(_NO_SPEC)
 
     def __init__(
         self, n_workers: int = 0, job_cls: Any = None, loop: Any = None, **keywords: Any
@@ -67,11 +123,12 @@ class JobQueueCluster(DRMAACluster):
         settings = Settings(keywords, section, self._checks, self._defaults, self._quoted)
         ours = self._translate(settings)
         template = {**ours.get("template", {}), **settings.others.get("template", {})}
-        of_cluster, of_jobs = super()._options({**ours, **settings.others, "template": template})
+        options, job = super()._options({**ours, **settings.others, "template": template})
         warnings = tuple(settings.warnings)
-        return replace(of_cluster, scheduler_class=scheduler_class, warnings=warnings), of_jobs
+        return replace(options, scheduler_class=scheduler_class, warnings=warnings), job
 
     def _translate(self, settings: Settings) -> dict[str, Any]:
+        """Return the keywords of ``DRMAACluster`` that mean the same as these settings."""
         processes = settings["processes"] or nprocesses_nthreads(settings["cores"])[0]
         # The prologue follows the directives in dask-jobqueue's script, so it may add to them.
         lines = [line for line in settings["job_script_prologue"] if line]
@@ -79,7 +136,7 @@ class JobQueueCluster(DRMAACluster):
         directives = [line for line in comments if line.startswith(self._directive)]
         prologue = [line for line in lines if line not in directives]
         keywords = {
-            **dict.fromkeys(BOOKING),
+            **dict.fromkeys(REQUEST_KEYWORDS),
             **{name: settings[name] for name in ("memory", "interface", "death_timeout")},
             "cores": max(settings["cores"], processes),
             "job_cpu": settings["cores"],
@@ -95,9 +152,10 @@ class JobQueueCluster(DRMAACluster):
         return keywords
 
     def _request(self, settings: Settings, directives: list[str]) -> dict[str, Any]:
-        """The keywords with which ``DRMAACluster`` books what dask-jobqueue would."""
+        """Return the keywords with which ``DRMAACluster`` requests what dask-jobqueue would."""
         raise NotImplementedError
 
+    @reference.with_parameters(reference.SCALE)
     def scale(
         self,
         n: int | None = None,
@@ -105,7 +163,10 @@ class JobQueueCluster(DRMAACluster):
         memory: str | float | None = None,
         cores: int | None = None,
     ) -> Any:
-        """Hold the cluster at the largest of these amounts. ``n`` workers replace ``jobs``."""
+        """Hold the cluster at the largest of the given amounts, rounded up to whole jobs.
+
+        As in dask-jobqueue, ``jobs`` is ignored if ``n`` is given.
+        """
         amounts = {
             "jobs": checks.one("jobs", jobs if n is None else 0, checks.count),
             "workers": checks.one("n", n, checks.count),
@@ -116,29 +177,57 @@ class JobQueueCluster(DRMAACluster):
         most = max((amount or 0) / spec.size(unit) for unit, amount in amounts.items())
         return super().scale(jobs=math.ceil(most))
 
-    def adapt(self, Adaptive: type[distributed.Adaptive] = Adaptive, **keywords: Any) -> Any:
+    @reference.with_parameters(reference.ADAPT)
+    def adapt(
+        self, Adaptive: type[distributed.Adaptive] = adaptive.Adaptive, **keywords: Any
+    ) -> Any:
+        """Scale the cluster to its waiting tasks, and return the ``Adaptive``.
+
+        Sizes are read as dask-jobqueue reads them. Its ``worker_key`` is accepted, but the default
+        policy does not need one, since the workers of a job always leave together.
+        """
+        if issubclass(Adaptive, adaptive.Adaptive):
+            keywords.pop("worker_key", None)
         for name in ("minimum_memory", "maximum_memory"):
             if isinstance(keywords.get(name), str):
                 keywords[name] = checks.one(name, keywords[name], size)
         return super().adapt(Adaptive, **keywords)
 
+    def start_workers(self, n: int = 1, **overrides: Any) -> Any:
+        return super().start_workers(n, **_rename_deprecated(overrides))
+
+    def add_pool(self, name: str, **overrides: Any) -> Pool:
+        return super().add_pool(name, **_rename_deprecated(overrides))
+
     @property
     def job_header(self) -> str:
-        """The request, in the batch system's words."""
+        """The request for one job, as directives of the batch system."""
         return self.job_script().partition("\n")[2].partition("\n\n")[0]
 
     @property
     def job_name(self) -> str:
+        """The name of the jobs in the queue."""
         return str(self.template["jobName"])
 
 
+def _rename_deprecated(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the overrides with dask-jobqueue's deprecated keywords under their present names."""
+    renamed = dict(overrides)
+    for old, new in hints.DEPRECATED.items():
+        if value := renamed.pop(old, None):
+            if renamed.get(new):
+                raise TypeError(f"{old!r} is another name for {new!r}. Give only one of them.")
+            renamed[new] = value
+    return renamed
+
+
 def without_comments(directives: list[str]) -> list[str]:
-    """Batch systems allow one at the end of a directive."""
+    """Strip the comment that batch systems allow at the end of a directive."""
     return [re.sub(r"""(?m)[ \t]+#[^'"\n]*$""", "", line.strip()) for line in directives]
 
 
 def missing_name(name: str) -> NoReturn:
-    """For the names in dask-jobqueue's modules that are not in ours."""
+    """Raise for a name that our modules lack, with advice if dask-jobqueue's modules have it."""
     if name.endswith("Job"):
         raise ImportError(f"Cannot import {name}. {_NO_JOB_CLASS}")
     if name.endswith("Runner"):

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..config import reference
 from ..utils import checks, units
-from .core import JobQueueCluster
+from .core import PARAMETERS, JobQueueCluster
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import Settings, size
 
-#: Options of condor_submit and condor_rm that change nothing of what is booked or cancelled.
+#: Options of condor_submit and condor_rm that do not affect what is requested or cancelled.
 _WITHOUT_EFFECT = {"-verbose", "-terse", "-debug", "-unused", "-forcex"}
+#: dask-jobqueue's name for each request in ``job_directives_skip``, and ours.
 _SKIPPED = {
     "RequestCpus": "request_cpus",
     "RequestMemory": "request_memory",
@@ -17,12 +19,28 @@ _SKIPPED = {
 }
 
 
+@reference.with_parameters(
+    """
+    disk : str or int
+        Disk space of each job, such as ``"1GB"``. Required.
+    submit_command_extra : list of str, optional
+        Arguments of ``condor_submit``. Submit commands among them join the request, options that do
+        not affect the jobs are dropped, and all others are refused.
+    cancel_command_extra : list of str, optional
+        Arguments of ``condor_rm``. They are checked in the same way, and are not used.
+    """,
+    PARAMETERS,
+)
 class HTCondorCluster(JobQueueCluster):
-    """Workers in HTCondor jobs, booked as by dask-jobqueue. See docs/switching.md."""
+    """Run Dask workers in HTCondor jobs, with dask-jobqueue's keywords and the same request.
+
+    Defaults come from ``jobqueue.htcondor`` in Dask's configuration. docs/switching.md lists what
+    differs from dask-jobqueue.
+    """
 
     config_name = "htcondor"
     _fixed = {"backend": "htcondor"}
-    _directive = "\0"  # its prologue is no part of the submit description
+    _directive = "\0"  # matches no line, since the prologue is not in the submit description
     _defaults = {}
     _checks = {
         "disk": size,
@@ -33,8 +51,8 @@ class HTCondorCluster(JobQueueCluster):
     def _request(self, settings: Settings, directives: list[str]) -> dict[str, Any]:
         if not settings["disk"]:
             raise ValueError('HTCondorCluster needs the disk space of a job, as in disk="1GB".')
-        skipped = [ours for it, ours in _SKIPPED.items() if it in settings["job_directives_skip"]]
-        disk = [f"request_disk = {settings['disk'] // 1024}"] * ("request_disk" not in skipped)
+        skipped = [_SKIPPED[name] for name in _SKIPPED if name in settings["job_directives_skip"]]
+        disk = [] if "request_disk" in skipped else [f"request_disk = {settings['disk'] // 1024}"]
         native = [*disk, *directives, *(settings["submit_command_extra"] or ())]
         kept = [line for line in native if line.partition("=")[0].strip().lower() != "log"]
         if kept != native:
@@ -50,7 +68,7 @@ class HTCondorCluster(JobQueueCluster):
 
 
 def _appended(arguments: Sequence[str]) -> Iterator[str]:
-    """The submit commands among the arguments of condor_submit."""
+    """Yield the submit commands among the arguments of condor_submit. Raise for other options."""
     remaining = iter(arguments)
     for argument in remaining:
         if argument in ("-a", "-append"):

@@ -5,25 +5,50 @@ from typing import Any
 
 from ..backends.dialect import read_clock
 from ..backends.lsf.session import memory_unit
+from ..config import reference
 from ..utils import checks
-from .core import JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster, without_comments
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import Settings, seconds, size, time_check
 
 
 def _read_time(text: str) -> float | None:
-    """``[H:]M``"""
+    """Return the seconds in a time of the form ``[hours:]minutes``, or None for another form."""
     return read_clock(text, last_unit=60) if text.count(":") < 2 else None
 
 
 def _unit(value: Any) -> int:
+    """Return the bytes in a unit such as "mb"."""
     if not (letter := checks.text(value)[:1].lower()) or letter not in "kmgt":
         raise ValueError('give "kb", "mb", "gb" or "tb"')
     return int(1024 ** ("kmgt".index(letter) + 1))
 
 
+@reference.with_parameters(
+    """
+    queue : str, optional
+        Queue to submit to.
+    project : str, optional
+        Project of the jobs, as for ``bsub -P``.
+    walltime : str, default "00:30"
+        Time limit of each job, as ``[hours:]minutes``.
+    ncpus : int, default ``cores``
+        CPUs to request for each job.
+    mem : int or str, default ``memory``
+        Memory limit of each job, in bytes or with a unit.
+    lsf_units : str, default the site's unit
+        The unit in which LSF reads a memory limit: "kb", "mb", "gb" or "tb".
+    use_stdin : bool, optional
+        Accepted but without effect, because no script is given to ``bsub``.
+    """,
+    PARAMETERS,
+)
 class LSFCluster(JobQueueCluster):
-    """Workers in LSF jobs, booked as by dask-jobqueue. See docs/switching.md."""
+    """Run Dask workers in LSF jobs, with dask-jobqueue's keywords and the same request.
+
+    Defaults come from ``jobqueue.lsf`` in Dask's configuration. docs/switching.md lists what
+    differs from dask-jobqueue.
+    """
 
     config_name = "lsf"
     _fixed = {"backend": "lsf"}
@@ -41,7 +66,7 @@ class LSFCluster(JobQueueCluster):
 
     def _request(self, settings: Settings, directives: list[str]) -> dict[str, Any]:
         cores = settings["ncpus"] or settings["cores"]
-        # dask-jobqueue counts in thousands what LSF then reads in units of 1024.
+        # dask-jobqueue divides by powers of 1000, and LSF multiplies by powers of 1024.
         unit = settings["lsf_units"] or memory_unit() or 1024
         limit = math.ceil(
             (settings["mem"] or settings["memory"]) / 1000 ** round(math.log(unit, 1024))

@@ -6,14 +6,34 @@ import re
 from typing import Any
 
 from ..backends.dialect import read_clock
+from ..config import reference
 from ..utils import checks, units
-from .core import JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster, without_comments
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import Settings, seconds, time_check
 
 
+@reference.with_parameters(
+    """
+    queue : str, optional
+        Queue to submit to.
+    account : str, default ``$PBS_ACCOUNT``
+        Account to charge.
+    project : str, optional
+        dask-jobqueue's deprecated name for ``account``.
+    walltime : str, default "00:30:00"
+        Time limit of each job. A bare number is seconds.
+    resource_spec : str, default a ``select`` with ``cores`` and ``memory``
+        Resources to request, as for ``qsub -l``.
+    """,
+    PARAMETERS,
+)
 class PBSCluster(JobQueueCluster):
-    """Workers in PBS jobs, booked as by dask-jobqueue. See docs/switching.md."""
+    """Run Dask workers in PBS jobs, with dask-jobqueue's keywords and the same request.
+
+    Defaults come from ``jobqueue.pbs`` in Dask's configuration. docs/switching.md lists what
+    differs from dask-jobqueue.
+    """
 
     config_name = "pbs"
     _fixed = {"backend": "pbs"}
@@ -47,12 +67,16 @@ class PBSCluster(JobQueueCluster):
             "resource_spec": settings["resource_spec"] and resources,
             "job_directives_skip": ours if settings["resource_spec"] or not resources else [],
             "job_extra_directives": _first_wins(settings, earlier, without_comments(directives)),
-            "login_shell": True,  # PBS starts a submitted script from one
+            "login_shell": True,  # PBS starts a submitted script from a login shell
         }
 
 
 def _first_wins(settings: Settings, earlier: list[str], directives: list[str]) -> list[str]:
-    """Of two requests for a resource, PBS takes a script's first, and we take the last."""
+    """Return the directives, followed by each ``earlier`` request that they contradict.
+
+    When a script asks twice for a resource, PBS takes the first request. We take the last, so the
+    first one is repeated at the end, with a warning.
+    """
     first = {item.partition("=")[0]: item for item in reversed(earlier)}
     lists = re.findall(r"(?<!\S)-l\s*(\S+)", "\n".join(directives))
     later = {item.partition("=")[0]: item for item in ",".join(lists).split(",")}

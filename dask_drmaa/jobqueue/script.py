@@ -1,4 +1,4 @@
-"""The keywords that dask-jobqueue writes into its job script, where a shell reads them."""
+"""Translate the keywords that dask-jobqueue writes into its job script, for a shell to read."""
 
 import os
 import re
@@ -15,24 +15,27 @@ from .settings import LIKE_BASH, Settings
 _USUAL_COMMAND = "distributed.cli.dask_worker"
 #: ``$NAME``, ``${NAME}``, or ``${NAME:-text}``.
 _VARIABLE = r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?::?-([^${}`]*))?\})"
-#: dask-jobqueue's script goes on after a line that fails, and programs rely on that.
-_GO_ON = """trap 'echo "Status $? at: $BASH_COMMAND" >&2' ERR"""
+#: Logs a prologue line that fails, and continues. Programs for dask-jobqueue rely on continuing.
+_CONTINUE_ON_ERROR = """trap 'echo "Status $? at: $BASH_COMMAND" >&2' ERR"""
 
 
 def keywords(settings: Settings, prologue: list[str], processes: int) -> dict[str, Any]:
-    """``prologue`` is the user's, less any directives at its head."""
+    """Return the keywords of ``DRMAACluster`` that decide what runs inside a job.
+
+    ``prologue`` is the user's, without any directives at its head.
+    """
     shell, flags = settings["shebang"] or ("bash", "")
     if shell in LIKE_BASH and prologue:
         settings.warnings.append(f"job_script_prologue runs in bash, not in {shell}.")
     if prologue and not re.search(r"(?<!\S)-[a-z]*e", flags):
-        prologue = [_GO_ON, *prologue, "trap - ERR"]
+        prologue = [_CONTINUE_ON_ERROR, *prologue, "trap - ERR"]
     arguments = shlex.split(" ".join(settings["worker_extra_args"]))
     directories, arguments = worker_args.take(arguments, "--local-directory")
     usual = settings["local_directory"] or dask.config.get("temporary-directory", None)
     scratch = str(directories[-1] if directories else usual or "")
     advice = "Set a variable in job_script_prologue, and name it here."
     _require_plain("local_directory", re.sub(_VARIABLE, "", scratch), advice)
-    prologue = [*prologue, *_where_unset(scratch)]
+    prologue = [*prologue, *_default_variables(scratch)]
     translated: dict[str, Any] = {
         "job_script_prologue": prologue,
         "python": _python(settings["python"]),
@@ -51,8 +54,11 @@ def keywords(settings: Settings, prologue: list[str], processes: int) -> dict[st
     return translated
 
 
-def _where_unset(directory: str) -> Iterator[str]:
-    """Lines that set its variables on a node that lacks them, lest a directory be named $SCRATCH."""
+def _default_variables(directory: str) -> Iterator[str]:
+    """Yield shell lines that set each variable in ``directory`` on a node that lacks it.
+
+    Otherwise the job would make a directory that is literally named ``$SCRATCH``.
+    """
     for variable in re.finditer(_VARIABLE, directory):
         name = variable[1] or variable[2]
         value = os.environ.get(name, "") if variable[3] is None else variable[3]
@@ -60,14 +66,14 @@ def _where_unset(directory: str) -> Iterator[str]:
 
 
 def _python(command: str | None) -> str | list[str] | None:
-    """A command with variables, such as ``$CONDA_PREFIX/bin/python``, needs the node's shell."""
+    """Wrap the command in bash if it needs the node's shell, as ``$PREFIX/bin/python`` does."""
     if command and re.search(r"[$`;&|]|^\w+=|\s~", command):
         return ["/bin/bash", "-c", f'{command} "$@"', "python"]
     return command
 
 
 def _own_command(settings: Settings, processes: int) -> str:
-    """A shell function, which the script calls with the scheduler's address."""
+    """Return a shell function that runs ``worker_command``. It gets the scheduler's address."""
     options = {
         # Without the letters, Dask would take Slurm's 123_4 for a number.
         "--name": '"job-$DRMAA_JOB_ID"',
@@ -87,6 +93,7 @@ def _own_command(settings: Settings, processes: int) -> str:
 
 
 def _require_plain(name: str, text: str, advice: str) -> None:
+    """Raise if ``text`` holds a variable or a command, which no shell would expand."""
     if found := re.search(r"(\$[\w({]|`)\S*", text):
         raise ValueError(
             f"Bad {name}: no shell reads it here, so it cannot hold {found[0]}. {advice}"

@@ -1,16 +1,36 @@
-"""dask-jobqueue's ``SGECluster``. Unlike that one, it reserves the cores and the memory."""
+"""dask-jobqueue's ``SGECluster``."""
 
 from typing import Any
 
 from ..backends.dialect import read_clock
+from ..config import reference
 from ..utils import checks
-from .core import JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster, without_comments
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import Settings, seconds, time_check
 
 
+@reference.with_parameters(
+    """
+    queue : str, optional
+        Queue to submit to.
+    project : str, optional
+        Project of the jobs, as for ``qsub -P``.
+    walltime : str, default "00:30:00"
+        Time limit of each job, requested as ``h_rt``. A bare number is seconds.
+    resource_spec : str, optional
+        Further resources to request, as for ``qsub -l``.
+    """,
+    PARAMETERS,
+)
 class SGECluster(JobQueueCluster):
-    """Workers in Grid Engine jobs, with dask-jobqueue's keywords. See docs/switching.md."""
+    """Run Dask workers in Grid Engine jobs, with dask-jobqueue's keywords.
+
+    Unlike dask-jobqueue's class, this one also reserves the cores and the memory.
+
+    Defaults come from ``jobqueue.sge`` in Dask's configuration. docs/switching.md lists what
+    differs from dask-jobqueue.
+    """
 
     config_name = "sge"
     _fixed = {"backend": "drmaa", "dialect": "gridengine"}
@@ -31,15 +51,18 @@ class SGECluster(JobQueueCluster):
             "walltime": walltime and seconds(walltime, read_clock),
             "job_mem": settings["memory"],
             "resource_spec": _resource_spec(settings, walltime),
-            # These also reach what only we ask for, such as -pe.
+            # The texts also apply to options that dask-jobqueue does not write, such as -pe.
             "job_directives_skip": settings["job_directives_skip"],
             "job_extra_directives": without_comments(directives),
-            "login_shell": True,  # as installed, Grid Engine starts a submitted script in one
+            "login_shell": True,  # by default, Grid Engine starts a script in a login shell
         }
 
 
 def _resource_spec(settings: Settings, walltime: str | None) -> str | None:
-    """``walltime`` follows it in dask-jobqueue's script, and so replaces an h_rt there."""
+    """Return ``resource_spec``, without its h_rt if there is a walltime.
+
+    In dask-jobqueue's script the walltime comes after ``resource_spec``, and so wins.
+    """
     items = (settings.unless_skipped(settings["resource_spec"], "#$ -l {}") or "").split(",")
     kept = [item for item in items if not walltime or item.partition("=")[0].strip() != "h_rt"]
     if kept != items:

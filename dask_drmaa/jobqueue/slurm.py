@@ -4,19 +4,42 @@ import math
 from typing import Any
 
 from ..backends.slurm.dialect import read_time
+from ..config import reference
 from ..utils import checks, units
-from .core import JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster, without_comments
 from .core import missing_name as __getattr__  # noqa: F401
 from .settings import NO_LIMIT, Settings, seconds, time_check
 
 
+@reference.with_parameters(
+    """
+    queue : str, optional
+        Partition to submit to.
+    account : str, optional
+        Account to charge.
+    project : str, optional
+        dask-jobqueue's deprecated name for ``account``.
+    walltime : str, default "00:30:00"
+        Time limit of each job, as for ``sbatch --time``. A bare number is minutes.
+    job_cpu : int, default ``cores``
+        CPUs to request for each job.
+    job_mem : str, default ``memory``
+        Memory to request for each job, as for ``sbatch --mem``.
+    """,
+    PARAMETERS,
+)
 class SLURMCluster(JobQueueCluster):
-    """Workers in Slurm jobs, booked as by dask-jobqueue. See docs/switching.md."""
+    """Run Dask workers in Slurm jobs, with dask-jobqueue's keywords and the same request.
+
+    Defaults come from ``jobqueue.slurm`` in Dask's configuration. docs/switching.md lists what
+    differs from dask-jobqueue.
+    """
 
     config_name = "slurm"
     _fixed = {"backend": "slurm"}
     _directive = "#SBATCH"
-    _quoted = ("account", "project", "queue", "walltime")  # it counts minutes, and YAML seconds
+    # YAML turns an unquoted 30:00 into seconds, which Slurm would read as minutes.
+    _quoted = ("account", "project", "queue", "walltime")
     _checks = {
         "queue": checks.word,
         "account": checks.word,
@@ -40,10 +63,14 @@ class SLURMCluster(JobQueueCluster):
         }
         skipped = [ours for ours, theirs in lines.items() if settings.skips(theirs)]
         several_nodes = str(settings.others.get("nodes") or 1) != "1"
-        # Our keywords cannot say these: one task beside any other option, all memory, and no limit.
-        native = ["--ntasks=1"] * ("--ntasks=" not in skipped and not several_nodes)
-        native += ["--mem=0"] * (_read_memory(memory) == 0 and "--mem=" not in skipped)
-        native += ["--time=0"] * (str(walltime).lower() in NO_LIMIT)
+        # No keyword of ours asks for one task whatever other options say, for all of a node's
+        # memory, or for unlimited time.
+        needed = {
+            "--ntasks=1": "--ntasks=" not in skipped and not several_nodes,
+            "--mem=0": _read_memory(memory) == 0 and "--mem=" not in skipped,
+            "--time=0": str(walltime).lower() in NO_LIMIT,
+        }
+        native = [option for option, is_needed in needed.items() if is_needed]
         return {
             "job_name": settings.unless_skipped(settings["job_name"], "#SBATCH -J {}"),
             "queue": settings.unless_skipped(settings["queue"], "#SBATCH -p {}"),
@@ -57,7 +84,7 @@ class SLURMCluster(JobQueueCluster):
 
 
 def _read_memory(text: str) -> int | None:
-    """To sbatch a bare number is MiB, and GB is binary."""
+    """Return the bytes that sbatch reads: a bare number is MiB, and GB is binary."""
     return units.read_size(text.strip().rstrip("Bb"), bare=units.MiB)
 
 

@@ -1,4 +1,4 @@
-"""One round of adaptive scaling: share the waiting tasks out to job sets, and resize those."""
+"""One round of adaptive scaling: assign the waiting tasks to job sets, and resize the sets."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,67 +6,72 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..backends.jobs import Reason, State
-from ..config import hints
 from ..config.job import Needs, resolve
 from .cluster import ClusterState
 from .job_set import JobSet
 from .policy import Connected, Decision, Policy, Situation, Work
 from .pool import DEFAULT_POOL, AdaptiveSettings, PoolState
 
+#: After this long, a round's view of the scheduler is too old to use.
 _ROUND_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Demand:
-    """What the scheduler shows at one moment."""
+    """The scheduler's tasks and workers at one moment."""
 
+    #: The tasks that could run now, grouped by the resources that they need.
     work: Sequence[tuple[Needs, Work]]
-    #: Tasks that wait for other tasks.
+    #: The number of tasks that wait for other tasks.
     blocked: int
-    #: By job id.
+    #: The load of each job that has workers, by job id.
     connected: Mapping[str, Connected]
 
 
 class Round:
-    """The pools take turns in one, so that tasks are routed once, however many pools there are."""
+    """Assigns the waiting tasks to job sets, and then gives each adapting pool one turn.
+
+    The pools share a round so that tasks are routed only once, however many pools there are.
+    """
 
     def __init__(self, state: ClusterState, demand: Demand, now: float) -> None:
         self._state, self._demand, self._began = state, demand, now
         routes = _routes(state, {needs for needs, _ in demand.work})
         self._work: dict[JobSet, list[tuple[Work, int]]] = {}
         for needs, work in demand.work:
-            if taker := routes[needs]:
-                self._work.setdefault(taker, []).append((work, taker.spec.slots(needs)))
+            if job_set := routes[needs]:
+                self._work.setdefault(job_set, []).append((work, job_set.spec.slots(needs)))
         self._room = _room_in_plain_jobs(state, demand)
-        self._yet_to_come = {pool for pool in state.pools.values() if pool.adapts}
+        self._awaiting_turn = {pool for pool in state.pools.values() if pool.adapts}
 
     def serves(self, pool: PoolState, now: float) -> bool:
-        """Whether the pool may have its turn in this round, or needs a new one."""
-        jobs = (job for each in pool.sets for job in each.jobs.values() if job.addresses)
-        is_fresh = now < self._began + _ROUND_SECONDS and pool in self._yet_to_come
+        """Return whether the pool may take its turn in this round. If not, it needs a new one."""
+        jobs = (job for job_set in pool.sets for job in job_set.jobs.values() if job.addresses)
+        is_fresh = now < self._began + _ROUND_SECONDS and pool in self._awaiting_turn
         return is_fresh and all(job.job_id in self._demand.connected for job in jobs)
 
     def adapt(
         self, pool: PoolState, settings: AdaptiveSettings, now: float
     ) -> list[dict[str, Any]]:
-        """The changes that were made, as ``cluster.decisions`` shows them."""
-        self._yet_to_come.discard(pool)
+        """Resize the pool's job sets, and return the changes as ``cluster.decisions`` has them."""
+        self._awaiting_turn.discard(pool)
         if pool.policies is None:
             return []
         for gone in pool.policies.keys() - set(pool.sets):
             del pool.policies[gone]
         changes = []
-        for each in pool.sets:
+        for job_set in pool.sets:
             new = Policy(settings.target_duration, settings.linger, settings.idle_timeout)
-            situation = self._situation(pool, each, settings, now)
-            decision = pool.policies.setdefault(each, new).decide(situation, now)
-            if decision and (change := _carry_out(self._state, each, decision, now)):
+            situation = self._situation(pool, job_set, settings, now)
+            decision = pool.policies.setdefault(job_set, new).decide(situation, now)
+            if decision and (change := _carry_out(self._state, job_set, decision, now)):
                 changes.append(change)
         return changes
 
     def _situation(
         self, pool: PoolState, job_set: JobSet, settings: AdaptiveSettings, now: float
     ) -> Situation:
+        """Collect the facts on which the policy decides the size of one job set."""
         demand, work = self._demand, self._work.get(job_set, [])
         minimum, maximum = _bounds(pool, job_set, settings, has_work=bool(work))
         staying = [job for job in job_set.jobs.values() if job.reason is None]
@@ -77,36 +82,47 @@ class Round:
             connected=[demand.connected[job.job_id] for job in staying if job.addresses],
             starting=sum(job.state is State.STARTING for job in staying),
             queue_wait=job_set.queue_wait(now),
-            minimum=max(minimum, min(_awaiting_a_taker(job_set, demand), job_set.wanted)),
+            minimum=max(minimum, min(_leaving_with_data(job_set, demand), job_set.wanted)),
             maximum=maximum,
             room_elsewhere=self._room if job_set.spec.specialised else 0,
         )
 
 
 def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
-    """For ``SGECluster``: a job that fits each task whose ``memory`` resource no pool has."""
+    """Add a job set for each ``memory`` resource that tasks need and no pool can provide.
+
+    Only ``SGECluster`` does this. The largest need comes first, since its jobs also serve the rest.
+    """
     base = state.pools[DEFAULT_POOL].base
     every_need = {needs for needs, _ in demand.work}
     for needs in sorted(every_need, key=lambda needs: -dict(needs).get("memory", 0)):
         if (memory := dict(needs).get("memory")) and not _routes(state, [needs])[needs]:
-            # Half is for the tasks' working memory, and half for the results that Dask keeps.
-            total = max(4 * memory, base.spec.memory or 0, 2**30)
-            overrides = {"memory": total, "processes": 1, "resources": base.spec.resources}
-            options = base.options.changed(hints.sge_overrides((), overrides, 1))
+            # Half of the job's memory is for running tasks, and half for the results that it holds.
+            total = int(max(4 * memory, base.spec.memory or 0, 2**30))
+            overrides = {
+                "memory": total,
+                "processes": 1,
+                "resources": {**base.spec.resources, "memory": total / 2},
+                "args": [f"--memory-limit={total // 2}"],
+            }
+            options = base.options.changed(overrides)
             if resolve(options, state.template).slots(needs):
                 state.add_set(DEFAULT_POOL, options)
 
 
 def _routes(state: ClusterState, every_need: Iterable[Needs]) -> dict[Needs, JobSet | None]:
-    """For each, the one set that grows: not paused, then with the fewest GPUs and resources."""
+    """Return the job set that grows for each of these needs, or None if no set can."""
     routes = {}
     for needs, able in state.able(every_need).items():
-        growing = [each for each in able if state.pools[each.pool].grows_for(each, needs)]
+        growing = [
+            job_set for job_set in able if state.pools[job_set.pool].grows_for(job_set, needs)
+        ]
         routes[needs] = min(growing, key=_preference, default=None)
     return routes
 
 
 def _preference(job_set: JobSet) -> tuple[float, ...]:
+    """Rank job sets: unpaused ones first, then those with the fewest GPUs and resources."""
     spec = job_set.spec
     return bool(job_set.retries.paused_by), spec.gpus, sum(spec.resources.values())
 
@@ -114,7 +130,10 @@ def _preference(job_set: JobSet) -> tuple[float, ...]:
 def _bounds(
     pool: PoolState, job_set: JobSet, settings: AdaptiveSettings, has_work: bool
 ) -> tuple[int, float]:
-    """In jobs of this set. All sets of a pool share its minimum and maximum."""
+    """Return the fewest and the most jobs that a job set may have.
+
+    All sets of a pool share the pool's minimum and maximum, which count workers.
+    """
     size, is_base, most = job_set.spec.workers, job_set is pool.base, settings.maximum
     taken = pool.wanted("workers") - job_set.wanted * size
     minimum = math.ceil(max(0, settings.minimum - taken) / size) if is_base else 0
@@ -122,33 +141,40 @@ def _bounds(
         return minimum, math.inf
 
     def room(workers: int) -> int:
-        # One job may have more workers than a maximum allows, and is better than none.
+        # If even one job has more workers than the maximum leaves room for, allow that one job.
         return max(int(most - workers) // size, int(most > workers))
 
     # Tasks that only an added set can run get a job even at the maximum. Another job is released
-    # only once this one connects, so that its data can move there.
-    others = [each for each in pool.sets if each is not job_set]
-    present = sum(len(job.addresses) for each in others for job in each.counted())
+    # only once the new one connects, so that the old job's data can move there.
+    others = [other for other in pool.sets if other is not job_set]
+    present = sum(len(job.addresses) for other in others for job in other.counted())
     needed = int(has_work and not is_base and most > 0)
     return minimum, max(room(taken), min(job_set.wanted, room(present)), needed, minimum)
 
 
-def _awaiting_a_taker(job_set: JobSet, demand: Demand) -> int:
-    """Jobs that must go and still hold data, so that their successors are of use without tasks."""
+def _leaving_with_data(job_set: JobSet, demand: Demand) -> int:
+    """Count the jobs that are forced to end and still hold data.
+
+    Their successors are needed to take that data, even if no task waits.
+    """
     leaving = [job for job in job_set.to_drain() if job.reason is not Reason.STOPPED]
     return sum(demand.connected[job.job_id].data > 0 for job in leaving)
 
 
 def _room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:
-    """Bytes that they could take over, so that no job with GPUs is kept just to hold data."""
-    plain = [each for each in state.sets if not each.spec.specialised]
-    jobs = [demand.connected[job.job_id] for s in plain for job in s.counted() if job.addresses]
+    """Return how many more bytes the jobs without GPUs or resources could hold.
+
+    A job with GPUs is not kept just to hold data that fits there.
+    """
+    plain = [job for jobs in state.sets if not jobs.spec.specialised for job in jobs.counted()]
+    jobs = [demand.connected[job.job_id] for job in plain if job.addresses]
     return sum(max(0, job.memory / 2 - job.data - job.unmeasured) for job in jobs)
 
 
 def _carry_out(
     state: ClusterState, job_set: JobSet, decision: Decision, now: float
 ) -> dict[str, Any] | None:
+    """Apply a decision to a job set, and describe the change in its size, if there is one."""
     before = job_set.wanted
     job_set.stop([job_set.jobs[job_id] for job_id in decision.release], now, by_adaptive=True)
     state.resize(job_set, decision.wanted, by_adaptive=True)

@@ -27,12 +27,26 @@ def test_command_line_examples_are_understood():
     }
 
 
-def test_every_keyword_and_export_is_in_the_reference():
-    reference = (ROOT / "docs/options.md").read_text()
-    attributes = [name for name in template.CHECKS if not name.endswith("Limit")]
-    names = [*options.CHECKS, *attributes, *dask_drmaa.__all__]
-    assert [name for name in names if f"`{name}" not in reference] == []
-    assert [name for name in options.CHECKS if name not in dask_drmaa.DRMAACluster.__doc__] == []
+def listed_under(heading):
+    """Return the names in the first column of the tables in one section of the reference."""
+    sections = re.split(r"(?m)^#+ (.*)\n", (ROOT / "docs/options.md").read_text())
+    cells = re.findall(r"(?m)^\| (.*?) \|", sections[sections.index(heading) + 1])
+    return sorted(re.findall(r"`(\w+)(?:\([^`]*\))?`", " ".join(cells)))
+
+
+CLUSTER_KEYWORDS = [*options.CHECKS, *options.SHORTCUTS, "asynchronous", "loop"]
+REFERENCE = {
+    "Keywords of a job": options.JOB_CHECKS,
+    "Keywords of the cluster": set(CLUSTER_KEYWORDS) - set(options.JOB_CHECKS),
+    # The attributes for time limits are refused.
+    "The template": [name for name in template.CHECKS if not name.endswith("Limit")],
+    "Other exports": set(dask_drmaa.__all__) - {"DRMAACluster"},
+}
+
+
+@pytest.mark.parametrize("heading", REFERENCE)
+def test_the_reference_lists_exactly_the_names_that_exist(heading):
+    assert listed_under(heading) == sorted(REFERENCE[heading])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -6,9 +6,8 @@ from helpers import bare_job_set, no_load
 
 from dask_drmaa.backends.jobs import Reason, Report, State
 from dask_drmaa.control.history import JobRecord
-from dask_drmaa.display.jobs import JobTable
+from dask_drmaa.display.jobs import JobTable, timeline
 from dask_drmaa.display.progress import Wait
-from dask_drmaa.display.timeline import timeline
 from dask_drmaa.state import workers
 from dask_drmaa.state.evidence import weigh
 from dask_drmaa.state.jobs import Departure, JobArray, JobStatus

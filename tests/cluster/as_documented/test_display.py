@@ -17,8 +17,7 @@ from helpers import ON_LOOPBACK, ROOT, job_processes
 from IPython.utils.capture import capture_output
 
 from dask_drmaa.control.history import JobRecord
-from dask_drmaa.display.jobs import JobTable
-from dask_drmaa.display.timeline import timeline
+from dask_drmaa.display.jobs import JobTable, timeline
 from dask_drmaa.state.jobs import JobArray, JobStatus
 
 HOLD = {"jobSubmissionState": "drmaa_hold"}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dask_drmaa import DRMAACluster, SGECluster
+from dask_drmaa import DRMAACluster
 
 pytestmark = pytest.mark.core
 
@@ -32,17 +32,6 @@ def test_workers_of_a_users_script_have_the_resources_of_the_keyword(system):
     Path("mine.sh").write_text('#!/bin/sh\nexec dask worker "$@"\n')
     _, client = system.running(1, script="mine.sh", resources={"A": 1})
     assert client.submit(abs, -1, resources={"A": 1}).result(60) == 1
-
-
-@pytest.mark.parametrize(
-    ("overrides", "workers"), [({}, 2), ({"processes": 1}, 1), ({"template": {"args": B}}, 2)]
-)
-def test_sgecluster_shares_memory_out_among_the_jobs_processes(system, overrides, workers):
-    cluster = system.cluster(SGECluster, cores=2, processes=2)
-    cluster.start_workers(1, memory=4e9, **overrides)
-    cluster.wait_for_workers(workers, timeout=90)
-    shares = [(w.memory_limit, w.resources["memory"]) for w in cluster.scheduler.workers.values()]
-    assert shares == [(2e9 / workers, 2e9 / workers)] * workers
 
 
 def test_a_script_follows_edits_and_its_last_copy_serves_when_it_is_gone(system):

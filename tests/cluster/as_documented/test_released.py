@@ -126,7 +126,7 @@ def test_a_detached_cluster_from_python_and_from_a_shell(system):
     keywords = {"cores": 2, "unused_timeout": "1h", "max_core_hours": 5, "scheduler_job": False}
     with dask_drmaa.DRMAACluster.detached("night", **keywords) as first:
         [job_id] = first.start_workers()
-        first.add_pool("large").adapt(minimum=0, maximum=2)
+        first.add_pool("large", resources={"LARGE": 1}).adapt(minimum=0, maximum=2)
         with first.get_client() as client:
             client.publish_dataset(total=client.submit(sum, range(1000)))
             assert client.get_dataset("total").result(90) == 499500

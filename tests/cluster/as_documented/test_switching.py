@@ -1,32 +1,29 @@
-"""Programs written for dask-drmaa 0.2 and for dask-jobqueue."""
+"""What carries over from dask-drmaa 0.2 and dask-jobqueue, and the changelog's upgrade steps."""
 
 import logging
 import os
 from pathlib import Path
 
 import dask.config
+import distributed
 import pytest
-from cells import wait_until
 from cells.base import free_ports
 from distributed import Client
 
-from dask_drmaa import BatchSystemError, DRMAACluster, SGECluster, get_session
+from dask_drmaa import DRMAACluster, SGECluster
 from dask_drmaa.adaptive import Adaptive
 
 
 @pytest.mark.core
-def test_the_keywords_of_0_2(system):
-    port, dashboard = free_ports(2)
+def test_an_upgraded_program_for_0_2(system):
+    [port] = free_ports(1)
     logs = f":{os.getcwd()}/old.$JOB_ID.$drmaa_incr_ph$"
     with (
         DRMAACluster(
             {"jobName": "old", "outputPath": f"{logs}.out", "errorPath": f"{logs}.err"},
-            cleanup_interval=100,
-            hostname="localhost",
-            ip="127.0.0.1",
-            preexec_commands=["export OLD=yes"],
+            scheduler_options={"host": "127.0.0.1", "contact_address": "localhost"},
+            job_script_prologue=["export OLD=yes"],
             scheduler_port=port,
-            diagnostics_port=dashboard,
             silence_logs=logging.ERROR,
         ) as cluster,
         Client(cluster) as client,
@@ -43,57 +40,83 @@ def test_the_keywords_of_0_2(system):
     assert not os.path.exists(cluster.script)
 
 
-@pytest.mark.parametrize("copy_script", [True, False])
-def test_a_script_is_copied_unless_told_otherwise(system, copy_script):
+@pytest.mark.on("local")
+def test_the_keywords_that_are_short_for_scheduler_options(system):
+    port, dashboard = free_ports(2)
+    with dask.config.set({"drmaa.scheduler_options": {"host": "127.0.0.1"}}):
+        cluster = system.cluster(
+            scheduler_port=port, dashboard_address=f"127.0.0.1:{dashboard}", protocol="tcp"
+        )
+    assert cluster.scheduler_address == f"tcp://127.0.0.1:{port}"
+    assert cluster.scheduler.http_server.port == dashboard
+
+
+@pytest.mark.parametrize("copied", [True, False])
+def test_a_script_is_copied_and_a_remote_command_is_not(system, copied):
     script = Path("mine.sh").absolute()
     script.write_text('#!/bin/bash\nRAN=$0 dask worker "$1" --name $JOB_ID.$SGE_TASK_ID\n')
     script.chmod(0o755)
-    cluster, client = system.running(1, script="mine.sh", copy_script=copy_script)
-    assert (client.submit(os.getenv, "RAN").result() != str(script)) == copy_script
+    keywords = {"script": "mine.sh"} if copied else {"template": {"remoteCommand": script}}
+    cluster, client = system.running(1, **keywords)
+    assert (client.submit(os.getenv, "RAN").result() != str(script)) == copied
     assert Path(cluster.script).read_text() == script.read_text()
     cluster.close()
     assert script.exists()
-    assert os.path.exists(cluster.script) != copy_script
+    assert os.path.exists(cluster.script) != copied
 
 
-def test_sgecluster_splits_memory_between_tasks_and_dask(system):
+def test_sgecluster_splits_memory_between_tasks_and_dask_only_when_told(system):
     cluster = system.cluster(SGECluster)
-    [job_id] = cluster.start_workers(1, cpus=2, memory=4e9, memory_fraction=0.25)
-    cluster.wait_for_workers(1, timeout=90)
-    [worker] = cluster.scheduler.workers.values()
-    assert (worker.nthreads, worker.resources, worker.memory_limit) == (2, {"memory": 1e9}, 3e9)
-    assert "mem_free=3815M" in system.cell.describe(job_id)
+    split = {"resources": {"memory": 1e9}, "args": ["--memory-limit=3e9"]}
+    job_ids = [
+        *cluster.start_workers(1, cores=2, memory=4e9, **split),
+        *cluster.start_workers(1, memory=4e9),
+    ]
+    cluster.wait_for_workers(2, timeout=90)
+    workers = {
+        worker.name: (worker.nthreads, worker.resources, worker.memory_limit)
+        for worker in cluster.scheduler.workers.values()
+    }
+    assert [workers[job_id] for job_id in job_ids] == [(2, {"memory": 1e9}, 3e9), (1, {}, 4e9)]
+    assert all("mem_free=3815M" in system.cell.describe(job_id) for job_id in job_ids)
 
 
-def test_adaptive_is_made_as_in_0_2(system):
+def test_an_adaptive_that_is_made_by_hand_counts_in_seconds(system):
     cluster = system.cluster()
-    adaptive = Adaptive(cluster, cluster.scheduler, interval=200, startup_cost=1, scale_factor=2)
+    assert Adaptive(cluster, interval=120).interval == 120
+    adaptive = Adaptive(cluster, interval="200ms")
     assert adaptive.interval == 0.2
     assert system.client(cluster).submit(abs, -1).result(90) == 1
     adaptive.stop()
 
 
-@pytest.mark.on("gridengine", "slurm-drmaa")
-def test_get_session_runs_jobs_and_ends_them_on_exit(system):
-    session = get_session()
-    system.stack.callback(session.exit)
-    assert get_session() is session
-    assert session.drmsInfo.startswith(("SGE", "SLURM"))
-    [held] = system.cluster().start_workers(jobSubmissionState="drmaa_hold")
-    if system.name == "gridengine":  # slurm-drmaa may call a held job undetermined
-        assert session.jobStatus(held) == "user_on_hold"
+@pytest.mark.on("local")
+def test_removed_arguments_say_what_to_write_and_change_nothing(system):
+    cluster = system.cluster(SGECluster, backend="local", dialect=None)
+    for call, message in [
+        (lambda: Adaptive(cluster.scheduler, cluster), "takes no scheduler"),
+        (lambda: Adaptive(cluster, cluster.scheduler), "takes no scheduler"),
+        (lambda: Adaptive(cluster.scheduler), "takes no scheduler"),
+        (lambda: Adaptive(cluster, scheduler=cluster.scheduler), "'scheduler'.*leave it out"),
+        (lambda: Adaptive(cluster, startup_cost=1), "'startup_cost'.*leave it out"),
+        (lambda: cluster.adapt(scale_factor=2), "'scale_factor'.*leave it out"),
+        (lambda: cluster.adapt(worker_key=str), "'worker_key'.*leave it out"),
+        (lambda: cluster.start_workers(1, "-l ssd=1"), "positional"),
+        (lambda: cluster.start_workers(cpus=2), "use cores="),
+        (lambda: cluster.start_workers(memory=4e9, memory_fraction=0.5), "use resources="),
+        (lambda: cluster.start_workers(job_extra=["-V"]), "use job_extra_directives="),
+        (lambda: cluster.add_pool("old", env_extra=["true"]), "use job_script_prologue="),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
+    assert (list(cluster.pools), cluster.jobs, cluster._adaptive) == (["default"], {}, None)
 
-    template = session.createJobTemplate()
-    template.outputPath = template.errorPath = ":/dev/null"
-    template.remoteCommand, template.args = "/bin/sh", ["-c", "exit 3"]
-    assert session.wait(session.runJob(template), session.TIMEOUT_WAIT_FOREVER).exitStatus == 3
-    with pytest.raises(BatchSystemError, match="Exception"):
-        session.control("999999", "suspend")
-    template.args = ["-c", "sleep 600"]
-    session.runBulkJobs(template, 1, 2, 1)
-    assert len(system.queue()) == 3
-    session.exit()
-    wait_until(lambda: list(system.queue()) == [held])
+
+@pytest.mark.on("local")
+def test_our_policy_can_follow_dasks_with_a_worker_key(system):
+    cluster = system.cluster()
+    cluster.adapt(distributed.Adaptive, maximum=3, worker_key=str)
+    assert cluster.adapt().maximum == 3
 
 
 @pytest.mark.on("gridengine", "slurm")

@@ -154,6 +154,7 @@ def made(tmp_path):
             "job-cpu: Bad.*\nBad processes=.*\n.*--qos",
         ),
         ({"text": "drmaa: {gpus: two}", "qos": "a"}, "drmaa.gpus: Bad.*\n.*--qos"),
+        ({"preexec_commands": ["true"]}, "use job_script_prologue="),
         ({"config_name": "slrum"}, "no jobqueue.slrum"),
         ({"shebang": "#!/bin/tcsh"}, "the job script is bash"),
         ({"worker_extra_args": ["--name", "mine"]}, "named after their jobs"),
@@ -172,6 +173,13 @@ def made(tmp_path):
 def test_what_cannot_carry_over_says_what_to_use(system, made, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         made(**keywords)
+
+
+@pytest.mark.on("local")
+def test_an_override_may_have_only_one_of_its_two_names(system):
+    cluster = system.cluster(jobqueue.SLURMCluster, backend="local", **SMALL)
+    with pytest.raises(TypeError, match="another name"):
+        cluster.start_workers(job_extra="-V", job_extra_directives="-V")
 
 
 @pytest.mark.on("local")

@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 from dask_drmaa import DRMAACluster
+from dask_drmaa.backends import registry
+from dask_drmaa.config import options
 from dask_drmaa.utils import units
 
 pytestmark = pytest.mark.core
@@ -80,7 +82,17 @@ def test_times(given, seconds):
         ({"connection_file": __file__}, "exists"),
         ({"shebang": "#!/bin/zsh"}, "use login_shell=True"),
         ({"partition": "a", "cores": 0}, "use queue=.*\nBad cores"),
-        ({"job_extra": "-V", "job_extra_directives": "-V"}, "another name"),
+        ({"job_extra": "-V"}, "'job_extra' here: use job_extra_directives="),
+        ({"env_extra": ["true"]}, "'env_extra' here: use job_script_prologue="),
+        ({"extra": ["--no-nanny"]}, "'extra' here: use worker_extra_args="),
+        ({"header_skip": ["--mem"]}, "'header_skip' here: use job_directives_skip="),
+        ({"cleanup_interval": 100}, "'cleanup_interval' here: .*leave it out"),
+        ({"copy_script": False}, "'copy_script' here: .*remoteCommand"),
+        ({"preexec_commands": ["true"]}, "'preexec_commands' here: use job_script_prologue="),
+        ({"ip": "127.0.0.1"}, "'ip' here: use host in scheduler_options="),
+        ({"hostname": "localhost"}, "'hostname' here: use contact_address in scheduler_options="),
+        ({"diagnostics_port": None}, "'diagnostics_port' here: use dashboard_address="),
+        ({"dialect": "slurn"}, "dialect='slurn'.*Did you mean 'slurm'"),
         ({"scheduler_options": {"protocol": "tcp"}}, "security=False"),
         ({"scheduler_options": {"contact_address": "a:b"}}, "contact_address 'a:b'"),
     ],
@@ -101,3 +113,34 @@ def test_importing_starts_nothing_and_needs_no_library():
         "print('drmaa' in sys.modules, threading.active_count(), psutil.Process().children())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False 1 []\n"
+
+
+def test_a_system_that_is_registered_after_the_import_can_be_chosen(monkeypatch):
+    monkeypatch.setattr(registry, "backend_names", lambda: ["toy"])
+    monkeypatch.setattr(registry, "drmaa_dialect_names", lambda: ["toy"])
+    cluster, _ = options.parse({"backend": "toy", "dialect": "toy"})
+    assert (cluster.backend, cluster.dialect) == ("toy", "toy")
+
+
+def test_importing_the_keywords_asks_the_registry_nothing():
+    program = (
+        "from dask_drmaa.backends import registry\n"
+        "del registry.backend_names, registry.drmaa_dialect_names, registry.foreign_options\n"
+        "import dask_drmaa.config.defaults"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_importing_a_cluster_passes_on_the_error_for_a_dask_that_lacks_a_member():
+    program = """if True:
+        import distributed
+        del distributed.Client._handle_cancelled_keys
+        for name in ("DRMAACluster", "SGECluster", "jobqueue"):
+            try:
+                exec(f"from dask_drmaa import {name}")
+            except ImportError as error:
+                print(error)
+    """
+    errors = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert errors.count("lacks Client._handle_cancelled_keys") == 3
+    assert errors.count("The versions that work are") == 3
