@@ -383,7 +383,7 @@ class DRMAACluster(BaseCluster):
 
     @property
     def script(self) -> str:
-        """The path of the script that jobs run. A copy that the cluster made is deleted at close."""
+        """The path of the script that jobs run. The cluster deletes its own copy at close."""
         return self.controller.script_path()
 
     def job_script(self) -> str:
