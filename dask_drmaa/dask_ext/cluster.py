@@ -69,6 +69,7 @@ class BaseCluster(Cluster):
 
     @property
     def scheduler(self) -> Scheduler:
+        """The Dask scheduler. A handle on a detached cluster has none."""
         return self._service.scheduler
 
     @property
@@ -131,7 +132,7 @@ class BaseCluster(Cluster):
         Parameters
         ----------
         timeout : float, optional
-            Seconds to wait for the close. It goes on in the background after that.
+            Raise ``TimeoutError`` if closing takes more than this many seconds.
         """
         loop = self.loop.asyncio_loop
         if threads.is_current(loop):

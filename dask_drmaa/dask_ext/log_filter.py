@@ -61,9 +61,8 @@ class LogFilter(logging.Filter):
         return current() is self if current() else record.thread == self._thread
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if (
-            not self.covers(record) or record.name == "dask_drmaa"
-        ):  # the user may share the handler with us
+        # The user may have given our own logger the same handler.
+        if not self.covers(record) or record.name == "dask_drmaa":
             return True
         level = logging.INFO if re.search(_ROUTINE, record.getMessage()) else record.levelno
         return level >= self._level

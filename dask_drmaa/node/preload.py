@@ -36,7 +36,8 @@ async def dask_setup(worker: Worker) -> None:
         internals.check()
     except ImportError as error:
         print(causes.Cause(causes.Kind.START_FAILED, str(error)).log_line(), file=sys.stderr)
-        raise
+        sys.stderr.flush()
+        os._exit(1)  # Dask would only log a preload's error, and go on
     tls.install()
     faulthandler.enable()
     our_script = signals.FILE in os.environ
