@@ -38,29 +38,32 @@ _STEPS = (
 _FILE_SYSTEM_SECONDS = 30
 
 
-class Fault(Exception):
-    """What is wrong, and the fix."""
+class StepError(Exception):
+    """A step has failed. The message says what is wrong, and how to fix it."""
 
 
-def run(keywords: dict[str, Any], timeout: str = "10m") -> int:
+def run(keywords: dict[str, Any], timeout: str) -> int:
+    """Print the outcome of each step, and return the command's exit status."""
     seconds = checks.one("timeout", timeout, units.timeout)
     print(f"dask-drmaa {__version__}, distributed {distributed.__version__}, ", end="")
     print(f"Python {platform.python_version()}, {platform.node()} ({platform.platform()})")
     with contextlib.ExitStack() as stack:
-        findings = _examine(stack, keywords, seconds)
+        findings = _run_steps(stack, keywords, seconds)
         for step in _STEPS:
             try:
                 if finding := next(findings):
                     print(f"ok      {step}: {finding}", flush=True)
-            except (BatchSystemError, Fault) as fault:
-                print(f"FAILED  {step}\n{textwrap.indent(str(fault), '        ')}", flush=True)
+            except (BatchSystemError, StepError) as error:
+                print(f"FAILED  {step}\n{textwrap.indent(str(error), '        ')}", flush=True)
                 return 1
     return 0
 
 
-def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float) -> Iterator[str]:
-    """What each step found, or nothing if it does not apply."""
-    keywords.update(n_workers=0, connection_file=None)  # whatever is configured
+def _run_steps(
+    stack: contextlib.ExitStack, keywords: dict[str, Any], timeout: float
+) -> Iterator[str]:
+    """Yield what each of ``_STEPS`` finds, or an empty string if the step does not apply."""
+    keywords.update(n_workers=0, connection_file=None)  # overrides Dask's configuration
     try:
         cluster = stack.enter_context(DRMAACluster(**keywords))
     except (LibraryLoadError, LibraryNotFoundError):
@@ -68,7 +71,7 @@ def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float
     except BatchSystemError:
         yield "found, or not needed"
         raise
-    # Each fault is told once, by its step. What goes wrong in closing is still logged.
+    # A step reports its own failure, so warnings are hidden until the cluster closes.
     logging.getLogger("dask_drmaa").addFilter(
         lambda record: record.levelno >= logging.ERROR or cluster.status is Status.closing
     )
@@ -79,42 +82,46 @@ def _examine(stack: contextlib.ExitStack, keywords: dict[str, Any], queue: float
     [job_id] = cluster.sync(cluster.controller.submit, 1, {}, replace=False)
     job = cluster.jobs[job_id]
     yield f"job {job_id}"
-    yield _start(job, queue)
-    yield _shared_directory(job)
-    yield _launcher(cluster, job) if job.status.array.nodes > 1 else ""
-    yield _connection(cluster, job)
-    yield _versions(cluster)
-    yield _cancellation(cluster, job)
+    yield _check_start(job, timeout)
+    yield _check_shared_directory(job)
+    yield _check_launcher(cluster, job) if job.status.array.nodes > 1 else ""
+    yield _check_connection(cluster, job)
+    yield _check_versions(cluster)
+    yield _check_cancellation(cluster, job)
 
 
-def _start(job: JobRecord, seconds: float) -> str:
-    if not _until(lambda: not job.status.waits, seconds):
-        raise Fault(
+def _check_start(job: JobRecord, seconds: float) -> str:
+    """Wait until the job leaves the queue, and check that it has run."""
+    if not _wait_until(lambda: not job.status.waits, seconds):
+        raise StepError(
             f"The job is still {job.state}: {job.detail or 'no reason is given'}.\n"
             "Try another --queue or a smaller job, or wait longer with --timeout."
         )
     if job.status.started_at is None and job.exit_status is None:
-        usual = (
-            f"\nThe usual cause is that the node cannot write {job.stderr}. Give a shared directory "
-            "with --log-directory."
+        usual_cause = (
+            f"\nThe usual cause is that the node cannot write {job.stderr}. Give a shared "
+            "directory with --log-directory."
         )
-        raise Fault(failures.summary(job) + ("" if job.status.cause else usual))
+        raise StepError(failures.summary(job) + ("" if job.status.cause else usual_cause))
     return f"on {job.host}" if job.host else "started"
 
 
-def _shared_directory(job: JobRecord) -> str:
+def _check_shared_directory(job: JobRecord) -> str:
+    """Check that the job has written its log where this host can read it."""
+
     def has_written() -> bool:
         return bool(logs.start_host(job.stderr, job.job_id))
 
-    if not _until(has_written, 3 if job.state is State.ENDED else _FILE_SYSTEM_SECONDS):
-        raise Fault(
+    if not _wait_until(has_written, 3 if job.state is State.ENDED else _FILE_SYSTEM_SECONDS):
+        raise StepError(
             f"The job did not write to {job.stderr}, or could not read its script.\n"
             "Give a directory that the nodes share with this host, with --log-directory."
         )
     return f"the job read its script and wrote {job.stderr}"
 
 
-def _launcher(cluster: DRMAACluster, job: JobRecord) -> str:
+def _check_launcher(cluster: DRMAACluster, job: JobRecord) -> str:
+    """Check that the launcher has started every node of a job that has several."""
     program = registry.dialect_for(cluster.controller.snapshot().site).launcher.program or "bash"
     paths = [job.node_log(node) for node in range(job.status.array.nodes)]
 
@@ -122,32 +129,35 @@ def _launcher(cluster: DRMAACluster, job: JobRecord) -> str:
         return [host for path in paths if (host := logs.start_host(path, job.job_id))]
 
     # The cluster gives up on a node that does not start, so this needs no deadline of its own.
-    _until(lambda: len(hosts()) == len(paths) or bool(job.status.departure), float("inf"))
+    _wait_until(lambda: len(hosts()) == len(paths) or bool(job.status.departure), float("inf"))
     if len(found := hosts()) < len(paths):
-        raise Fault(
+        raise StepError(
             f"{program} has started {len(found)} of {len(paths)} nodes. {failures.summary(job)}\n"
             f"{logs.excerpt(job.stderr)}"
         )
     return f"{program} has started {', '.join(found)}"
 
 
-def _connection(cluster: DRMAACluster, job: JobRecord) -> str:
+def _check_connection(cluster: DRMAACluster, job: JobRecord) -> str:
+    """Check that a worker connects from each node, and that a task's result comes back."""
     address, nodes = cluster.controller.snapshot().address, job.status.array.nodes
     # The cluster ends a job that does not connect, so this needs no deadline of its own.
-    _until(lambda: _nodes_up(cluster) == nodes or bool(job.status.departure), float("inf"))
-    if _nodes_up(cluster) < nodes:
+    _wait_until(
+        lambda: _connected_nodes(cluster) == nodes or bool(job.status.departure), float("inf")
+    )
+    if _connected_nodes(cluster) < nodes:
         log = textwrap.indent(logs.tail(cluster.sync(failures.log_of, job), 15) or "", "    ")
         ended = job.exit_status is not None or job.status.failed_node is not None
-        fix = "Mend what the log shows." if ended else connection_advice(address)
-        raise Fault(f"{failures.summary(job)} End of its log:\n{log}\n{fix}")
+        fix = "Fix what the log shows." if ended else connection_advice(address)
+        raise StepError(f"{failures.summary(job)} End of its log:\n{log}\n{fix}")
     workers = job.status.addresses
-    if _mismatches(cluster):  # a task could fail for that reason alone
+    if _version_mismatches(cluster):  # a task could fail for that reason alone
         return f"a worker reached {address}"
     with cluster.get_client() as client:
         try:
             client.submit(abs, -1).result(60)
         except Exception as error:
-            raise Fault(
+            raise StepError(
                 f"The worker connected, but no result came from {workers} ({error!r}).\n"
                 "Choose a network with --interface, or open ports with "
                 "--worker-extra-args=--worker-port=9000:9100."
@@ -155,11 +165,12 @@ def _connection(cluster: DRMAACluster, job: JobRecord) -> str:
     return f"a worker reached {address}, and ran a task"
 
 
-def _nodes_up(cluster: DRMAACluster) -> int:
-    return len({each.extra["job_node"] for each in list(cluster.scheduler.workers.values())})
+def _connected_nodes(cluster: DRMAACluster) -> int:
+    return len({worker.extra["job_node"] for worker in list(cluster.scheduler.workers.values())})
 
 
-def _mismatches(cluster: DRMAACluster) -> list[str]:
+def _version_mismatches(cluster: DRMAACluster) -> list[str]:
+    """Return a line for each package whose version differs between this host and a worker."""
     ours = {**get_versions()["packages"], "dask_drmaa": __version__}
     return [
         f"{name}: {ours.get(name)} here, {version} on the node"
@@ -172,24 +183,29 @@ def _mismatches(cluster: DRMAACluster) -> list[str]:
     ]
 
 
-def _versions(cluster: DRMAACluster) -> str:
-    if lines := _mismatches(cluster):
-        raise Fault(
+def _check_versions(cluster: DRMAACluster) -> str:
+    """Check that the node has the same versions of Dask and its dependencies."""
+    if lines := _version_mismatches(cluster):
+        raise StepError(
             "\n".join([*lines, "Install the same versions, or name a Python with --python."])
         )
     return "the same here and on the node"
 
 
-def _cancellation(cluster: DRMAACluster, job: JobRecord) -> str:
+def _check_cancellation(cluster: DRMAACluster, job: JobRecord) -> str:
+    """Cancel the job, and check that it leaves the queue."""
     cluster.controller.stop([job.job_id], by_adaptive=False, at_once=True)
-    # An end that we merely gave up waiting for would come later than this.
-    if not _until(lambda: job.state is State.ENDED, 25) or job.reason is not Reason.STOPPED:
+    # The cluster writes off a job that will not leave the queue, but only after longer than this.
+    if not _wait_until(lambda: job.state is State.ENDED, 25) or job.reason is not Reason.STOPPED:
         command = registry.dialect_for(cluster.controller.snapshot().site).cancel_command
-        raise Fault(f"The job did not leave the queue. Try: {command} {shlex.quote(job.job_id)}")
+        raise StepError(
+            f"The job did not leave the queue. Try: {command} {shlex.quote(job.job_id)}"
+        )
     return f"job {job.job_id} has left the queue"
 
 
-def _until(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+    """Return whether a condition comes true within that many seconds."""
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

@@ -1,108 +1,144 @@
-"""Find out whether a detached cluster lives, and clean up after one that has died. No Dask.
+"""Find out whether a detached cluster is alive, and clean up after one that has died.
 
-A death is concluded only from two witnesses, since it costs the cluster its jobs.
+A service counts as dead only if two independent signs agree, because its jobs are then cancelled.
+The batch system is reached through a short-lived keeper. No Dask is imported.
 """
 
+import asyncio
 import contextlib
 import socket
 import time
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import psutil
 
 from ..backends.jobs import Reason, Report, State
-from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS
+from ..backends.keeper.client import KeeperClient
+from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS, Ledger
+from ..backends.requests import ClusterTag
 from ..errors import BatchSystemError, UnreachableError
 from ..jobscript import logs
-from . import queue, records
-from .record import BEAT_SECONDS, SHUT_DOWN, Record
+from . import records
+from .records import HEARTBEAT_SECONDS, Record
 
-#: After this long without a sign of life, a service on another host counts as dead.
+_T = TypeVar("_T")
+#: After this long without a heartbeat, a service on another host counts as dead.
 SILENT_SECONDS = 120
-_LISTINGS = 3
+#: A job counts as missing only if this many polls in a row lack it.
+_POLLS = 3
+_BATCH_TIMEOUT = 20
 
 
-def examined(record: Record) -> Record:
-    """The record as it really stands. The jobs of a service that has died are cancelled here."""
-    if record.swept or not (cause := _death(record)):
+def check(record: Record) -> Record:
+    """Return the cluster's true record. If its service has died, first cancel its jobs."""
+    if record.cleaned_up or (cause := _cause_of_death(record)) is None:
         return record
-    latest = reread(record)
-    if (latest.pid, latest.job_id) != (record.pid, record.job_id):  # its start has gone on
-        return examined(latest)
-    return latest if latest.swept else ended(latest, cause)
+    latest = records.reread(record)
+    if (latest.pid, latest.job_id) != (record.pid, record.job_id):  # the launch has moved on
+        return check(latest)
+    return latest if latest.cleaned_up else clean_up(latest, cause)
 
 
-def reread(record: Record) -> Record:
-    """The same cluster's record, or an ending if someone has removed that."""
-    with contextlib.suppress(records.NoRecordError):
-        if (latest := records.read(record.name)).token == record.token:
-            return replace(latest, job_state=record.job_state, job_detail=record.job_detail)
-    return replace(record, ending=SHUT_DOWN, swept=True)
+def clean_up(record: Record, cause: str) -> Record:
+    """Cancel what is left of a cluster, and save why it has ended.
 
-
-def ended(record: Record, cause: str) -> Record:
-    """Cancel what is left of a cluster, and write down why. Its service's own words come first."""
-    ending = record.ending or "\n".join([cause, *_from_log(record)])
+    ``cause`` is used only if the service has not recorded a reason itself.
+    """
+    ending = record.ending or "\n".join([cause, *_log_details(record)])
     try:
-        found = queue.sweep(record)
+        cancelled = _cancel_jobs(record)
     except BatchSystemError as error:
         raise UnreachableError(
             f"The cluster {record.name!r} has ended. {ending}\nIts jobs may be left: {error}\n"
             f"Try again. Or cancel any jobs named {', '.join(record.job_names)}, and delete "
             f"{record.directory.parent}."
         ) from None
-    ending += f"\nThe {found} job(s) that it had left have been cancelled." if found else ""
-    record = replace(record, ending=ending, swept=True, keys={}, key_files={})
-    with contextlib.suppress(FileNotFoundError):  # someone has removed it meanwhile
+    if cancelled:
+        ending += f"\nThe {cancelled} job(s) that it had left have been cancelled."
+    record = replace(record, ending=ending, cleaned_up=True, keys={}, key_files={})
+    with contextlib.suppress(FileNotFoundError):  # another process has removed the record
         records.write(record)
     return record
 
 
-def tell(record: Record) -> str:
-    """Why the cluster is gone. Having been told once, ``dask-drmaa list`` leaves it out."""
-    if record.swept and not record.told:
+def report_ending(record: Record) -> str:
+    """Return why the cluster has ended, and note that ``dask-drmaa list`` need not say so again."""
+    if record.cleaned_up and not record.reported:
         with contextlib.suppress(OSError):
-            records.write(replace(record, told=True))
-    what = "has ended" if record.address else "has failed to start"
-    return f"The cluster {record.name!r} {what}. {record.ending}"
+            records.write(replace(record, reported=True))
+    outcome = "has ended" if record.address else "has failed to start"
+    return f"The cluster {record.name!r} {outcome}. {record.ending}"
 
 
-def _death(record: Record) -> str:
-    """How the service has died. Blank if it lives, or if there is no telling."""
-    if runs_here(record):
-        return ""
-    silence = time.time() - records.last_beat(record)
-    # A container may hide the process, and another program may have got the port since.
-    if not process_of(record) and silence < SILENT_SECONDS and _accepts(record):
-        return ""
+# Signs of life
+
+
+def _cause_of_death(record: Record) -> str | None:
+    """Return how the service has died, or None if it is alive or may be."""
+    if is_running_here(record):
+        return None
+    silence = time.time() - records.last_heartbeat(record)
+    # A container may hide the process. An open port alone may be another program's by now.
+    if not local_process(record) and silence < SILENT_SECONDS and _port_is_open(record):
+        return None
     if record.job_id:
-        return _end_of_job(record)
-    if record.is_here:
-        return f"Its {record.place} has died."
-    if silence > SILENT_SECONDS and not _accepts(record):
-        return f"Its {record.place} has given no sign of life for {silence / 60:.0f} min."
-    return ""
+        return _cause_of_death_in_job(record)
+    if record.is_on_this_host:
+        return f"Its {record.location} has died."
+    if silence > SILENT_SECONDS and not _port_is_open(record):
+        return f"Its {record.location} has given no sign of life for {silence / 60:.0f} min."
+    return None
 
 
-def runs_here(record: Record) -> bool:
+def _cause_of_death_in_job(record: Record) -> str | None:
+    """Return how a job's service has died, or None. Note a live job's state in ``record``."""
+    try:
+        reports = (poll_scheduler_job(record) for _ in range(_POLLS))
+        report = next(filter(None, reports), None)
+    except BatchSystemError as error:
+        record.job_detail = f"cannot reach the batch system: {error}"
+        return None
+    if report and report.alive and not report.reason:
+        record.job_state, record.job_detail = str(report.state), report.detail
+        if (
+            record.is_on_this_host
+        ):  # the batch system lags, and we have seen that the process is gone
+            return f"The scheduler in its {record.location} has died."
+        return None
+    status = logs.exit_status(record.log, record.job_id)  # after the poll: it may just have ended
+    # A poll lacks a live job if its data is older than the job, or if it comes from another batch
+    # system that shares this home directory.
+    is_new = time.time() < record.made_at + LATE_ARRIVAL_SECONDS
+    never_seen = is_new and status is None and not (record.job_state or record.address)
+    if report is None and (never_seen or (not record.is_on_this_host and _has_heartbeat(record))):
+        return None
+    return _describe_job_end(record, report or Report(State.ENDED), status)
+
+
+def is_running_here(record: Record) -> bool:
+    """Return whether the record's process is alive on this host."""
     with contextlib.suppress(psutil.Error):
-        process = process_of(record)
+        process = local_process(record)
         return process is not None and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
-def process_of(record: Record) -> psutil.Process | None:
-    """If that is on this host, and its id has not been used again."""
+def local_process(record: Record) -> psutil.Process | None:
+    """Return the record's process, if it is on this host and its id has not been reused."""
     with contextlib.suppress(psutil.Error):
-        process = psutil.Process(record.pid) if record.is_here and record.pid else None
-        # Setting the clock moves this time, though seldom by much.
+        process = psutil.Process(record.pid) if record.is_on_this_host and record.pid else None
+        # Setting the clock moves a process's start time, though seldom by much.
         if process and abs(process.create_time() - record.process_began) < 60:
             return process
     return None
 
 
-def _accepts(record: Record) -> bool:
+def _port_is_open(record: Record) -> bool:
     if not record.address:
         return False
     address = urlsplit(record.nearest_address)
@@ -113,53 +149,91 @@ def _accepts(record: Record) -> bool:
     return True
 
 
-def _end_of_job(record: Record) -> str:
-    """Notes in ``record`` what the batch system says of a job that lives."""
-    try:
-        reports = (queue.job_report(record) for _ in range(_LISTINGS))
-        report = next(filter(None, reports), None)
-    except BatchSystemError as error:
-        record.job_detail = f"cannot reach the batch system: {error}"
-        return ""
-    if report and report.alive and not report.reason:
-        record.job_state, record.job_detail = str(report.state), report.detail
-        # Listings lag, and we have seen for ourselves.
-        return f"The scheduler in its {record.place} has died." if record.is_here else ""
-    status = logs.exit_status(record.log, record.job_id)  # only now, as it may just have ended
-    # A listing may be older than the job, or of another batch system that shares this home directory.
-    is_new = time.time() < record.made_at + LATE_ARRIVAL_SECONDS
-    unseen = is_new and status is None and not (record.job_state or record.address)
-    if report is None and (unseen or (not record.is_here and _beats(record))):
-        return ""
-    return _summary(record, report or Report(State.ENDED), status)
-
-
-def _beats(record: Record) -> bool:
-    before = records.last_beat(record)
+def _has_heartbeat(record: Record) -> bool:
+    """Wait for the time of two heartbeats, and return whether the service touched its record."""
+    before = records.last_heartbeat(record)
     if not record.address or time.time() > before + SILENT_SECONDS:
         return False
-    time.sleep(2 * BEAT_SECONDS)
-    return records.last_beat(record) != before
+    time.sleep(2 * HEARTBEAT_SECONDS)
+    return records.last_heartbeat(record) != before
 
 
-def _summary(record: Record, report: Report, status_in_log: int | None) -> str:
+def _describe_job_end(record: Record, report: Report, status_in_log: int | None) -> str:
     status = status_in_log if report.exit_status is None else report.exit_status
     if report.reason is Reason.NEVER_CONNECTED:
-        what = "cannot run"
+        outcome = "cannot run"
     elif report.reason is Reason.WALLTIME:
-        what = "has reached its time limit"
+        outcome = "has reached its time limit"
     elif status_in_log is None and report.reason is not Reason.EXITED:
-        what = "was cancelled or killed"
+        outcome = "was cancelled or killed"
     else:
-        what = "has ended"
-    text = f"Its {record.place} {what}{f', with exit status {status}' if status else ''}"
+        outcome = "has ended"
+    text = f"Its {record.location} {outcome}{f', with exit status {status}' if status else ''}"
     return f"{text}: {report.detail}" if report.detail else f"{text}."
 
 
-def _from_log(record: Record) -> list[str]:
+def _log_details(record: Record) -> list[str]:
+    """Return lines that name the service's log, or quote it if the service never came up."""
     if record.address:
         return [f"Its log is {record.log}"]
     if excerpt := logs.excerpt(record.log):
-        return list(filter(None, [str(logs.cause(record.log, record.login_shell) or ""), excerpt]))
-    has_run = record.job_state == State.RUNNING
-    return [f"It wrote nothing to {record.log}. Can the nodes write there?"] * has_run
+        cause = logs.cause(record.log, record.login_shell)
+        return [str(cause), excerpt] if cause else [excerpt]
+    if record.job_state == State.RUNNING:
+        return [f"It wrote nothing to {record.log}. Can the nodes write there?"]
+    return []
+
+
+# Requests to the batch system
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Run a coroutine to its end, even if this thread has a running loop, as in a notebook."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
+
+
+def poll_scheduler_job(record: Record) -> Report | None:
+    """Return what the batch system says of the scheduler's job, or None if it does not list it."""
+    with _keeper(record, *record.tags[0], read_only=True) as keeper:
+        [report], _ = run_blocking(keeper.call("poll", [record.job_id]))
+    return report  # type: ignore[no-any-return]
+
+
+def _cancel_jobs(record: Record) -> int:
+    """Cancel the cluster's jobs, delete its credentials, and return the number of worker jobs.
+
+    Jobs are found by their tags, because the ids in an old record may have been reused.
+    """
+    found = 0
+    for prefix, private in record.tags:  # the scheduler's job first, or it would submit more
+        with _keeper(record, prefix, private, read_only=False) as keeper:
+            keeper.ledger.remove_files()
+            found = run_blocking(_cancel_tagged(keeper, record)) if record.job_names else 0
+    return found
+
+
+async def _cancel_tagged(keeper: KeeperClient, record: Record) -> int:
+    """Cancel the jobs that have the keeper's tag, and return their number."""
+    site = await keeper.open()
+    if record.job_id and not record.cleaned_up and not site.searchable:
+        await keeper.call("terminate", [record.job_id])  # this site cannot find jobs by their tag
+    _, orphans = await keeper.call("poll", [])
+    if not await keeper.close(_BATCH_TIMEOUT):
+        raise UnreachableError("The batch system has not confirmed that they are gone.")
+    return sum(map(len, orphans.values()))
+
+
+@contextlib.contextmanager
+def _keeper(
+    record: Record, prefix: str, private: str, *, read_only: bool
+) -> Iterator[KeeperClient]:
+    """Provide a keeper for one of the record's tags. A read-only keeper cleans up nothing."""
+    tag = ClusterTag(prefix, Path(private), set(record.job_names))
+    key_files = {Path(path): text.encode() for path, text in record.key_files.items()}
+    ledger = Ledger(record.backend, record.dialect or None, tag, key_files, only_looks=read_only)
+    keeper = KeeperClient(ledger, _BATCH_TIMEOUT, record.environ)
+    try:
+        yield keeper
+    finally:
+        keeper.discard()

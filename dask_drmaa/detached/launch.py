@@ -1,24 +1,42 @@
-"""Give a name a service, unless it has one with the same keywords."""
+"""Start a detached cluster's service unless it is running, and wait until its scheduler is up."""
 
+import asyncio
 import contextlib
 import os
+import pprint
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from time import monotonic
 from typing import Any
 
-from ..backends.registry import in_a_job, site_environment
+from ..backends import registry
+from ..backends.jobs import State
+from ..backends.keeper.client import KeeperClient
+from ..backends.keeper.ledger import Ledger
+from ..backends.requests import Site, Submission
 from ..config import defaults
-from ..config.options import ClusterOptions, JobOptions
+from ..config.job import resolve
+from ..config.options import CHECKS, INHERITED, ClusterOptions, JobOptions
 from ..control.interface import AdaptiveSettings
 from ..dask_ext import credentials
+from ..display.progress import ProgressLine, someone_watches
+from ..errors import WorkerStartError
 from ..jobscript import script
+from ..jobscript.builder import JobBuilder, PreparedJob
 from ..jobscript.files import ClusterFiles
-from ..utils import output
-from . import differences, health, plan, records, scheduler_job, stopping
-from .life import controller_for
-from .record import Record
+from ..utils import output, units
+from ..utils.backoff import Backoff
+from . import health, records, stopping
+from .main import save_plan
+from .records import START_ERRORS, Phase, Record
+from .service import Plan
+
+#: Where no progress line shows, a warning says after this long what is being waited for.
+_LONG_WAIT_SECONDS = 10
 
 
 def ensure(
@@ -27,55 +45,102 @@ def ensure(
     keywords: Mapping[str, Any],
     size: int | AdaptiveSettings | None = None,
 ) -> Record:
-    """``keywords`` are those that ``options`` and ``job`` came from."""
-    new = Record(str(options.name), options.token, keywords=differences.as_text(keywords))
-    new.settings = differences.settings(options, job)
-    while not (found := _living(new.name)):
-        if _launch(plan.Plan(new, options, job, size)):
+    """Return the record of the cluster that ``options`` names, and launch it if there is none.
+
+    ``keywords`` are those from which ``options`` and ``job`` were made. A cluster that is running
+    with other keywords is an error. ``size`` applies only to a new cluster.
+    """
+    new = Record(str(options.name), options.token, keywords=_as_text(keywords))
+    new.settings = _settings_as_text(options, job)
+    while not (found := _find_live(new.name)):
+        if _launch(Plan(new, options, job, size)):
             return new
     if found.keywords != new.keywords and found.settings != new.settings:
         raise ValueError(
             f"The cluster {new.name!r} is running with other keywords:\n"
-            f"{differences.between(found, new)}\n"
+            f"{_describe_differences(found, new)}\n"
             f"To use it as it is: DRMAACluster.from_name({new.name!r}). To end it: "
             f"dask-drmaa stop {new.name}"
         )
     return found
 
 
-def _living(name: str) -> Record | None:
-    """A cluster that has ended gives up its name."""
+def _find_live(name: str) -> Record | None:
+    """Return the record of the live cluster with this name. Free the name of one that has ended."""
     try:
-        record = health.examined(records.read(name))
+        record = health.check(records.read(name))
     except records.NoRecordError:
         return None
     if not record.ending:
         return record
-    record = record if record.swept else stopping.closed(record)
-    if not record.told:
-        output.show_warning(f"{health.tell(record)}\nA new one is started.")
+    if not record.cleaned_up:
+        record = stopping.wait_until_closed(record)
+    if not record.reported:
+        output.show_warning(f"{health.report_ending(record)}\nA new one is started.")
     stopping.stop(record)
     return None
 
 
-def _launch(planned: plan.Plan) -> bool:
-    """False if someone else has taken the name first."""
-    record, options, job, _ = planned
+# Comparing the keywords of two calls
+
+
+def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
+    """Return values as text that is the same in every process: sorted, and without addresses."""
+    if isinstance(scheduler_job := values.get("scheduler_job"), Mapping):
+        nested = {f"scheduler_job[{name!r}]": value for name, value in scheduler_job.items()}
+        values = {**values, "scheduler_job": True, **nested}
+    texts = {name: pprint.pformat(value, width=sys.maxsize) for name, value in values.items()}
+    return {name: re.sub(r" at 0x\w+>", ">", text) for name, text in texts.items()}
+
+
+def _settings_as_text(options: ClusterOptions, job: JobOptions) -> dict[str, str]:
+    """Return the settings that differ from their defaults.
+
+    Defaults are left out because that of ``python`` differs between processes.
+    """
+    default = {**vars(ClusterOptions()), **vars(JobOptions())}
+    values = {**vars(options), **vars(job)}
+    if scheduler_job := options.scheduler_job:
+        checked = vars(JobOptions().changed(scheduler_job))
+        values["scheduler_job"] = {name: checked[name] for name in scheduler_job}
+    return _as_text({name: values[name] for name in CHECKS if values[name] != default[name]})
+
+
+def _describe_differences(old: Record, new: Record) -> str:
+    """Return a line for each setting that differs, with its values as the user gave them.
+
+    Environments are not shown, because they may hold passwords.
+    """
+    lines = []
+    old_texts, new_texts = {**old.settings, **old.keywords}, {**new.settings, **new.keywords}
+    for name in sorted(old.settings.keys() | new.settings.keys()):
+        if old.settings.get(name) != new.settings.get(name):
+            was, now = old_texts.get(name, "not set"), new_texts.get(name, "not set")
+            is_secret = re.search(r"\benv\b", name) or "jobEnvironment" in was + now
+            lines.append(f"{name} differs" if is_secret else f"{name}: {was}, and here {now}")
+    return "\n".join(f"    {line}" for line in lines)
+
+
+# Launching
+
+
+def _launch(plan: Plan) -> bool:
+    """Claim the name and start the service. Return False if another process got the name first."""
+    record, options = plan.record, plan.options
     security = credentials.resolve(options.security)
-    if not credentials.uses_tls(security) or "tcp" in str(
-        options.scheduler_options.get("protocol")
-    ):
+    protocol = str(options.scheduler_options.get("protocol"))
+    if not credentials.uses_tls(security) or "tcp" in protocol:
         raise ValueError(
             "A detached cluster is controlled only over TLS. Leave out security=False."
         )
-    planned = planned._replace(options=replace(options, security=security))
-    template = _check(planned)
+    plan = plan._replace(options=replace(options, security=security))
+    template = _check(plan)
     files = ClusterFiles(options)
     record.keys = credentials.of_role(security, "client")
-    record.log_folder, record.environ = str(files.logs), site_environment()
+    record.log_directory, record.environ = str(files.logs), registry.site_environment()
     record.tags = [[files.tag.prefix, str(files.private)]]
-    record.start_timeout, record.silence_logs = float(job.start_timeout), options.silence_logs
-    record.run_by(os.getpid())
+    record.start_timeout, record.silence_logs = float(plan.job.start_timeout), options.silence_logs
+    record.set_process(os.getpid())
     if not records.claim(record):
         return False
     with contextlib.ExitStack() as undo:
@@ -83,39 +148,148 @@ def _launch(planned: plan.Plan) -> bool:
         undo.callback(files.remove)
         files.create()
         if options.scheduler_job is not None:
-            scheduler_job.submit(planned, files, template)
+            _submit_job(plan, files, template)
         else:
-            _spawn(planned)
+            _start_process(plan)
         undo.pop_all()
     return True
 
 
-def _check(planned: plan.Plan) -> dict[str, Any]:
-    """Raise now what needs no service to be found out. Returns the workers' template."""
-    options = planned.options
-    if options.scheduler_job is not None:  # a node has other interfaces than we do
+def _check(plan: Plan) -> dict[str, Any]:
+    """Raise the errors that can be found without a service, and return the workers' template."""
+    options = plan.options
+    if options.scheduler_job is not None:  # a node has other interfaces than this host
         options = replace(options, scheduler_options={**options.scheduler_options, "interface": ""})
-    return controller_for(planned._replace(options=options)).template
+    return plan._replace(options=options).make_controller().template
 
 
-def _spawn(planned: plan.Plan) -> None:
-    """Through a shell that exits, so that nothing which ends our children finds the service."""
-    record = planned.record
-    if in_a_job(os.environ) and planned.options.backend != "allocation":
+def _arguments(record: Record) -> list[str]:
+    """Return the arguments with which a Python runs the record's service."""
+    return ["-c", script.MAIN.format("detached"), str(record.directory)]
+
+
+def _start_process(plan: Plan) -> None:
+    """Start the service on this host.
+
+    A shell starts it and exits, so that whatever kills this process's children does not find it.
+    """
+    record = plan.record
+    if registry.in_a_job(os.environ) and plan.options.backend != "allocation":
         output.show_warning(
             f"This process is in a batch job, whose end will probably kill the cluster "
             f"{record.name!r} too. To give its scheduler a job of its own, pass scheduler_job=."
         )
-    plan.save(planned, defaults.snapshot(), same_python=True)
-    command = [sys.executable, "-c", script.MAIN.format("detached"), str(record.directory)]
+    save_plan(plan, defaults.snapshot(), same_python=True)
     with open(record.log, "ab") as log:
         shell = subprocess.run(
-            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *command],
+            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", sys.executable, *_arguments(record)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
             start_new_session=True,
             check=True,
         )
-    record.run_by(int(shell.stdout))
-    records.write(record, as_maker=True)
+    record.set_process(int(shell.stdout))
+    records.write(record, as_launcher=True)
+
+
+def _submit_job(plan: Plan, worker_files: ClusterFiles, worker_template: dict[str, Any]) -> None:
+    """Submit the service as a job. It is submitted once, and stays if this process exits."""
+    record, options, job, _ = plan
+    files = ClusterFiles(options, for_scheduler=True)
+    ledger = Ledger(options.backend, options.dialect, files.tag)
+    keeper = KeeperClient(ledger, options.batch_timeout)
+    try:
+        site = health.run_blocking(keeper.open())
+        # What this site cannot do for the workers raises here, and not after hours in the queue.
+        builder = JobBuilder(registry.dialect_for(site), worker_files, {})
+        builder.build(resolve(job, worker_template))
+        prepared = _prepare_job(plan, site, files)
+        files.store(prepared.files)
+        records.write(record, as_launcher=True)
+        submission = Submission(prepared.template, 1, f"{files.tag.prefix}1", is_array=False)
+        [record.job_id] = health.run_blocking(keeper.call("submit", submission))
+        record.host, record.pid = "", 0
+        records.write(record, as_launcher=True)
+        keeper.discard()  # or the keeper would cancel the job when this process exits
+    except BaseException:
+        keeper.release()
+        raise
+
+
+def _prepare_job(plan: Plan, site: Site, files: ClusterFiles) -> PreparedJob:
+    """Build the scheduler's job, note in the record how to find it, and save the plan."""
+    record, options, worker_job, _ = plan
+    dialect = registry.dialect_for(site)
+    inherited = {name: getattr(worker_job, name) for name in INHERITED}
+    given = {"job_name": f"scheduler-{files.label}", **(options.scheduler_job or {})}
+    job = JobOptions(**inherited, job_arrays=False).changed(given)
+    job = replace(job, job_extra_directives=dialect.signal_before_kill + job.job_extra_directives)
+    command = [*job.python, *_arguments(record)]
+    prepared = JobBuilder(dialect, files, {}).build(resolve(job, {}), service=command)
+
+    record.backend, record.dialect = site.backend, site.dialect
+    record.tags.insert(0, [files.tag.prefix, str(files.private)])
+    record.job_names = [prepared.template["jobName"]]
+    record.start_timeout, record.login_shell = float(job.start_timeout), job.login_shell
+    save_plan(plan, defaults.snapshot(), same_python=job.python == (sys.executable,))
+    return prepared
+
+
+# Waiting for the scheduler
+
+
+async def wait_until_running(record: Record) -> Record:
+    """Return the record once the cluster's scheduler is up, or raise why it never will be."""
+    try:
+        record = await asyncio.to_thread(health.check, record)
+        if not record.ending:
+            with ProgressLine() as line:
+                record = await _follow_start(record, line)
+    except asyncio.CancelledError:
+        if not record.address:
+            output.show_warning(
+                f"The cluster {record.name!r} goes on starting. To end it, run: "
+                f"dask-drmaa stop {record.name}"
+            )
+        raise
+    if not record.ending:
+        return record
+    kind = ValueError if record.address else START_ERRORS.get(record.error, WorkerStartError)
+    raise kind(health.report_ending(record))
+
+
+async def _follow_start(record: Record, line: ProgressLine) -> Record:
+    """Show progress until the cluster runs or has ended. Kill it after its ``start_timeout``."""
+    reads, polls = Backoff(shortest=0.02, longest=1, factor=1.01), Backoff()
+    next_check = polls.next_pause()
+    starting_since, user_knows = monotonic(), someone_watches()
+    while record.phase not in (Phase.RUNNING, Phase.ENDED):
+        await asyncio.sleep(reads.pause_after(line.waited))
+        record = await asyncio.to_thread(records.reread, record)
+        if line.waited > next_check:
+            record = await asyncio.to_thread(health.check, record)
+            # Only the check of a job costs the batch system a request.
+            next_check = line.waited + (polls.next_pause() if record.job_id else polls.shortest)
+        if record.job_id and record.job_state != State.RUNNING:
+            starting_since = monotonic()
+        elif record.phase is Phase.STARTING and monotonic() > starting_since + record.start_timeout:
+            cause = (
+                f"Its {record.location} had no scheduler after "
+                f"{units.clock(record.start_timeout)}. Raise start_timeout= if the start is only "
+                "slow."
+            )
+            record = await asyncio.to_thread(stopping.kill, record, cause)
+        line.show(partial(_describe_wait, record, line.waited))
+        if not user_knows and line.waited > _LONG_WAIT_SECONDS:
+            user_knows = True
+            output.show_warning(_describe_wait(record, line.waited))
+    return record
+
+
+def _describe_wait(record: Record, waited: float) -> str:
+    detail = f" ({record.job_detail})" if record.job_detail else ""
+    return (
+        f"Waiting {units.short_time(waited)} for the scheduler's {record.location}: "
+        f"{record.phase.value}{detail}"
+    )

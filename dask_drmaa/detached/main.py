@@ -1,52 +1,98 @@
-"""The Python of a service, which gets ``DIRECTORY_OF_ITS_RECORD [JOB_ID JOB_STARTED]``.
+"""The entry point of a service, and the file from which it learns what to run.
 
-Its log is standard error.
+Its arguments are ``RECORD_DIRECTORY [JOB_ID JOB_START_TIME]``, and its log is standard error.
+Dask reads some settings only while ``distributed`` is imported. So nothing that imports
+``distributed`` may be imported here before the plan's settings are in place.
 """
 
 import faulthandler
 import logging
 import os
+import pickle
 import signal
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import cloudpickle
+import dask.config
 
 from .. import causes
-from . import plan
+from ..utils import atomic, modules
+from .records import RELEASE
+
+if TYPE_CHECKING:
+    from .service import Plan
+
+_PLAN_FILE = "plan.pickle"
 
 
 def main() -> NoReturn:
+    """Run the service whose plan is in the given directory, until its cluster ends."""
     directory, (job_id, started) = Path(sys.argv[1]), sys.argv[2:] or ("", "0")
     os.environ["XDG_STATE_HOME"] = str(directory.parents[2])  # a job may have another home, or none
     faulthandler.enable()
-    for number in (signal.SIGHUP, signal.SIGUSR1):  # unlike SIG_IGN, this is not passed on to jobs
+    for number in (signal.SIGHUP, signal.SIGUSR1):  # jobs would inherit SIG_IGN, but not a handler
         signal.signal(number, lambda *_: None)
     try:
-        planned = plan.take(directory)
+        plan = _load_plan(directory)
     except ValueError as error:
         print(causes.Cause(causes.Kind.START_FAILED, str(error)).log_line(), file=sys.stderr)
         sys.exit(1)
-    planned.record.job_id = job_id
-    _reach_batch_system(planned.record.environ)
+    plan.record.job_id = job_id
+    _add_site_environment(plan.record.environ)
 
     from distributed.compatibility import asyncio_run
     from distributed.config import get_loop_factory
 
-    from .life import Life
+    from .service import Service
 
-    # Only now, or Dask would do without its own handler, on which silence_logs= acts.
+    # This follows the import, or Dask would not install its own handler, which silence_logs= needs.
     logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
     logging.getLogger("dask_drmaa").setLevel(logging.INFO)
     logging.captureWarnings(True)
-    status = asyncio_run(Life(planned, int(started)).run(), loop_factory=get_loop_factory())
+    status = asyncio_run(Service(plan, int(started)).run(), loop_factory=get_loop_factory())
     sys.stdout.flush()
     os._exit(status)  # a thread that a client has started here must not keep the job alive
 
 
-def _reach_batch_system(of_maker: dict[str, str]) -> None:
-    """A job may start with a bare environment. The maker's commands are those known to work."""
-    directories = [
-        each.get("PATH", os.defpath).split(os.pathsep) for each in (of_maker, os.environ)
-    ]
-    path = os.pathsep.join(dict.fromkeys(directories[0] + directories[1]))
-    os.environ.update({**of_maker, **os.environ, "PATH": path})
+def save_plan(plan: "Plan", dask_settings: dict[str, Any], same_python: bool) -> None:
+    """Leave a plan for its service, with Dask's settings and this process's module directories.
+
+    The service needs those directories because a scheduler unpickles its clients' tasks.
+    """
+    content = RELEASE, modules.search_path(same_python), dask_settings, cloudpickle.dumps(plan)
+    atomic.write(plan.record.directory / _PLAN_FILE, pickle.dumps(content), durable=True)
+
+
+def _load_plan(directory: Path) -> "Plan":
+    """Apply the saved settings, and return the plan.
+
+    The file is deleted, because it holds the scheduler's key and the jobs' environment.
+    """
+    try:
+        release, *content = pickle.loads((directory / _PLAN_FILE).read_bytes())
+    except FileNotFoundError:
+        raise ValueError(
+            f"This host does not see {directory}. Set XDG_STATE_HOME to a directory that the nodes "
+            "share."
+        ) from None
+    (directory / _PLAN_FILE).unlink()
+    if release != RELEASE:
+        raise ValueError(f"It was made by dask_drmaa {release}, and this Python has {RELEASE}.")
+    search_path, dask_settings, pickled = content
+    modules.extend_path(*search_path)
+    dask.config.update(dask.config.config, dask_settings)
+    plan: Plan = pickle.loads(pickled)
+    return plan
+
+
+def _add_site_environment(saved: dict[str, str]) -> None:
+    """Add the variables with which the launching process reached the batch system.
+
+    A job may start with a bare environment. The saved ``PATH`` comes first, because its commands
+    are known to work.
+    """
+    paths = [environ.get("PATH", os.defpath).split(os.pathsep) for environ in (saved, os.environ)]
+    path = os.pathsep.join(dict.fromkeys(paths[0] + paths[1]))
+    os.environ.update({**saved, **os.environ, "PATH": path})

@@ -1,8 +1,8 @@
-"""Read and write the records of detached clusters. This imports no Dask, so that listing is quick.
+"""Read and write the records of detached clusters. No Dask is imported, so that listing is quick.
 
-A cluster has the directory ``<name>/<token>``. Its maker writes ``start.json`` there, and then its
-service ``record.json``, which is the one that counts. Only renames change who has a name,
-since those are atomic over NFS too.
+A cluster has the directory ``<name>/<token>``. The process that launches it writes ``start.json``
+there. Its service then writes ``record.json``, which takes precedence. A name is claimed and freed
+only by renaming a directory, since that is atomic over NFS too.
 """
 
 import contextlib
@@ -10,37 +10,201 @@ import errno
 import json
 import os
 import shutil
+import socket
 import tempfile
 import time
+from dataclasses import asdict, dataclass, field, replace
+from enum import Enum
 from pathlib import Path
+from typing import Any
 
-from ..errors import suggestion
+import psutil
+
+from .. import __version__, errors
+from ..backends.jobs import State
 from ..utils import atomic, checks
-from .record import BEAT_SECONDS, FORMAT, Record, root
 
-_FILES = ("record.json", "start.json")
+FORMAT = 1
+#: A service and its handles must have the same release. Raise the protocol number whenever the
+#: messages between them change.
+RELEASE = f"{__version__} (protocol 3)"
+#: How often a service touches its record, and rewrites it if it has been damaged.
+HEARTBEAT_SECONDS = 2
+SHUT_DOWN = "It was shut down."
+#: The values of ``Record.error``, each with the class that a handle raises. Subclasses come first.
+START_ERRORS: dict[str, type[Exception]] = {
+    "LibraryLoadError": errors.LibraryLoadError,
+    "LibraryNotFoundError": errors.LibraryNotFoundError,
+    "SubmissionError": errors.SubmissionError,
+    "UnreachableError": errors.UnreachableError,
+    "BatchSystemError": errors.BatchSystemError,
+    "FileExistsError": FileExistsError,
+    "FileNotFoundError": FileNotFoundError,
+    "PermissionError": PermissionError,
+    "OSError": OSError,
+    "ImportError": ImportError,
+    "TypeError": TypeError,
+    "ValueError": ValueError,
+}
+_SERVICE_FILE, _LAUNCHER_FILE = _FILES = "record.json", "start.json"
+#: The fields that have another name in the file.
+_JSON_NAMES = {"log_directory": "log_folder", "cleaned_up": "swept", "reported": "told"}
 
 
 class NoRecordError(ValueError):
-    """No cluster has that name."""
+    """No cluster has the name."""
 
 
 class DamagedRecordError(ValueError):
-    """The name is taken, but what it stands for cannot be read."""
+    """A cluster has the name, but its record cannot be read."""
+
+
+class Phase(Enum):
+    """How far a detached cluster has come. The values are what ``dask-drmaa list`` shows."""
+
+    QUEUED = "queued"
+    HELD = "held"
+    STARTING = "starting"
+    RUNNING = "running"
+    CLOSING = "closing"
+    ENDED = "ended"
+
+
+@dataclass
+class Record:
+    """What is kept on disk of one detached cluster. A new field needs a new ``FORMAT``."""
+
+    name: str = ""
+    token: str = ""
+    release: str = RELEASE
+    made_at: float = field(default_factory=time.time)
+    #: The keywords as they were given, and the settings that resulted. All values are text.
+    keywords: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    #: A client's TLS credentials.
+    keys: dict[str, str | None] = field(default_factory=dict)
+    log_directory: str = ""
+    silence_logs: int = 0
+
+    #: The service's process. Until that exists, this is the process that launches it. There is none
+    #: while the service's job waits.
+    host: str = ""
+    pid: int = 0
+    process_began: float = 0.0
+    #: The service's job, and what the batch system last said of it. The state is a ``State``.
+    job_id: str = ""
+    job_state: str = ""
+    job_detail: str = ""
+    start_timeout: float = 0.0
+    login_shell: bool = False
+
+    #: The addresses are empty until the scheduler is up.
+    address: str = ""
+    local_address: str = ""
+    workers: int = 0
+    jobs: int = 0
+
+    #: These let another process find and remove the cluster's jobs and credentials.
+    backend: str = ""
+    dialect: str = ""
+    environ: dict[str, str] = field(default_factory=dict)
+    #: The prefix and private directory of each tag. The tag of the scheduler's job comes first.
+    tags: list[list[str]] = field(default_factory=list)
+    job_names: list[str] = field(default_factory=list)
+    key_files: dict[str, str] = field(default_factory=dict)
+
+    #: Why the cluster has ended or is closing, in words for the user.
+    ending: str = ""
+    #: A key of ``START_ERRORS``, if the service has failed to start.
+    error: str = ""
+    #: Whether the cluster's jobs are known to be gone, and whether the user has seen ``ending``.
+    cleaned_up: bool = False
+    reported: bool = False
+
+    @property
+    def directory(self) -> Path:
+        return root() / self.name / self.token
+
+    @property
+    def log(self) -> str:
+        """Return the path of the service's log."""
+        name = f"scheduler.{self.job_id}.err" if self.job_id else "scheduler.log"
+        return os.path.join(self.log_directory, name)
+
+    @property
+    def is_on_this_host(self) -> bool:
+        return self.host == socket.gethostname()
+
+    @property
+    def nearest_address(self) -> str:
+        """Return the address at which this host reaches the scheduler."""
+        return self.local_address if self.is_on_this_host else self.address
+
+    @property
+    def phase(self) -> Phase:
+        if self.ending:
+            return Phase.ENDED if self.cleaned_up else Phase.CLOSING
+        if self.address:
+            return Phase.RUNNING
+        if self.job_state == State.QUEUED:
+            return Phase.QUEUED
+        return Phase.HELD if self.job_state == State.HELD else Phase.STARTING
+
+    @property
+    def location(self) -> str:
+        """Return where the service runs, such as "job 41 on node12"."""
+        if self.job_id:
+            return f"job {self.job_id}" + (f" on {self.host}" if self.host else "")
+        return f"process {self.pid} on {self.host}"
+
+    def set_process(self, pid: int) -> None:
+        """Name a process on this host as the one that the cluster depends on."""
+        self.host, self.pid = socket.gethostname(), pid
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.process_began = psutil.Process(pid).create_time()
+
+    def summary(self) -> dict[str, Any]:
+        """Return what ``dask-drmaa list --json`` prints of this cluster."""
+        detail = f" ({' '.join(self.job_detail.split())})" if self.job_detail else ""
+        return {
+            "name": self.name,
+            "state": self.phase.value,
+            "workers": self.workers,
+            "jobs": self.jobs,
+            "started": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(self.made_at)),
+            "scheduler": self.location + detail,
+            "host": self.host or None,
+            "pid": self.pid or None,
+            "job_id": self.job_id or None,
+            "address": self.address or None,
+            "log": self.log,
+        }
+
+    def encoded(self) -> bytes:
+        """Return the content of the record's file."""
+        fields = {_JSON_NAMES.get(name, name): value for name, value in asdict(self).items()}
+        return json.dumps({"format": FORMAT, **fields}, indent=1).encode()
+
+
+def root() -> Path:
+    """Return the directory that holds all of the user's records."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return Path(state if os.path.isabs(state) else Path.home() / ".local/state", "dask-drmaa")
 
 
 def checked(name: object) -> str:
-    """A name is never a path."""
-    return str(checks.one("name", "" if name is None else name, _name))
+    """Return a cluster's name, or raise if it is invalid. A valid name is never a path."""
+    return str(checks.one("name", "" if name is None else name, _check_name))
 
 
-def _name(value: object) -> str:
+def _check_name(value: object) -> str:
     if len(name := checks.name(value)) > 100:
         raise ValueError("give at most 100 characters")
     return name
 
 
 def names() -> list[str]:
+    """Return the names that are taken, including those of clusters that have ended."""
     return sorted(directory.name for directory in root().glob("[!.]*") if directory.is_dir())
 
 
@@ -48,43 +212,54 @@ def names() -> list[str]:
 
 
 def read(name: str) -> Record:
-    """The service mends a damaged record, so this gives it the time to."""
+    """Return a cluster's record. If it is damaged, first give the service time to rewrite it."""
     try:
         return read_now(name)
     except (DamagedRecordError, OSError):  # NFS fails a read of a file that is being replaced
-        time.sleep(1.5 * BEAT_SECONDS)
+        time.sleep(1.5 * HEARTBEAT_SECONDS)
         return read_now(name)
 
 
 def read_now(name: str) -> Record:
+    """Return a cluster's record, with no second try."""
     directory = root() / checked(name)
     for path in (path for file in _FILES for path in directory.glob(f"[!.]*/{file}")):
-        with contextlib.suppress(FileNotFoundError):  # it has just been removed
-            return _decoded(path)
+        with contextlib.suppress(FileNotFoundError):  # the file has just been removed
+            return _load(path)
     if any(directory.glob("*")):
         raise _damaged(directory.name, directory)
     others = [other for other in names() if other != name]
-    hint = suggestion(name, others) if others else "None is running."
+    hint = errors.suggestion(name, others) if others else "None is running."
     raise NoRecordError(f"There is no detached cluster named {name!r}. {hint}")
 
 
-def copies(name: str) -> dict[str, Record | None]:
-    """By token: the record from any file that is whole."""
+def reread(record: Record) -> Record:
+    """Return the latest record of the same cluster. A removed record counts as a shutdown."""
+    with contextlib.suppress(NoRecordError):
+        if (latest := read(record.name)).token == record.token:
+            return replace(latest, job_state=record.job_state, job_detail=record.job_detail)
+    return replace(record, ending=SHUT_DOWN, cleaned_up=True)
+
+
+def intact_copies(name: str) -> dict[str, Record | None]:
+    """Return for each token under a name its record, or None if both of its files are damaged."""
     found: dict[str, Record | None] = {}
     for directory in (root() / checked(name)).glob(8 * "[0-9a-f]"):
         found[directory.name] = None
         for file in reversed(_FILES):
             with contextlib.suppress(OSError, ValueError):
-                found[directory.name] = _decoded(directory / file)
+                found[directory.name] = _load(directory / file)
     return found
 
 
-def _decoded(path: Path) -> Record:
+def _load(path: Path) -> Record:
     name, token = path.parts[-3:-1]
+    attributes = {stored: attribute for attribute, stored in _JSON_NAMES.items()}
     try:
-        fields = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
+        fields = {attributes.get(key, key): value for key, value in content.items()}
         version = fields.pop("format")
-        if version == FORMAT and _is_whole(record := Record(**fields), name, token):
+        if version == FORMAT and _is_intact(record := Record(**fields), name, token):
             return record
     except (AttributeError, KeyError, TypeError, ValueError):
         raise _damaged(name, path) from None
@@ -93,10 +268,11 @@ def _decoded(path: Path) -> Record:
     raise _damaged(name, path)
 
 
-def _is_whole(record: Record, name: str, token: str) -> bool:
-    usual = vars(Record())
+def _is_intact(record: Record, name: str, token: str) -> bool:
+    """Return whether each field has its type, and the record belongs to this name and token."""
+    defaults = vars(Record())
     return (
-        all(type(value) is type(usual[key]) for key, value in vars(record).items())
+        all(type(value) is type(defaults[key]) for key, value in vars(record).items())
         and (record.name, record.token) == (name, token)
         # Cleaning up deletes these directories, and cancels whatever has these tags.
         and all(token in prefix and token in private for prefix, private in record.tags)
@@ -110,9 +286,10 @@ def _damaged(name: str, path: Path) -> DamagedRecordError:
     )
 
 
-def last_beat(record: Record) -> float:
-    """When its record was last touched. Opening the file gets past the cache of an NFS client."""
-    with contextlib.suppress(OSError), open(record.directory / _FILES[0]) as file:
+def last_heartbeat(record: Record) -> float:
+    """Return when the service last touched its record."""
+    # Opening the file gets past the attribute cache of an NFS client.
+    with contextlib.suppress(OSError), open(record.directory / _SERVICE_FILE) as file:
         return os.fstat(file.fileno()).st_mtime
     return record.made_at
 
@@ -121,14 +298,14 @@ def last_beat(record: Record) -> float:
 
 
 def claim(record: Record) -> bool:
-    """Take the name, unless it is taken."""
+    """Take the record's name, and return False if another cluster has it."""
     root().mkdir(parents=True, exist_ok=True)
     root().chmod(0o700)
     draft = Path(tempfile.mkdtemp(prefix=".", dir=root()))
     try:
         (draft / record.token).mkdir(0o700)
-        atomic.write(draft / record.token / _FILES[1], record.encoded(), durable=True)
-        draft.rename(record.directory.parent)  # this replaces a directory only if that is empty
+        atomic.write(draft / record.token / _LAUNCHER_FILE, record.encoded(), durable=True)
+        draft.rename(record.directory.parent)  # this replaces a directory only if it is empty
     except OSError as error:
         shutil.rmtree(draft, ignore_errors=True)
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
@@ -137,39 +314,42 @@ def claim(record: Record) -> bool:
     return record.directory.exists()
 
 
-def write(record: Record, as_maker: bool = False) -> None:
-    atomic.write(record.directory / _FILES[as_maker], record.encoded(), durable=True)
-    if record.swept:  # those files may hold keys
-        for path in set(record.directory.glob("[!.]*")) - {record.directory / _FILES[0]}:
+def write(record: Record, as_launcher: bool = False) -> None:
+    """Save a record. After the clean-up, delete the other files, which may hold keys."""
+    file = _LAUNCHER_FILE if as_launcher else _SERVICE_FILE
+    atomic.write(record.directory / file, record.encoded(), durable=True)
+    if record.cleaned_up:
+        for path in set(record.directory.glob("[!.]*")) - {record.directory / _SERVICE_FILE}:
             path.unlink(missing_ok=True)
 
 
 def refresh(record: Record) -> None:
-    """For the service: show that it lives, and put right whatever has happened to its record."""
-    path = record.directory / _FILES[0]
+    """Touch a live service's record, or rewrite it if it is outdated, damaged or deleted."""
+    path = record.directory / _SERVICE_FILE
     if path.exists() and path.read_bytes() == record.encoded():
         os.utime(path)
     elif record.directory.exists() or (not record.ending and claim(record)):
         write(record)
-        if record.address and not record.swept:  # a second copy, in case of damage
-            write(record, as_maker=True)
+        if record.address and not record.cleaned_up:  # a second copy, in case of damage
+            write(record, as_launcher=True)
 
 
 def remove(record: Record) -> None:
-    """This leaves alone a later cluster of that name."""
-    _discard(record.directory)
+    """Delete a record and free its name, unless a later cluster has taken the name."""
+    _delete(record.directory)
     with contextlib.suppress(OSError):
         record.directory.parent.rmdir()
 
 
 def clear(name: str) -> None:
-    """Free the name, whatever has it."""
-    _discard(root() / checked(name))
+    """Free a name, whichever cluster has it."""
+    _delete(root() / checked(name))
 
 
-def _discard(directory: Path) -> None:
+def _delete(directory: Path) -> None:
+    """Delete a directory, so that no reader sees it half empty."""
     with (
         contextlib.suppress(FileNotFoundError),
-        tempfile.TemporaryDirectory(prefix=".", dir=root(), ignore_cleanup_errors=True) as bin,
+        tempfile.TemporaryDirectory(prefix=".", dir=root(), ignore_cleanup_errors=True) as trash,
     ):
-        directory.rename(Path(bin, "record"))
+        directory.rename(Path(trash, "record"))

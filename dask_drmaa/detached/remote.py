@@ -1,11 +1,16 @@
-"""A controller that is in another process. ``Control`` describes its methods."""
+"""The controller of a handle, which passes each call to the real one in a service.
+
+``control.interface.Control`` describes the methods. The connection runs on an event loop in a
+background thread, so that a plain method can wait for it from any other thread.
+
+The plain methods of an asynchronous handle block the user's event loop, so they wait only briefly.
+If the service is slower than that, the call goes on in the background. A method that can do without
+the answer then returns, and any other raises ``ConnectionError``.
+"""
 
 import asyncio
 import contextlib
-import copy
-import itertools
 import os
-import pickle
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import cache, partial
@@ -15,121 +20,110 @@ from ..control import usage as saved_usage
 from ..control.interface import AdaptiveSettings, Event, Listener, Snapshot, WarningEvent
 from ..dask_ext import credentials, threads, tls
 from ..errors import BatchSystemError, ClosedError
-from ..utils import checks
-from . import health, startup, stopping
-from .link import Link, other_release
-from .record import RELEASE, Record
-
-_POLL_SECONDS, _POLLS_FOR_USAGE = 0.25, 4
-_UNPICKLABLE = (AttributeError, TypeError, pickle.PicklingError)
+from . import health, launch, records, stopping
+from .connection import Connection, require_release, with_absolute_paths
+from .records import Record
 
 
 @cache
-def _loop_of_handles(_pid: int) -> asyncio.AbstractEventLoop:
-    """Not a cluster's own loop, since that may have to wait for a plain method."""
+def _background_loop(_pid: int) -> asyncio.AbstractEventLoop:
+    """Return the loop that all handles of a process share. A forked child gets a new one."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="dask-drmaa handles", daemon=True).start()
     return loop
 
 
 class RemoteController:
+    """Implements ``Control`` for a cluster whose controller is in another process."""
+
     def __init__(self, record: Record) -> None:
         self._record, self.name = record, record.name
         self.security = credentials.of_client(record.keys)
         self.silence_logs = record.silence_logs
-        self.template: dict[str, Any] = {}
-        #: The template as the service last had it.
-        self._exchanged: dict[str, Any] = {}
-        self._exchanging = asyncio.Lock()
+        self._connection = Connection(self.security, self._emit)
         #: By pool: the policy that this handle has last set.
         self._policies: dict[str, AdaptiveSettings | None] = {}
-        self._usage: dict[str, Any] = {}
         self._listeners: list[Listener] = []
-        self._link: Link | None = None
-        self._tasks: list[asyncio.Task[None]] = []
-        #: Once the handle is closed, what its calls raise.
+        #: Why the handle is closed, if it is. Its methods raise with this message.
         self._closed = ""
         self._pid = os.getpid()
-        self._loop = _loop_of_handles(self._pid)
+        self._loop = _background_loop(self._pid)
+        self._cluster_loop: asyncio.AbstractEventLoop | None = None
         self._cleanup = contextlib.ExitStack()
 
-    # For the process that holds the handle
+    # Attaching and closing
 
     async def start(self, on_close: Callable[[], None]) -> str:
-        record = self._record = await startup.running(self._record)
-        if record.release != RELEASE:
-            raise other_release(record, record.release)
+        """Wait for the service, attach, and return the scheduler's address.
+
+        ``on_close`` is called on the current event loop if the connection ends.
+        """
+        record = self._record = await launch.wait_until_running(self._record)
+        require_release(record, record.release)
         tls.install()
         addresses = record.nearest_address, record.address
         self._cleanup.enter_context(credentials.lent_to_clients(self.security, *addresses))
-        self._cleanup.callback(self._loop.call_soon_threadsafe, self._hang_up)
-        on_loss = partial(asyncio.get_running_loop().call_soon_threadsafe, on_close)
+        self._cleanup.callback(self._disconnect)
+        self._cluster_loop = asyncio.get_running_loop()
+        on_loss = partial(self._cluster_loop.call_soon_threadsafe, on_close)
         try:
-            await self._in_own_thread(self._attach(on_loss))
+            await self._in_background(self._attach(on_loss))
         except ConnectionError:
-            await startup.running(health.reread(record))  # this raises if it has just died
+            await launch.wait_until_running(records.reread(record))  # raises if it has just died
             raise
         return record.nearest_address
 
     async def _attach(self, on_loss: Callable[[], object]) -> None:
-        self._link = await Link.open(self._record, self.security)
-        self._tasks.append(asyncio.ensure_future(self._listen(self._link, on_loss)))
-        await self._exchange_template()
-        self._usage = await self._link.ask("usage")
-        self._tasks.append(asyncio.ensure_future(self._poll()))
+        await self._connection.open(self._record)
+        self._follower = self._connection.start_task(self._follow(on_loss))
+        await self._request("usage", ())
 
-    async def _listen(self, link: Link, on_loss: Callable[[], object]) -> None:
-        await link.listen(self._emit)
+    async def _follow(self, on_loss: Callable[[], object]) -> None:
+        """Take updates until the connection ends. Then say why, and close the handle."""
+        await self._connection.follow()
         self._closed = f"The connection to the cluster {self.name!r} has ended."
-        with contextlib.suppress(RuntimeError):  # the interpreter exits
-            self._closed = await asyncio.to_thread(_why_lost, self._record)
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            if failure := self._connection.failure:
+                self._closed += f" {failure}"
+            else:
+                self._closed = await asyncio.to_thread(_explain_loss, self._record)
             self._emit(WarningEvent(self._closed))
             on_loss()
 
-    async def _poll(self) -> None:
-        """Each reply brings the latest events."""
-        for turn in itertools.takewhile(lambda _: not self._closed, itertools.count(1)):
-            await asyncio.sleep(_POLL_SECONDS)
-            # Silence has had its warning, and the next call raises for a bad template.
-            with contextlib.suppress(ConnectionError, RuntimeError, *_UNPICKLABLE):
-                await self._exchange_template()
-                if not turn % _POLLS_FOR_USAGE:
-                    self._usage = await self._linked.ask("usage")
-
-    async def _exchange_template(self) -> None:
-        """Users change the template in place, at any time, and so may other handles."""
-        async with self._exchanging:
-            ours = copy.deepcopy(self.template)
-            changed = None if ours == self._exchanged else _anchored(ours)
-            theirs = await self._linked.ask("exchange_template", changed)
-            if self.template == ours != theirs:
-                self.template.update(copy.deepcopy(theirs))
-                for name in ours.keys() - theirs.keys():
-                    del self.template[name]
-            self._exchanged = theirs
-
     async def close(self) -> None:
-        if self._link and not self._closed and self.template != self._exchanged:
-            with contextlib.suppress(ClosedError, ConnectionError):
-                await self._in_own_thread(self._exchange_template())
-        self._refuse_calls()  # such as that of an Adaptive, which Dask is about to stop
+        """Wait until the service has this handle's last changes, and refuse further calls."""
+        connection = self._connection
+        if connection.snapshot and (connection.unconfirmed or connection.template_has_changed):
+            with contextlib.suppress(ClosedError):
+                self.require_open()
+                await self._in_background(self._request("ping", (), may_defer=True))
+        self._refuse_calls()  # or an Adaptive, which Dask stops next, would end the policy
 
     def release(self) -> None:
+        """Drop the connection. This follows ``close``, or replaces it if the loop has stopped."""
         self._refuse_calls()
         self._cleanup.close()
+
+    def _disconnect(self) -> None:
+        if self._connection.unconfirmed:
+            text = (
+                f"This handle has closed before the cluster {self.name!r} answered, so its last "
+                f"changes may be lost. See: dask-drmaa status {self.name}"
+            )
+            self._emit(WarningEvent(text))
+        self._loop.call_soon_threadsafe(self._connection.close)
 
     def _refuse_calls(self) -> None:
         self._closed = self._closed or (
             f"This handle is closed. For a new one: DRMAACluster.from_name({self.name!r})"
         )
 
-    def _hang_up(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-
     def shutdown(self) -> None:
+        """End the cluster itself, and free its name."""
         stopping.stop(self._record)
         self._closed = f"The cluster {self.name!r} was shut down."
+
+    # Queries
 
     @property
     def scheduler(self) -> NoReturn:
@@ -138,138 +132,148 @@ class RemoteController:
             "cluster.scheduler_info, or client.run_on_scheduler()."
         )
 
-    # Questions
-
-    def subscribe(self, listener: Listener) -> None:
-        self._listeners.append(listener)
-
-    def snapshot(self) -> Snapshot:
-        snapshot = self._linked.snapshot
-        return snapshot._replace(dashboard_link="") if self._closed else snapshot
-
-    def workers(self) -> dict[str, dict[str, Any]]:
-        return {} if self._closed else dict(self._call("workers"))
-
-    def usage(self, fresh: bool = True) -> dict[str, Any]:
-        """After the close, the cluster's last word may be in its log directory."""
-        if fresh and not self._closed:
-            self._usage = self._call("usage")
-        elif fresh:
-            saved = saved_usage.read(self._record.log_folder) or self._usage
-            self._usage = max(saved, self._usage, key=_progress)
-        return self._usage
-
-    def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
-        self._call("check", pool, _anchored(overrides), workers)
-
-    def job_script(self) -> str:
-        return str(self._call("job_script"))
-
-    def script_path(self) -> str:
-        return str(self._call("script_path"))
-
-    async def running_workers(self, awaited: int, waited: float) -> int:
-        return int(await self._await("running_workers", awaited, waited))
-
-    # Changes
-
-    def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
-        self._call("add_pool", name, _anchored(overrides))
-
-    def resize(self, pool: str, amount: int, unit: str, by_adaptive: bool) -> None:
-        self._call("resize", pool, amount, unit, by_adaptive)
-
-    def stop(self, workers: Sequence[str], by_adaptive: bool, at_once: bool = False) -> list[str]:
-        return list(self._call("stop", workers, by_adaptive, at_once))
-
-    def limit_spending(self, core_hours: float | None) -> None:
-        self._call("limit_spending", core_hours)
-
-    def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
-        """An Adaptive that stops must not end a policy that another handle has set since."""
-        if adaptive or self._is_in_force(pool):
-            self._call("set_adaptive", pool, adaptive, settings)
-        self._policies.pop(pool, None)
-        if adaptive:
-            self._policies[pool] = settings
-
-    async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[Any]:
-        """The service runs the rounds, so this only tells it of a change."""
-        if self._is_in_force(pool) and settings != self._policies[pool]:
-            await asyncio.to_thread(self.set_adaptive, pool, True, settings)
-        return []
-
-    def _is_in_force(self, pool: str) -> bool:
-        status = self.snapshot().pools[pool]
-        return (
-            not self._closed and status.adapts and self._policies.get(pool, ()) == status.settings
-        )
-
-    async def submit(self, n: int, overrides: Mapping[str, Any], replace: bool = True) -> list[str]:
-        return list(await self._await("submit", n, _anchored(overrides), replace))
-
-    # Steps
-
     @property
-    def _linked(self) -> Link:
-        if self._link is None:
-            raise RuntimeError("The handle has not attached. Await the cluster first.")
-        return self._link
+    def template(self) -> dict[str, Any]:
+        return self._connection.template
 
-    def _emit(self, event: Event) -> None:
-        for listener in self._listeners:
-            listener(event)
-
-    def _call(self, method: str, *arguments: object) -> Any:
-        self.require_open()
-        return threads.run(self._loop, partial(self._ask, method, *arguments))
-
-    async def _await(self, method: str, *arguments: object) -> Any:
-        self.require_open()
-        return await self._in_own_thread(self._ask(method, *arguments))
-
-    async def _in_own_thread(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
-
-    async def _ask(self, method: str, *arguments: object) -> Any:
-        try:
-            if self.template != self._exchanged:
-                await self._exchange_template()
-            return await self._linked.ask(method, *arguments)
-        except ClosedError:
-            await asyncio.wait(self._tasks[:1])  # for the cause
-            raise ClosedError(self._closed) from None
+    @template.setter
+    def template(self, template: dict[str, Any]) -> None:
+        self._connection.template = template
 
     def require_open(self) -> None:
         threads.require_process(self._pid)
         if self._closed:
             raise ClosedError(self._closed)
 
+    def subscribe(self, listener: Listener) -> None:
+        self._listeners.append(listener)
 
-def _why_lost(record: Record) -> str:
+    def snapshot(self) -> Snapshot:
+        if (snapshot := self._connection.snapshot) is None:
+            raise RuntimeError("The handle has not attached. Await the cluster first.")
+        return snapshot._replace(dashboard_link="") if self._closed else snapshot
+
+    def workers(self) -> dict[str, dict[str, Any]]:
+        """Return the connected workers, each as the scheduler described it when we first saw it."""
+        if self._closed:
+            return {}
+        self._call("ping")
+        return dict(self._connection.workers)
+
+    def usage(self, fresh: bool = True) -> dict[str, Any]:
+        """Return the usage. After the close, the log directory may have later figures."""
+        connection = self._connection
+        if fresh and not self._closed:
+            self._call("usage")
+        elif fresh:
+            saved = saved_usage.read(self._record.log_directory) or connection.usage
+            connection.usage = max(saved, connection.usage, key=_recency)
+        return connection.usage
+
+    def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
+        self._call("check", pool, with_absolute_paths(overrides), workers)
+
+    def job_script(self) -> str:
+        return str(self._call("job_script", may_defer=False))
+
+    def script_path(self) -> str:
+        return str(self._call("script_path", may_defer=False))
+
+    async def running_workers(self, awaited: int, waited: float) -> int:
+        return int(await self._call_async("running_workers", awaited, waited))
+
+    # Changes
+
+    def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
+        self._call("add_pool", name, with_absolute_paths(overrides), may_defer=False)
+
+    def resize(self, pool: str, amount: int, unit: str, by_adaptive: bool) -> None:
+        self._call("resize", pool, amount, unit, by_adaptive)
+
+    def stop(self, workers: Sequence[str], by_adaptive: bool, at_once: bool = False) -> list[str]:
+        # An Adaptive does not use the ids, and an error would stop it.
+        job_ids = self._call("stop", workers, by_adaptive, at_once, may_defer=by_adaptive)
+        return list(job_ids or ())
+
+    def limit_spending(self, core_hours: float | None) -> None:
+        self._call("limit_spending", core_hours)
+
+    def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
+        """Set a policy, or end this handle's. One that another handle has set since stays."""
+        if adaptive:
+            self._call("set_adaptive", pool, adaptive, settings)
+            self._policies[pool] = settings
+        elif pool in self._policies and not self._closed:
+            self._call("replace_policy", pool, self._policies.pop(pool), None)
+
+    async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[Any]:
+        """Pass on a change of the settings. The service runs the rounds itself."""
+        if (old := self._policies.get(pool, settings)) != settings and not self._closed:
+            self._policies[pool] = settings
+            await self._call_async("replace_policy", pool, old, settings)
+        return []
+
+    async def submit(self, n: int, overrides: Mapping[str, Any], replace: bool = True) -> list[str]:
+        return list(await self._call_async("submit", n, with_absolute_paths(overrides), replace))
+
+    # Making a call
+
+    def _call(self, method: str, *arguments: object, may_defer: bool = True) -> Any:
+        """Call a method in the service, and block until it answers.
+
+        On the cluster's event loop the wait is brief. With ``may_defer``, a call that outlasts it
+        returns None.
+        """
+        self._require_attached()
+        briefly = self._cluster_loop is not None and threads.is_current(self._cluster_loop)
+        request = partial(self._request, method, arguments, briefly, briefly and may_defer)
+        return threads.run(self._loop, request)
+
+    async def _call_async(self, method: str, *arguments: object) -> Any:
+        self._require_attached()
+        return await self._in_background(self._request(method, arguments))
+
+    def _require_attached(self) -> None:
+        self.require_open()
+        self.snapshot()  # raises until the handle has attached
+
+    async def _in_background(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, self._loop))
+
+    async def _request(
+        self,
+        method: str,
+        arguments: Sequence[object],
+        briefly: bool = False,
+        may_defer: bool = False,
+    ) -> Any:
+        """Make a call on the background loop. If the connection ends, raise why it has."""
+        try:
+            return await self._connection.request(method, arguments, briefly, may_defer)
+        except ClosedError:
+            await asyncio.wait([self._follower], timeout=0.5 if briefly else None)
+            raise ClosedError(self._closed or f"The cluster {self.name!r} is closing.") from None
+
+    def _emit(self, event: Event) -> None:
+        for listener in self._listeners:
+            listener(event)
+
+
+def _explain_loss(record: Record) -> str:
+    """Return why the connection to a cluster has ended."""
     try:
-        record = health.reread(record)
-        record = record if record.ending else health.examined(record)
+        record = records.reread(record)
+        record = record if record.ending else health.check(record)
     except (BatchSystemError, OSError, ValueError) as error:
         return str(error)
     if record.ending:
-        return health.tell(record)
+        return health.report_ending(record)
     return (
         f"The connection to the cluster {record.name!r} is lost. To attach again: "
         f"DRMAACluster.from_name({record.name!r})"
     )
 
 
-def _progress(usage: dict[str, Any]) -> tuple[float, ...]:
+def _recency(usage: dict[str, Any]) -> tuple[float, ...]:
+    """Return a key that is larger for a later report of the same cluster's usage."""
     return usage["jobs"], sum(usage["endings"].values()), usage["core_hours"]
-
-
-def _anchored(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Relative paths mean this process's working directory, and not the service's."""
-    anchored = dict(values)
-    for name, value in values.items():
-        if name == "template" and isinstance(value, Mapping):
-            anchored[name] = _anchored(value)
-        elif name in ("script", "workingDirectory") and isinstance(value, str | os.PathLike):
-            anchored[name] = value if str(value).startswith("$") else checks.path(value)
-    return anchored

@@ -12,77 +12,84 @@ from ..config import defaults
 from ..config.options import ClusterOptions
 from ..dask_ext import credentials
 from ..jobscript.files import ClusterFiles
-from . import health, link, queue, records
-from .record import SHUT_DOWN, Record
+from . import connection, health, records
+from .records import SHUT_DOWN, Phase, Record
 
-#: A service's close takes up to 20 s.
+#: How long to wait for a service to close, which takes up to 20 s.
 _CLOSE_SECONDS = 30
 
 
 def stop(record: Record) -> None:
-    record = health.examined(health.reread(record))
-    if record.state == "running":
+    """Ask a cluster to close, kill it if it does not, and remove its record."""
+    record = health.check(records.reread(record))
+    if record.phase is Phase.RUNNING:
         try:
-            queue.blocking(_ask_to_close(record))
+            health.run_blocking(_ask_to_close(record))
             record.ending = SHUT_DOWN
         except ConnectionError:
-            if not (record.is_here or record.job_id):
+            if not (record.is_on_this_host or record.job_id):  # it cannot be killed from here
                 raise
-    if record.state == "closing":
-        record = closed(record)
-    if not record.swept or record.job_id:  # the scheduler's job ends a moment after its cluster
+    if record.phase is Phase.CLOSING:
+        record = wait_until_closed(record)
+    if not record.cleaned_up or record.job_id:  # the scheduler's job outlasts its cluster a moment
         kill(record, SHUT_DOWN)
     records.remove(record)
 
 
 async def _ask_to_close(record: Record) -> None:
-    """With Dask's own request, which every release understands."""
-    comm = await link.connect(record, credentials.of_client(record.keys))
-    with contextlib.suppress(OSError, asyncio.TimeoutError):  # it closes with no answer
+    """Send Dask's own ``terminate``, which the service of every release understands."""
+    comm = await connection.connect(record, credentials.of_client(record.keys))
+    with contextlib.suppress(OSError, asyncio.TimeoutError):  # the scheduler closes with no answer
         await comm.write({"op": "terminate"})
         await asyncio.wait_for(comm.read(), 1)
     comm.abort()
 
 
-def closed(record: Record) -> Record:
-    """Wait for a service that is closing."""
+def wait_until_closed(record: Record) -> Record:
+    """Give a closing service time to finish, and return its latest record."""
     deadline = time.monotonic() + _CLOSE_SECONDS
-    while not record.swept and time.monotonic() < deadline and _may_run(record):
+    while not record.cleaned_up and time.monotonic() < deadline:
+        if record.is_on_this_host and not health.is_running_here(record):
+            break
         time.sleep(0.05)
-        record = health.reread(record)
-    return health.reread(record)
-
-
-def _may_run(record: Record) -> bool:
-    return not record.is_here or health.runs_here(record)
+        record = records.reread(record)
+    return records.reread(record)
 
 
 def kill(record: Record, cause: str) -> Record:
-    """A maker that has not yet launched the service is spared, and notices."""
-    process = None if record.swept else health.process_of(record)
+    """Kill a service, cancel its jobs, and return the record that says so.
+
+    The record may still name the process that launches the service. That process is spared, and
+    sees the ending in the record.
+    """
+    process = None if record.cleaned_up else health.local_process(record)
     with contextlib.suppress(psutil.Error):
         if process and str(record.directory) in process.cmdline():
             process.kill()
-    with contextlib.suppress(OSError):  # or whoever waits would blame the batch system
+    # The cause is saved first, or a process that waits for the job would blame the batch system.
+    with contextlib.suppress(OSError):
         records.write(replace(record, ending=record.ending or cause))
-    return health.ended(record, cause)
+    return health.clean_up(record, cause)
 
 
-def salvaged(name: str) -> Iterator[Record]:
-    """For a damaged record: a copy that is whole, or else the tags that its directory's name gives."""
-    for token, whole in records.copies(name).items():
-        if whole:
-            yield whole
+def salvage(name: str) -> Iterator[Record]:
+    """Yield records that are good enough to clean up after a cluster whose record is damaged.
+
+    Without an intact copy, the tags and job names are derived from the name of its directory.
+    """
+    for token, intact in records.intact_copies(name).items():
+        if intact:
+            yield intact
             continue
-        usual = defaults.combine({})
+        configured = defaults.combine({})
         options = ClusterOptions(name=name, token=token)
-        files = [ClusterFiles(options, for_scheduler) for for_scheduler in (True, False)]
+        both = [ClusterFiles(options, for_scheduler) for for_scheduler in (True, False)]
         yield Record(
             name,
             token,
-            backend=usual.get("backend", "auto"),
-            dialect=usual.get("dialect", ""),
-            tags=[[each.tag.prefix, str(each.private)] for each in files],
-            job_names=[f"{role}-{files[0].label}" for role in ("scheduler", "dask")],
+            backend=configured.get("backend", "auto"),
+            dialect=configured.get("dialect", ""),
+            tags=[[files.tag.prefix, str(files.private)] for files in both],
+            job_names=[f"{role}-{both[0].label}" for role in ("scheduler", "dask")],
             ending="Its record was damaged.",
         )

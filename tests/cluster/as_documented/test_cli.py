@@ -15,6 +15,7 @@ import dask_drmaa
 
 
 def read_until(process, pattern):
+    """Read a process's output up to a line that matches, and return the match."""
     for line in process.stdout:
         if match := re.search(pattern, line):
             return match
@@ -115,7 +116,7 @@ def test_the_doctor_does_not_blame_the_directory_for_a_job_that_can_never_run(sy
 
 
 @pytest.mark.on("local")
-def test_the_doctor_tells_a_fault_once_however_late_it_closes(system):
+def test_the_doctor_reports_a_fault_once_however_late_it_closes(system):
     driver = system.driver(
         """
         import asyncio

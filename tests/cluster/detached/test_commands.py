@@ -14,6 +14,7 @@ from dask_drmaa import DRMAACluster
 
 
 def output(*arguments):
+    """Run a command that must succeed, and return what it prints."""
     done = run(*arguments)
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout
@@ -51,7 +52,7 @@ def test_a_cluster_from_start_to_stop(system):
 
 @pytest.mark.on("slurm")
 @pytest.mark.parametrize("size", ["1", "--minimum=1"])
-def test_the_size_holds_if_nobody_stays_for_the_schedulers_job(system, size):
+def test_the_size_applies_if_start_is_killed_while_the_schedulers_job_waits(system, size):
     with system.cell.full():
         start = system.spawn(COMMAND, "start", "night", size, "--scheduler-job=cores=1")
         wait_until(lambda: '"state": "queued"' in output("list", "--json"))

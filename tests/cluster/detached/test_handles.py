@@ -1,6 +1,7 @@
-"""A detached cluster outlives its maker, and is the same through every handle."""
+"""A detached cluster outlives the process that started it, and is the same through every handle."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -11,7 +12,7 @@ from distributed import fire_and_forget
 from helpers import is_alive, run, service_of, states, stays, stopped
 
 from dask_drmaa import DRMAACluster, WorkerStartError
-from dask_drmaa.detached import link, remote
+from dask_drmaa.detached import connection, records, remote
 from dask_drmaa.jobqueue import SLURMCluster
 
 pytestmark = pytest.mark.on("gridengine+process")
@@ -23,8 +24,8 @@ def attach(system, name="night"):
 
 @pytest.mark.core
 @pytest.mark.parametrize("number", [None, signal.SIGKILL, signal.SIGHUP])
-def test_work_survives_its_maker(system, number):
-    maker = system.driver(
+def test_work_survives_the_process_that_started_the_cluster(system, number):
+    driver = system.driver(
         """
         from pathlib import Path
         from distributed import fire_and_forget
@@ -41,10 +42,10 @@ def test_work_survives_its_maker(system, number):
         """
     )
     with system.cell.full():
-        assert maker.stdout.readline() == "ready\n"
+        assert driver.stdout.readline() == "ready\n"
         if number:
-            os.killpg(maker.pid, number)
-        assert maker.communicate("\n", timeout=60) == ("", "")
+            os.killpg(driver.pid, number)
+        assert driver.communicate("\n", timeout=60) == ("", "")
     wait_until(Path("saved").exists)
     cluster = attach(system)
     assert system.client(cluster).get_dataset("total").result() == 6
@@ -53,7 +54,7 @@ def test_work_survives_its_maker(system, number):
     assert cluster.decisions
 
 
-def test_close_lets_go_and_shutdown_ends(system):
+def test_close_detaches_and_shutdown_ends_the_cluster(system):
     cluster, client = system.running(1, name="night", connection_file="key.json")
     service, jobs = service_of("night"), set(cluster.workers)
     with pytest.raises(AttributeError, match="in another process"):
@@ -129,19 +130,19 @@ def test_a_cell_can_be_run_again_and_other_keywords_are_named(system):
     ]
 
 
-def test_of_starts_at_one_time_one_wins_and_the_rest_attach(system):
+def test_simultaneous_starts_share_one_cluster(system):
     code = "DRMAACluster; print(); input(); print(DRMAACluster.detached('night').scheduler_address)"
-    makers = [system.driver(code) for _ in range(3)]
-    for maker in makers:
-        maker.stdout.readline()
-    for maker in makers:
-        print(file=maker.stdin, flush=True)
-    assert len({maker.communicate(timeout=60) for maker in makers}) == 1
-    assert [maker.returncode for maker in makers] == [0] * 3
+    drivers = [system.driver(code) for _ in range(3)]
+    for driver in drivers:
+        driver.stdout.readline()
+    for driver in drivers:
+        print(file=driver.stdin, flush=True)
+    assert len({driver.communicate(timeout=60) for driver in drivers}) == 1
+    assert [driver.returncode for driver in drivers] == [0] * 3
     assert len(list(Path("dask-logs").iterdir())) == 1
 
 
-def test_errors_and_warnings_come_once_and_wait_for_whoever_returns(system, warned, recwarn):
+def test_errors_and_warnings_come_once_and_are_kept_for_the_next_handle(system, warned, recwarn):
     cluster = system.cluster(name="night", job_script_prologue="echo no such luck >&2; false")
     attach(system)
     future = system.client(cluster).submit(abs, -1)
@@ -152,7 +153,7 @@ def test_errors_and_warnings_come_once_and_wait_for_whoever_returns(system, warn
         future.result()
     wait_until(lambda: warned("no more will be submitted"))
     stays(lambda: len(warned("no more will be submitted")) == 1, 1)
-    assert [each for each in recwarn if "submitted" in str(each.message)] == []
+    assert [warning for warning in recwarn if "submitted" in str(warning.message)] == []
     assert "no such luck" in cluster.get_logs()["Cluster"]
 
     _, errors = system.driver("DRMAACluster.from_name('night')").communicate(timeout=60)
@@ -196,13 +197,13 @@ def test_a_working_directory_can_be_deleted_and_made_again(system, tmp_path):
 
 
 @pytest.mark.on("local+process")
-def test_a_maker_in_a_job_is_warned_that_the_cluster_may_end_with_it(system, monkeypatch, warned):
+def test_starting_inside_a_job_warns_that_the_cluster_may_end_with_it(system, monkeypatch, warned):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     system.cluster()
     assert warned("pass scheduler_job=")
 
 
-def test_paths_are_those_of_the_process_that_gives_them(system, own_module, monkeypatch):
+def test_relative_paths_are_resolved_in_the_handles_process(system, own_module, monkeypatch):
     module = own_module("def answer(): return 42")
     cluster = system.cluster()
     Path("elsewhere/inner").mkdir(parents=True)
@@ -228,8 +229,8 @@ def test_bad_input_raises_as_it_would_without_a_service(system):
 
 
 def test_a_frozen_service_gives_a_warning_and_then_an_error(system, warned, monkeypatch):
-    monkeypatch.setattr(link, "_SLOW_SECONDS", 1)
-    monkeypatch.setattr(link, "_GIVE_UP_SECONDS", 3)
+    monkeypatch.setattr(connection, "_WARN_SECONDS", 1)
+    monkeypatch.setattr(connection, "_GIVE_UP_SECONDS", 3)
     cluster = system.cluster(name="night", template={"jobSubmissionState": "drmaa_hold"})
     with stopped([service_of("night")]), pytest.raises(ConnectionError, match="suspended"):
         cluster.scale(1)
@@ -238,11 +239,16 @@ def test_a_frozen_service_gives_a_warning_and_then_an_error(system, warned, monk
     wait_until(lambda: states(cluster) == ["held", "held"])
 
 
-@pytest.mark.parametrize("module", [link, remote])
-def test_a_handle_of_another_release_is_told_so_and_can_stop_it(system, monkeypatch, module):
+@pytest.mark.parametrize("noticed_in", ["record", "greeting"])
+def test_a_handle_of_another_release_is_refused_and_can_stop_it(system, monkeypatch, noticed_in):
     system.cluster(name="night").close()
-    monkeypatch.setattr(module, "RELEASE", "9.0 (protocol 9)")
-    with pytest.raises(ValueError, match=r"runs dask_drmaa 1\..*dask-drmaa stop night"):
+    monkeypatch.setattr(connection, "RELEASE", "9.0 (protocol 9)")
+    if noticed_in == "record":
+        monkeypatch.setattr(connection.Connection, "open", None)
+    else:
+        monkeypatch.setattr(remote, "require_release", lambda *_: None)
+    message = f"runs dask_drmaa {re.escape(records.RELEASE)}.*dask-drmaa stop night"
+    with pytest.raises(ValueError, match=message):
         DRMAACluster.from_name("night")
 
 

@@ -17,6 +17,7 @@ FORMAT_1 = FIXTURES / "record-1.json"
 
 
 def stored(**changes):
+    """Save a record of format 1, and return its path."""
     path = STATE / "night/0123abcd/record.json"
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps({**json.loads(FORMAT_1.read_text()), **changes}))
@@ -32,7 +33,7 @@ def test_a_damaged_record_is_listed_and_stop_clears_it(system):
 
 
 @pytest.mark.on("local+process")
-def test_a_live_record_is_private_and_is_mended(system, tmp_path, monkeypatch):
+def test_a_live_record_is_private_and_is_rewritten_after_damage(system, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     address = system.cluster(name="night").scheduler_address
     paths = list(Path("state").rglob("*"))

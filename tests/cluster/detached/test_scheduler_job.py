@@ -20,7 +20,7 @@ pytestmark = pytest.mark.on("scheduler-jobs")
 
 
 @pytest.mark.on("slurm+job")
-def test_it_has_its_own_size_and_the_workers_theirs(system):
+def test_the_schedulers_job_and_the_workers_have_separate_sizes(system):
     configured = {"drmaa.scheduler-job": {"walltime": "2d", "job-name": "boss"}}
     with dask.config.set(configured):
         cluster, client = system.running(
@@ -43,12 +43,12 @@ def test_the_wait_shows_progress_and_the_job_keeps_its_place_after_ctrl_c(system
     """
     reader, writer = pty.openpty()
     with system.cell.full(), open(reader, "rb", buffering=0) as screen, open(writer):
-        maker = subprocess.Popen([sys.executable, "-c", program], stderr=writer)
+        driver = subprocess.Popen([sys.executable, "-c", program], stderr=writer)
         shown = b""
         while b": queued" not in shown:
             shown += screen.read(1000)
-        maker.send_signal(signal.SIGINT)
-        maker.wait(30)
+        driver.send_signal(signal.SIGINT)
+        driver.wait(30)
         [job_id] = system.cell.queue()
         assert f"for the scheduler's job {job_id}: queued".encode() in shown
         assert b"dask-drmaa stop night" in screen.read(100_000)
@@ -61,13 +61,13 @@ def test_the_wait_shows_progress_and_the_job_keeps_its_place_after_ctrl_c(system
 
 
 @pytest.mark.on("slurm+job")
-def test_a_process_that_is_killed_while_it_asks_about_the_job_does_no_harm(system, commands):
+def test_a_process_that_is_killed_while_it_polls_the_job_does_no_harm(system, commands):
     commands("squeue", '[ -z "$DRMAA_JOB_ID" ] && touch asking && sleep 1; exec $real "$@"')
     with system.cell.full():
-        maker = system.driver("DRMAACluster.detached('night', {}, n_workers=1)")
+        driver = system.driver("DRMAACluster.detached('night', {}, n_workers=1)")
         wait_until(Path("asking").exists)
-        keeper = keeper_of(maker)
-        maker.kill()
+        keeper = keeper_of(driver)
+        driver.kill()
         wait_until(lambda: not is_alive(keeper))
     with DRMAACluster.from_name("night") as cluster:
         cluster.wait_for_workers(1, timeout=90)
@@ -77,13 +77,13 @@ def test_a_process_that_is_killed_while_it_asks_about_the_job_does_no_harm(syste
 @pytest.mark.parametrize("by", ["us", "others"])
 def test_a_wait_ends_when_the_queued_job_is_cancelled(system, by):
     with system.cell.full():
-        maker = system.driver("DRMAACluster.detached('night', {})")
-        assert "queued" in maker.stderr.readline()  # the warning for those without a terminal
+        driver = system.driver("DRMAACluster.detached('night', {})")
+        assert "queued" in driver.stderr.readline()  # without a terminal, a warning says so
         if by == "us":
             assert run("stop", "night").returncode == 0
         else:
             system.cell.cancel(*system.cell.queue())
-        _, errors = maker.communicate(timeout=60)
+        _, errors = driver.communicate(timeout=60)
         assert "WorkerStartError: The cluster 'night' has failed to start" in errors
         assert ("shut down" if by == "us" else "cancelled") in errors
         assert not system.cell.queue()
@@ -122,7 +122,7 @@ def test_mistakes_raise_before_the_wait_and_free_the_name(system):
 
 
 @pytest.mark.on("slurm+job")
-def test_it_is_said_where_nodes_may_not_submit(system, commands):
+def test_the_error_says_when_nodes_may_not_submit(system, commands):
     refusal = "error: Batch job submission failed: Access/permission denied"
     on_nodes = f'[ -z "$DRMAA_JOB_ID" ] || {{ echo "{refusal}" >&2; exit 1; }}'
     commands("sbatch", f'{on_nodes}; exec $real "$@"')

@@ -7,15 +7,16 @@ from pathlib import Path
 import pytest
 from helpers import FIXTURES, run
 
-from dask_drmaa import DRMAACluster
+from dask_drmaa import DRMAACluster, SubmissionError, WorkerStartError
 from dask_drmaa.detached import records
-from dask_drmaa.detached.record import Record
+from dask_drmaa.detached.records import Record
 
 STATE = Path(".local/state/dask-drmaa")
 FORMAT_1 = FIXTURES / "record-1.json"
 
 
 def stored(**changes):
+    """Save a record of format 1, and return its path."""
     path = STATE / "night/0123abcd/record.json"
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps({**json.loads(FORMAT_1.read_text()), **changes}))
@@ -32,9 +33,24 @@ def test_a_name_is_never_a_path(name):
     assert list(Path().iterdir()) == []
 
 
-def test_format_1_is_read_whole():
+def test_every_field_of_format_1_is_read_and_written_back():
     stored()
     assert json.loads(records.read("night").encoded()) == json.loads(FORMAT_1.read_text())
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        ("SubmissionError", SubmissionError),
+        ("FileExistsError", FileExistsError),
+        ("", WorkerStartError),
+        ("UnicodeEncodeError", WorkerStartError),  # this class cannot be made from a message
+    ],
+)
+def test_a_failed_start_raises_the_recorded_kind_of_error(error, kind):
+    stored(address="", ending="No luck.", error=error, swept=True, keys={})
+    with pytest.raises(kind, match=r"'night' has failed to start\. No luck"):
+        DRMAACluster.from_name("night")
 
 
 def test_an_unknown_name_gets_a_hint_and_a_newer_format_is_left_alone():
