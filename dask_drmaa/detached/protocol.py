@@ -154,11 +154,13 @@ class HandleServer:
 
     async def _attach(self, comm: Comm, release: str, process: str, **_: object) -> None:
         """Greet a handle, and send it updates if it has our release."""
-        with contextlib.suppress(OSError):  # the handle has gone
-            await comm.write({"release": RELEASE, "clock": time.monotonic()})
-            if release == RELEASE:
-                await self._send_updates(comm, _Handle(process, self._past_events()))
-        await comm.close()
+        try:
+            with contextlib.suppress(OSError):  # the handle has gone
+                await comm.write({"release": RELEASE, "clock": time.monotonic()})
+                if release == RELEASE:
+                    await self._send_updates(comm, _Handle(process, self._past_events()))
+        finally:
+            await comm.close()
 
     async def _send_updates(self, comm: Comm, handle: _Handle) -> None:
         """Answer each of a handle's messages with an update, until its connection closes."""
