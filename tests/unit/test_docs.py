@@ -7,15 +7,22 @@ import pytest
 from helpers import ROOT
 
 import dask_drmaa
-from dask_drmaa.cli.arguments import parse
+from dask_drmaa.cli import group
 from dask_drmaa.config import options, template
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+def command_of(line):
+    """Parse a command line without running it, and return the command's name."""
+    name, *arguments = group.with_command_name(shlex.split(line))
+    group.commands[name].make_context(name, arguments)
+    return name
+
+
 def test_command_line_examples_are_understood():
     lines = re.findall(r"(?m)^dask-drmaa (.*)", "".join(page.read_text() for page in PAGES))
-    assert {parse(shlex.split(line))[0] for line in lines} == {
+    assert {command_of(line) for line in lines} == {
         "serve",
         "doctor",
         "start",
