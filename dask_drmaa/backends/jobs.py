@@ -1,4 +1,4 @@
-"""Jobs as batch systems know them: their states and their ids."""
+"""Jobs as batch systems report them: their states and their ids."""
 
 import re
 from collections.abc import Iterable
@@ -10,14 +10,18 @@ from ..causes import Cause
 
 
 class _Word(str, Enum):
+    """An enum whose members print as their values."""
+
     def __str__(self) -> str:
         return str(self.value)
 
 
 class State(_Word):
+    """Where a job is in its life."""
+
     QUEUED = "queued"
     HELD = "held"
-    STARTING = "starting"  # the batch system runs it, and no worker is connected
+    STARTING = "starting"  # the batch system runs the job, but no worker has connected
     RUNNING = "running"
     DRAINING = "draining"
     ENDED = "ended"
@@ -46,40 +50,44 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """What the batch system says of a job. It knows nothing of starting or draining."""
+    """What the batch system says of a job. Its state is never STARTING or DRAINING."""
 
     state: State
     host: str | None = None
     exit_status: int | None = None  # 128 + n after signal n
-    #: Of a job that has not ended: it will never run, or is about to be killed.
+    #: Why the job ended. Before its end, a reason means that it will never run or will be killed.
     reason: Reason | None = None
+    #: The batch system's own words, which are only shown to the user.
     detail: str = ""
-    #: The seconds that it was granted, infinite for no limit, and those that are left.
+    #: The seconds that the job was granted (infinite for no limit), and the seconds that are left.
     walltime: float | None = None
     time_left: float | None = None
-    #: The batch system is already ending it, so it needs no cancellation.
+    #: The batch system is already ending the job, so it needs no cancellation.
     ending: bool = False
     suspended: bool = False
-    #: It asks for more than any node or queue has. The detail names the limit.
+    #: The job asks for more than any node or queue has. The detail names the limit.
     unschedulable: bool = False
-    #: Its array waits for a queue that has room for all of it, where plain jobs might get in.
+    #: The job's array waits for a queue with room for all of it, where plain jobs might get in.
     unrouted: bool = False
-    #: The batch system has kept no record of how it ended. Its log may tell.
+    #: The batch system has kept no record of how the job ended. The job's log may say.
     forgotten: bool = False
-    #: What it was granted, where the batch system tells. Once it has ended: its seconds.
+    #: What the job was granted, where the batch system says.
     nodes: int = 1
     cores: int | None = None
     gpus: int | None = None
+    #: The seconds for which an ended job ran.
     ran: float | None = None
-    #: Why it failed, where the batch system's words have a meaning that we know.
+    #: Why the job failed, where the batch system's words have a meaning that we know.
     cause: Cause | None = None
 
     @property
     def alive(self) -> bool:
+        """Whether the job stays in the queue unless it is cancelled."""
         return self.state is not State.ENDED and not self.ending
 
 
 def unschedulable(detail: str) -> Report:
+    """Return the report on a job that can never start. ``detail`` names the limit."""
     return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail, unschedulable=True)
 
 
@@ -92,7 +100,7 @@ class PollResult(NamedTuple):
     """One answer about the queue. It may be old or incomplete."""
 
     reports: dict[str, Report]
-    #: For each of the cluster's arrays: its submission's tag, or else its script, where known.
+    #: By array id: the tag of the array's submission or else the path of its script, where known.
     tags: dict[str, str]
 
 
@@ -106,45 +114,36 @@ class JobId(NamedTuple):
 
 
 class IdFormat(NamedTuple):
-    """How one batch system writes the ids of the jobs in an array."""
+    """How one batch system writes the ids of the jobs in an array. By default it has no arrays."""
 
-    #: Matches such an id. The group ``task`` is the job's index.
-    pattern: str = r"(?P<array>\d+)[._\[](?P<task>\d+)(?:\](?P<rest>\..+)|\]?)"
+    #: Matches such an id. The group ``task`` is the job's index. Any other id is a plain job's.
+    pattern: str = "(?!)"
     #: Makes the array's id from the pattern's groups.
     array: str = "{array}"
 
     def parse(self, job_id: str) -> JobId:
-        return JobId(*split_id(job_id))
+        """Split a job's id into its array's id and its index."""
+        if match := re.fullmatch(self.pattern, job_id):
+            return JobId(self.array.format_map(match), int(match["task"]))
+        return JobId(job_id)
 
+    def arrays(self, job_ids: Iterable[str]) -> set[str]:
+        """Return the ids of these jobs' arrays. A plain job counts as its own array."""
+        return {self.parse(job_id).array for job_id in job_ids}
 
-_TASK = re.compile(r"(\d+)[._\[](\d+)\]?")
-_PBS_TASK = re.compile(r"(\d+)\[(\d+)\](\..+)")
-
-
-def split_id(job_id: str) -> tuple[str, int | None]:
-    """The array and index in ``34.1``, ``34_1``, ``34[1]`` or ``34[1].server``.
-
-    The id of a plain job stands alone.
-    """
-    if match := _PBS_TASK.fullmatch(job_id):
-        return f"{match[1]}[]{match[3]}", int(match[2])
-    match = _TASK.fullmatch(job_id)
-    return (match[1], int(match[2])) if match else (job_id, None)
-
-
-def spans(job_ids: Iterable[str]) -> dict[str, list[tuple[int, int]]]:
-    """For each array, its runs of consecutive indices as (first, last). A plain job has none."""
-    runs: dict[str, list[tuple[int, int]]] = {}
-    for array, index in sorted(map(split_id, job_ids)):
-        found = runs.setdefault(array, [])
-        if index is not None:
-            first = found.pop()[0] if found and found[-1][1] == index - 1 else index
-            found.append((first, index))
-    return runs
+    def spans(self, job_ids: Iterable[str]) -> dict[str, list[tuple[int, int]]]:
+        """Return each array's runs of consecutive indices, as (first, last), if it has any."""
+        spans: dict[str, list[tuple[int, int]]] = {}
+        for array, index in sorted(map(self.parse, job_ids)):
+            runs = spans.setdefault(array, [])
+            if index is not None:
+                first = runs.pop()[0] if runs and runs[-1][1] == index - 1 else index
+                runs.append((first, index))
+        return spans
 
 
 def indices(text: str) -> list[int]:
-    """The members of a list of ranges such as ``1-3:1,7,10-20:2``."""
+    """Expand a list of ranges such as ``1-3:1,7,10-20:2``."""
     return [
         index
         for first, last, step in re.findall(r"(\d+)(?:-(\d+)(?::(\d+))?)?", text)

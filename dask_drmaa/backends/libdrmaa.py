@@ -1,4 +1,4 @@
-"""A session through libdrmaa.
+"""Find and load libdrmaa, and hold a session through it.
 
 DRMAA can ask about only one job at a time, and cannot search the queue. So where the batch
 system's commands are at hand they do those two things, and the library does the rest.
@@ -20,30 +20,21 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
-from .gridengine.session import GridEngineSession
-from .jobs import VANISHED, PollResult, Reason, Report, State, spans, split_id
-from .lsf.session import LSFSession
-from .pbs.session import PBSSession
-from .registry import DIALECTS, recognise
+from . import registry
+from .jobs import VANISHED, PollResult, Reason, Report, State
 from .requests import ClusterTag, Site, Submission
 from .session import CommandSession, Session, ask
-from .slurm.session import SlurmSession, chosen_cluster
+from .system import Library
 
-_COMMANDS: dict[str, type[CommandSession]] = {
-    "gridengine": GridEngineSession,
-    "lsf": LSFSession,
-    "pbspro": PBSSession,
-    "slurm": SlurmSession,
-}
-#: Jobs asked about in one round, where that takes a request each.
+#: The most jobs to ask about or cancel in one call, where each takes a request of its own.
 _ONE_BY_ONE = 5
-#: Rounds are this far apart when nothing happens, and then ask about one job only.
+#: Polls are this far apart when nothing happens. Such a poll asks about only one job.
 _QUIET_SECONDS = 10
 _STATES = {"queued_active": State.QUEUED, "running": State.RUNNING}
 
 
 def connect() -> tuple[Any, Any]:
-    """The ``drmaa`` package, and its one session."""
+    """Return the ``drmaa`` package and its one session, initialized."""
     drmaa = load()
     session = drmaa.Session()
     try:
@@ -57,46 +48,50 @@ def connect() -> tuple[Any, Any]:
 
 
 class DrmaaSession(Session):
+    """Submits through libdrmaa, and polls through the system's commands where it can."""
+
     def __init__(self, dialect: str | None) -> None:
+        named = registry.find(dialect) if dialect else None  # a plug-in may know where to look
         drmaa, self._session = connect()
         self._errors = drmaa.errors
-        system, path = self._session.drmsInfo, drmaa.wrappers.libpath
-        dialect = dialect or recognise(system)
-        self._dialect = DIALECTS[dialect]
-        if dialect == "slurm" and (cluster := chosen_cluster()):
-            raise LibraryLoadError(
-                f"slurm-drmaa would not submit to {cluster!r}, which SLURM_CLUSTERS or "
-                'SBATCH_CLUSTERS names. Unset that, or pass backend="slurm".'
-            )
-        self.site = Site("drmaa", dialect, system, path)
+        drms_info, path = self._session.drmsInfo, drmaa.wrappers.libpath
+        system = named or registry.recognise(drms_info)
+        self.dialect_class, self._quirks = system.dialect, system.library or Library()
+        self._quirks.check()
+        self.site = Site("drmaa", system.name, drms_info, path)
         self._commands: CommandSession | None = None
-        if (commands := _COMMANDS.get(dialect)) and shutil.which(commands.list_command):
-            os.environ.update(commands.library_environment)
-            self._borrow(commands)
-        #: The commands, if they can also list and cancel jobs.
+        if self._quirks.commands and shutil.which(self._quirks.command):
+            os.environ.update(self._quirks.environment)
+            self._borrow(self._quirks.commands)
+        #: The same commands, if they can also list and cancel jobs.
         self._lister = self._commands if self.site.searchable else None
-        #: A submission that blocks would hold up any other call to the library.
+        #: Held during calls to the library, where a blocked submission would hold up all others.
         self._library = threading.Lock()
-        #: A library tells how a job ended only once.
+        #: How jobs ended, which a library reports only once.
         self._endings: dict[str, Report] = {}
-        #: Jobs whose absence would be no news.
+        #: Jobs that we expect to be gone, because we cancelled them or have missed them once.
         self._missed: set[str] = set()
+        #: By job id: the turn in which the job was last asked about.
         self._asked: dict[str, int] = {}
         self._asked_at = time.monotonic()
         self._turns = itertools.count(1)
 
     def _borrow(self, commands: type[CommandSession]) -> None:
+        """Open a session of the system's commands, and adopt what it finds out about the site."""
         system, path = self.site.system, self.site.library
         try:
             self._commands = commands()
-        except UnreachableError as error:  # they may be too old, or another system's
+        except UnreachableError as error:  # the commands may be too old, or another system's
             self.site = replace(self.site, warning=f"libdrmaa works without the commands. {error}")
         else:
             self.site = replace(self._commands.site, backend="drmaa", system=system, library=path)
 
     @contextlib.contextmanager
     def _library_if_free(self) -> Iterator[bool]:
-        """Without commands to list the queue, it is worth waiting for a prompt submission."""
+        """Lock the library unless a submission holds it, and yield whether that succeeded.
+
+        Without commands to list the queue, it is worth waiting a moment for the submission.
+        """
         free = self._library.acquire(timeout=0 if self._lister else 1)
         try:
             yield free
@@ -107,7 +102,7 @@ class DrmaaSession(Session):
     # Submitting
 
     def submit(self, submission: Submission) -> list[str]:
-        attributes = dict(submission.template)
+        attributes = submission.attributes
         if self._lister:
             tag = self._lister.tag_option(submission)
             attributes["nativeSpecification"] = f"{tag} {attributes['nativeSpecification']}"
@@ -125,18 +120,19 @@ class DrmaaSession(Session):
         return job_ids
 
     def _refusal(self, error: Exception, submission: Submission) -> BatchSystemError:
+        """Translate the library's exception into a refusal, or into the lack of an answer."""
         commands, errors = self._commands, self._errors
         silent = isinstance(error, errors.DrmCommunicationException)
         said = commands.why_refused(submission) if commands and not silent else ""
         words = "\n".join([str(error).partition(": ")[2], said])
         vague = not said and (silent or isinstance(error, errors.InternalException))
-        if vague and not self._dialect.refusal(words).retryable:
+        if vague and not self.dialect.refusal(words).retryable:
             return UnreachableError(f"libdrmaa could not submit: {error}")
-        refusal = (commands or self._dialect).refusal(words)
+        refusal = (commands or self.dialect).refusal(words)
         refusal.retryable |= isinstance(error, errors.TryLaterException)
         return refusal
 
-    # Asking
+    # Polling
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
         self._missed.intersection_update(job_ids)
@@ -151,6 +147,7 @@ class DrmaaSession(Session):
         return listing
 
     def _add_endings(self, reports: dict[str, Report], job_ids: Sequence[str]) -> None:
+        """Add to ``reports`` how the library says that jobs ended which have left the queue."""
         absent = [job_id for job_id in job_ids if job_id not in reports]
         endings = self._endings
         with self._library_if_free() as free:
@@ -164,6 +161,7 @@ class DrmaaSession(Session):
         reports.update((job_id, endings[job_id]) for job_id in absent if job_id in endings)
 
     def _collect_endings(self) -> None:
+        """Store the endings of all jobs that the library has not reported yet."""
         while True:
             try:
                 info = self._session.wait(self._session.JOB_IDS_SESSION_ANY, 0)
@@ -175,6 +173,7 @@ class DrmaaSession(Session):
                     raise
 
     def _states_one_by_one(self, job_ids: Sequence[str]) -> dict[str, Report]:
+        """Ask the library about the few jobs whose last turn was longest ago."""
         self._asked = {job_id: self._asked.get(job_id, 0) for job_id in job_ids}
         reports, before, self._asked_at = {}, self._asked_at, time.monotonic()
         count = 1 if self._asked_at > before + _QUIET_SECONDS else _ONE_BY_ONE
@@ -192,7 +191,10 @@ class DrmaaSession(Session):
         return reports
 
     def _reap(self, job_id: str) -> Report | None:
-        """Comes before ``_status``, which on LSF never returns for a purged job."""
+        """Return how the job ended, if the library knows.
+
+        Call this before ``_status``, which on LSF never returns for a purged job.
+        """
         try:
             return _ending(self._session.wait(job_id, 0))
         except (self._errors.ExitTimeoutException, self._errors.InvalidJobException):
@@ -203,6 +205,7 @@ class DrmaaSession(Session):
             raise
 
     def _status(self, job_id: str) -> Report | None:
+        """Return the job's state as the library has it, or None if that is not certain yet."""
         try:
             status = self._session.jobStatus(job_id)
         except self._errors.InvalidJobException:
@@ -217,11 +220,11 @@ class DrmaaSession(Session):
             return faulty if status == "failed" else Report(State.ENDED)
         return None if status == "undetermined" else Report(_STATES.get(status, State.HELD))
 
-    # Ending
+    # Cancelling
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         self._missed.update(job_ids)
-        if self._lister and (len(whole) > _ONE_BY_ONE or not self._lister.library_cancels_any):
+        if self._lister and (len(whole) > _ONE_BY_ONE or not self._quirks.cancels_any_job):
             self._lister.terminate(job_ids, whole)
             return
         with self._library_if_free() as free:
@@ -230,26 +233,28 @@ class DrmaaSession(Session):
             elif self._lister:
                 self._lister.terminate(job_ids, whole)
             else:
-                ask(self._dialect.cancel_command, *job_ids)
+                ask(self.dialect.cancel_command, *job_ids)
 
     def _control(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
-        parts = [job_id for job_id in job_ids if split_id(job_id)[0] not in whole]
+        """Cancel jobs through the library, and through the commands where that fails or is slow."""
+        arrays = {job_id: self.id_format.parse(job_id).array for job_id in job_ids}
+        parts = [job_id for job_id in job_ids if arrays[job_id] not in whole]
         if self._lister and len(parts) > _ONE_BY_ONE:
             # Grid Engine's library accepts a range of tasks but ends only the first.
             self._lister.terminate(parts, ())
             parts = []
         failure = None
-        for target in (*(array for array in spans(job_ids) if array in whole), *parts):
+        for target in (*sorted(set(arrays.values()).intersection(whole)), *parts):
             try:
                 self._session.control(target, "terminate")
             except self._errors.DrmaaException as error:
                 # Some libraries give one error for an ended job and for a silent batch system.
-                ids = [job_id for job_id in job_ids if target in (job_id, split_id(job_id)[0])]
+                ids = [job_id for job_id in job_ids if target in (job_id, arrays[job_id])]
                 unknown = isinstance(error, self._errors.InvalidJobException)
                 if self._lister:
                     if not unknown:
                         self._lister.terminate(ids, ())
-                elif unknown or self._slurm_says_ended(target, ids[0], str(error)):
+                elif unknown or self._error_means_ended(target, ids[0], str(error)):
                     # slurm-drmaa gives a cancelled job the status of the rest of its array.
                     self._endings.update(dict.fromkeys(ids, VANISHED))
                 elif not all(map(self._has_ended, ids)):
@@ -257,10 +262,14 @@ class DrmaaSession(Session):
         if failure:
             raise UnreachableError(f"libdrmaa could not terminate: {failure}")
 
-    def _slurm_says_ended(self, target: str, job_id: str, words: str) -> bool:
-        """From 24.11 the words are lost. A controller that answers refuses only an ended job."""
-        if "Unspecified error" not in words:
-            return bool(re.search(SlurmSession.already_ended, words))
+    def _error_means_ended(self, target: str, job_id: str, words: str) -> bool:
+        """Return whether a cancellation failed only because the job had already ended.
+
+        After an ambiguous error, we check that the batch system answers. One that does would
+        refuse to cancel only an ended job.
+        """
+        if not re.search(self._quirks.ambiguous_error, words):
+            return bool(re.search(self._quirks.already_ended, words))
         try:
             self._session.jobStatus(job_id)
         except self._errors.DrmaaException:
@@ -281,12 +290,13 @@ class DrmaaSession(Session):
 
 
 def _lacks_usage(error: Exception) -> bool:
-    """The drmaa package raises a bare Exception for a job that was cancelled in the queue."""
+    """Recognise the bare Exception that drmaa raises for a job that was cancelled in the queue."""
     return str(error).startswith("code 24")
 
 
 def _ending(info: Any) -> Report:
-    # Grid Engine's accounting has this too, in whole seconds.
+    """Turn DRMAA's ``JobInfo`` of an ended job into a report."""
+    # Grid Engine's accounting has the same figure, in whole seconds.
     ran = float(info.resourceUsage.get("ru_wallclock", 0)) or None
     if info.hasSignal:
         number = getattr(signal, info.terminatedSignal, signal.SIGKILL)
@@ -299,36 +309,34 @@ def _ending(info: Any) -> Report:
 
 
 _NAMES = ("libdrmaa.so", "libdrmaa.so.1", "libdrmaa.so.1.0")
-_DIRECTORIES = (
-    "/usr/lib/gridengine-drmaa/lib",  # Debian and Ubuntu
-    "/usr/lib/slurm-drmaa/lib",
-    "/usr/lib/pbs-drmaa/lib",
-    "/usr/lib64",  # Red Hat
-    "/usr/lib64/gridengine",
-    "/opt/sge/lib/*",
-    "/usr/local/lib",
-)
-_DEBIAN_SGE_ROOT = "/var/lib/gridengine"
+_DIRECTORIES = ("/usr/lib64", "/usr/local/lib")
+
+
+def _libraries() -> list[Library]:
+    """Return the quirks of each known library, in the order in which they are looked for."""
+    systems = sorted(registry.loaded_systems(), key=lambda system: system.name)
+    return [system.library for system in systems if system.library]
+
+
+def _directories() -> list[str]:
+    return [pattern for library in _libraries() for pattern in library.directories]
 
 
 def candidates() -> Iterator[str]:
-    """Paths, and names for the loader to search for, most deliberate first."""
+    """Yield paths, and names for the loader to search for, with the user's own choices first."""
     if named := os.environ.get("DRMAA_LIBRARY_PATH"):
         yield named
         return
     yield from _NAMES
-    root = os.environ.get("SGE_ROOT")
-    roots = (
-        [f"{glob.escape(root)}/{directory}" for directory in ("lib/*", "drmaa/lib/*")]
-        if root
-        else []
-    )
-    for directory in (*roots, *_DIRECTORIES):
-        yield from sorted(glob.glob(f"{directory}/libdrmaa.so*"))
+    for pattern in (*_directories(), *_DIRECTORIES):
+        first, _, rest = pattern.partition("/")
+        root = os.environ.get(first[1:]) if first.startswith("$") else "/"
+        if root:
+            yield from sorted(glob.glob(os.path.join(glob.escape(root), rest, "libdrmaa.so*")))
 
 
 def load() -> Any:
-    """The ``drmaa`` package, bound to the first library that loads."""
+    """Import the ``drmaa`` package, bound to the first library that loads."""
     faults = []
     for path in candidates():
         try:
@@ -345,17 +353,19 @@ def load() -> Any:
             "To use another, point DRMAA_LIBRARY_PATH at it."
         )
     named = os.environ.get("DRMAA_LIBRARY_PATH")
+    roots = ", ".join(sorted(set(re.findall(r"\$\w+", " ".join(_directories())))))
     raise LibraryNotFoundError(
         f"libdrmaa was not found at DRMAA_LIBRARY_PATH={named}. Correct the path, or unset it."
         if named
-        else "libdrmaa was not found on the loader path, under $SGE_ROOT or in the system's "
+        else f"libdrmaa was not found on the loader path, under {roots} or in the system's "
         "directories. Load your site's module for it, or point DRMAA_LIBRARY_PATH at the file."
     )
 
 
 def _bind(path: str) -> Any:
-    if "gridengine-drmaa" in path:  # Debian's commands have this default, and its library has not
-        os.environ.setdefault("SGE_ROOT", _DEBIAN_SGE_ROOT)
+    """Import the ``drmaa`` package so that it uses the library at ``path``."""
+    for library in _libraries():
+        library.before_loading(path)
     was_set = "DRMAA_LIBRARY_PATH" in os.environ
     os.environ["DRMAA_LIBRARY_PATH"] = path
     try:
@@ -363,5 +373,5 @@ def _bind(path: str) -> Any:
     except (AttributeError, ImportError, OSError) as error:
         raise LibraryLoadError(f"The drmaa package will not load {path}: {error}") from None
     finally:
-        if not was_set:  # Slurm's jobs would inherit it
+        if not was_set:  # jobs could inherit the variable
             del os.environ["DRMAA_LIBRARY_PATH"]

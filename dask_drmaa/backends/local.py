@@ -1,4 +1,4 @@
-"""A session that runs each job as a process group on this machine. Its id is its process id."""
+"""This machine in the role of a batch system. A job is a process group, and its id is the pid."""
 
 import contextlib
 import os
@@ -6,20 +6,48 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from ..errors import SubmissionError
+from .dialect import Dialect, Option
 from .jobs import PollResult, Report, State
+from .launchers import Launcher
 from .requests import ClusterTag, Site, Submission
 from .session import Session
+from .system import BatchSystem
 
 _GRACE_SECONDS = 2
 
 
+class Here(Launcher):
+    """Runs every node of a job on this machine."""
+
+    hosts = 'yes "$HOSTNAME" 2>/dev/null | head -n "$drmaa_nodes"'
+
+    def command(self, wrapper: str = "") -> str:
+        return '"${drmaa_command[@]}"'
+
+
+class Local(Dialect):
+    """Ignores all native options, since they are meant for a batch system."""
+
+    job_id = plain_job_id = "$$"
+    opens_logs = False
+    cancel_command = "kill"
+    launcher = Here()
+    granted_memory = "0"
+
+    def parse(self, line: str) -> Iterator[Option]:
+        return iter(())
+
+
 class LocalSession(Session):
+    """Runs each job at once, as a child of the keeper."""
+
+    dialect_class = Local
     site = Site("local", "local", "local processes")
-    #: With which a job is asked to go, each in its turn, before it is killed.
-    requests: tuple[int, ...] = (signal.SIGTERM,)
+    #: The signals that ask a job to exit, sent in turn before it is killed.
+    stop_signals: tuple[int, ...] = (signal.SIGTERM,)
 
     def __init__(self) -> None:
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -52,7 +80,7 @@ class LocalSession(Session):
             return Report(State.RUNNING, socket.gethostname())
         if (process := self._processes.pop(job_id, None)) is None:
             return Report(State.ENDED)
-        _signal_group(job_id, signal.SIGKILL)  # as a batch system would, with what is left over
+        _signal_group(job_id, signal.SIGKILL)  # end leftover processes, as a batch system would
         status = process.returncode
         return Report(State.ENDED, socket.gethostname(), status if status >= 0 else 128 - status)
 
@@ -66,7 +94,7 @@ class LocalSession(Session):
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
         ours = [job_id for job_id in job_ids if job_id in self._processes or self._is_alive(job_id)]
-        for number in self.requests:
+        for number in self.stop_signals:
             for job_id in ours:
                 _signal_group(job_id, number)
             deadline = time.monotonic() + _GRACE_SECONDS
@@ -77,13 +105,19 @@ class LocalSession(Session):
 
 
 class AllocationSession(LocalSession):
-    """Each process group holds a launcher, which runs the job on a node of the allocation."""
+    """Runs each job as a launcher, which starts the workers on a node of the allocation."""
 
     site = Site("allocation", "local", "an allocation")
-    # srun passes the first on, so that the node can clean up. At the second it kills the step.
-    requests = (signal.SIGUSR2, signal.SIGTERM)
+    # srun passes SIGUSR2 on, so that the node can clean up. At SIGTERM it kills the step.
+    stop_signals = (signal.SIGUSR2, signal.SIGTERM)
 
 
 def _signal_group(job_id: str, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(int(job_id), number)
+
+
+SYSTEM = BatchSystem("local", "this machine", Local, LocalSession)
+ALLOCATION = BatchSystem(
+    "allocation", "an allocation", Local, AllocationSession, runs_in_allocation=True
+)

@@ -1,41 +1,129 @@
-"""What differs between batch systems in the words of a request. Pure."""
+"""Find batch systems: the built-in ones, and plug-ins in the entry point group below.
 
+Scanning entry points is slow, and loading one runs another package's code. So both happen only when
+the built-in systems cannot answer the question, and a broken plug-in fails only those who name it.
+"""
+
+import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
 
-from ..errors import LibraryLoadError
-from .dialect import Dialect, Local
-from .gridengine.dialect import GridEngine
-from .htcondor.dialect import HTCondor
-from .lsf.dialect import LSF
-from .pbs.dialect import PBSPro, Torque
+from ..errors import BatchSystemError, LibraryLoadError
+from ..utils import checks
+from . import gridengine, htcondor, local, lsf, pbs, slurm
+from .dialect import Dialect
 from .requests import Site
-from .slurm.dialect import NATIVE, OF_SBATCH, Slurm
+from .system import BatchSystem
 
-DIALECTS: dict[str, type[Dialect]] = {
-    "gridengine": GridEngine,
-    "slurm": Slurm,
-    "lsf": LSF,
-    "pbspro": PBSPro,
-    "torque": Torque,
-    "htcondor": HTCondor,
-    "local": Local,
-}
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "dask_drmaa.backends"
+#: In the order in which ``backend="auto"`` and ``backend="allocation"`` try them.
+BUILT_IN = (
+    slurm.SYSTEM,
+    htcondor.SYSTEM,
+    pbs.PBS_PRO,
+    pbs.TORQUE,
+    lsf.SYSTEM,
+    gridengine.SYSTEM,
+    local.ALLOCATION,
+    local.SYSTEM,
+)
+#: The dialects of the built-in systems, by name.
+DIALECTS = {system.name: system.dialect for system in BUILT_IN}
+_BACKENDS = ("drmaa", *(system.backend for system in BUILT_IN if system.backend))
+_loaded = {system.name: system for system in BUILT_IN}
+
+
+@functools.cache
+def plugins() -> dict[str, "EntryPoint"]:
+    """Return the installed entry points by name, unloaded. None can replace a built-in system."""
+    from importlib.metadata import entry_points
+
+    taken = {"auto", *_BACKENDS, *DIALECTS}
+    found = entry_points(group=ENTRY_POINT_GROUP)
+    return {entry.name: entry for entry in found if entry.name not in taken}
+
+
+def find(name: str) -> BatchSystem:
+    """Return the system with this name or backend name, loading its plug-in if need be."""
+    for system in loaded_systems():
+        if name in (system.name, system.backend):
+            return system
+    if not (entry := plugins().get(name)):
+        raise BatchSystemError(
+            f"No installed package provides the backend {name!r}. Install the one that does in "
+            "this Python environment."
+        )
+    try:
+        system = entry.load()
+        if not isinstance(system, BatchSystem) or {system.name, system.backend or name} != {name}:
+            raise TypeError(f"it must be a BatchSystem named {name!r}")
+    except (Exception, SystemExit) as error:
+        raise BatchSystemError(
+            f"The backend {name!r} cannot be loaded from {entry.value} ({type(error).__name__}: "
+            f"{error}). Reinstall the package that provides it, or choose another backend."
+        ) from error
+    _loaded[name] = system
+    return system
+
+
+def loaded_systems() -> list[BatchSystem]:
+    """Return the built-in systems and the plug-ins that are in use, without a scan."""
+    return list(_loaded.values())
+
+
+def all_systems() -> Iterator[BatchSystem]:
+    """Yield the built-in systems and then, if the caller reads on, each plug-in that loads."""
+    yield from BUILT_IN
+    for name in plugins():
+        with suppress(BatchSystemError):
+            yield find(name)
+
+
+def dialect_for(site: Site) -> Dialect:
+    """Return the dialect in which requests to ``site`` are written."""
+    return find(site.dialect).dialect(site)
+
+
+def recognise(drms_info: str) -> BatchSystem:
+    """Return the system whose libdrmaa describes itself as ``drms_info``."""
+    for system in all_systems():
+        if system.library and re.match(system.library.drms_info, drms_info):
+            return system
+    names = ", ".join(map(repr, drmaa_dialect_names()))
+    raise LibraryLoadError(
+        f"This libdrmaa calls its batch system {drms_info!r}, which is not one that we recognise. "
+        f"Say whose options it takes with dialect=, one of {names}."
+    )
 
 
 def backend_names() -> list[str]:
     """Return the values that ``backend=`` takes, apart from "auto"."""
-    return list(BACKENDS)
+    return [*_BACKENDS, *plugins()]
 
 
 def drmaa_dialect_names() -> list[str]:
     """Return the values that ``dialect=`` takes."""
-    return [name for name, dialect in DIALECTS.items() if dialect.drms_info]
+    return sorted(system.name for system in all_systems() if system.library)
 
 
-def dialect_for(site: Site) -> Dialect:
-    return DIALECTS[site.dialect](site)
+def check_backend(value: Any) -> str:
+    """Check the value of ``backend=``. Only a name that is not built in costs a scan."""
+    is_built_in = value in ("auto", *_BACKENDS)
+    return str(value if is_built_in else checks.one_of("auto", *backend_names())(value))
+
+
+def check_dialect(value: Any) -> str:
+    """Check the value of ``dialect=``. Only a name that is not built in costs a scan."""
+    is_built_in = value in [system.name for system in BUILT_IN if system.library]
+    if is_built_in or (value in list(plugins()) and find(value).library):
+        return str(value)
+    return str(checks.one_of(*drmaa_dialect_names())(value))
 
 
 def foreign_options() -> tuple[dict[str, str], dict[str, str]]:
@@ -44,45 +132,21 @@ def foreign_options() -> tuple[dict[str, str], dict[str, str]]:
     The first dict gives our keyword for an option. The second has the options without one, each
     as the submit command spells it.
     """
-    return OF_SBATCH, NATIVE
-
-
-def recognise(system: str) -> str:
-    """The dialect for a libdrmaa that calls its batch system ``system``."""
-    for name, dialect in DIALECTS.items():
-        if dialect.drms_info and re.match(dialect.drms_info, system):
-            return name
-    names = ", ".join(repr(name) for name, dialect in DIALECTS.items() if dialect.drms_info)
-    raise LibraryLoadError(
-        f"This libdrmaa calls its batch system {system!r}, which is not one that we recognise. "
-        f"Say whose options it takes with dialect=, one of {names}."
-    )
-
-
-#: In the order in which ``backend="auto"`` tries them, each with a command that shows its system.
-BATCH_BACKENDS = {
-    "drmaa": "",
-    "slurm": "scontrol",
-    "htcondor": "condor_q",
-    "pbs": "pbsnodes",
-    "lsf": "bjobs",
-}
-BACKENDS = (*BATCH_BACKENDS, "allocation", "local")
-
-
-_JOB_MARKS = ("SLURM_JOB_ID", "SGE_JOB_SPOOL_DIR", "PBS_JOBID", "LSB_JOBID", "_CONDOR_JOB_AD")
-
-
-_OF_SITE = ("SGE_ROOT", "SGE_CELL", "SGE_QMASTER_PORT", "SGE_EXECD_PORT", "SLURM_CONF",
-            "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SBATCH_CLUSTERS", "PBS_CONF_FILE", "PBS_SERVER",
-            "PBS_DEFAULT", "LSF_ENVDIR", "LSF_BINDIR", "LSF_LIBDIR", "LSF_SERVERDIR",
-            "CONDOR_CONFIG", "DRMAA_LIBRARY_PATH", "PATH", "LD_LIBRARY_PATH")  # fmt: skip
+    keywords: dict[str, str] = {}
+    directives: dict[str, str] = {}
+    for system in loaded_systems():
+        keywords.update(system.keyword_hints)
+        directives.update(system.directive_hints)
+    return keywords, directives
 
 
 def in_a_job(environ: Mapping[str, str]) -> bool:
-    return any(mark in environ for mark in _JOB_MARKS)
+    """Return whether ``environ`` is that of a job of any loaded system."""
+    return any(system.variables.in_job in environ for system in loaded_systems())
 
 
 def site_environment() -> dict[str, str]:
-    """What another process needs to reach the same batch system as this one."""
-    return {name: os.environ[name] for name in _OF_SITE if name in os.environ}
+    """Return the variables that another process needs to reach the same batch system."""
+    names = [name for system in all_systems() for name in system.variables.site]
+    names += ["DRMAA_LIBRARY_PATH", "PATH", "LD_LIBRARY_PATH"]
+    return {name: os.environ[name] for name in names if name in os.environ}

@@ -1,12 +1,17 @@
 """What is asked of a batch system, and what is known of the site that is asked."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 from ..utils import checks, units
+
+#: The one key of a template that is no DRMAA attribute: ``NativeRequest.arguments``.
+NATIVE_ARGUMENTS = "nativeArguments"
+#: What DRMAA replaces with a job's index in a log path.
+DRMAA_INDEX = "$drmaa_incr_ph$"
 
 
 @dataclass(frozen=True)
@@ -15,38 +20,33 @@ class Site:
 
     backend: str
     dialect: str
+    #: The batch system's name and version.
     system: str = ""
-    #: Which libdrmaa, if any.
+    #: The path of libdrmaa, if that is used.
     library: str = ""
-    #: Grid Engine's parallel environments that keep a job on one host. None if unknown.
-    environments: tuple[str, ...] | None = None
-    #: Those in which a job can start tasks on further hosts, each with its ``allocation_rule``.
-    wide_environments: Mapping[str, str] = field(default_factory=dict)
-    #: Grid Engine's requestable resources, and whether each is consumable: YES, JOB or NO.
-    resources: Mapping[str, str] = field(default_factory=dict)
-    #: What the user should hear about how the backend was chosen.
+    #: A warning for the user about how the backend was chosen.
     warning: str = ""
-    #: Whether one request lists all of a cluster's jobs, also those whose ids it does not know.
+    #: Whether one poll lists all of a cluster's jobs, including those whose ids were lost.
     searchable: bool = False
     #: The most seconds that we expect between SIGTERM and SIGKILL.
     grace: float = 30
-    #: The bytes that LSF takes a bare number for, where its configuration says.
-    memory_unit: int | None = None
+    #: What the session read of the site's configuration. Only the system's own dialect uses it.
+    config: Any = None
 
 
 @dataclass
 class ClusterTag:
     """How to tell a cluster's jobs from the user's other jobs."""
 
-    #: Each submission's tag is this and a number.
+    #: Each submission's tag is this prefix and a number.
     prefix: str
-    #: It holds the cluster's job scripts and keys.
+    #: The directory that holds the cluster's job scripts and keys.
     private_directory: Path
-    #: Of every attempt to submit. Other jobs may have these names too.
+    #: The job name of every attempt to submit. Other jobs may have these names too.
     job_names: set[str] = field(default_factory=set)
 
     def find(self, text: str) -> str:
-        """The submission's tag in ``text``, or nothing."""
+        """Return the tag of one of the cluster's submissions in ``text``, or ""."""
         match = re.search(rf"{self.prefix}\d+", text)
         return match[0] if match else ""
 
@@ -56,7 +56,7 @@ class JobRequest:
     """The keywords that a batch system gets to see. Sizes are bytes and times are seconds."""
 
     nodes: Annotated[int, checks.positive] = 1
-    #: These, and ``gpus``, are for each node.
+    #: ``cores``, ``processes``, ``memory`` and ``gpus`` are for each node.
     cores: Annotated[int, checks.positive] = 1
     processes: Annotated[int, checks.positive] = 1
     memory: Annotated[int | None, units.size] = None
@@ -77,6 +77,7 @@ class JobRequest:
         return self.account or self.project
 
     def skips(self, option: str) -> bool:
+        """Return whether ``job_directives_skip`` drops this generated option."""
         return any(text and text in option for text in self.job_directives_skip)
 
 
@@ -84,14 +85,24 @@ class JobRequest:
 class Submission:
     """One job array, or one plain job."""
 
-    #: DRMAA template attributes. The command is always a shell, and its argument our script.
+    #: DRMAA's attributes, and ``NATIVE_ARGUMENTS``. The command is bash, with the job script.
     template: Mapping[str, Any]
     count: int
     #: Marks these jobs in the queue, so that they can be found without their ids.
     tag: str
-    #: What the script reads, for batch systems that carry files to the node.
+    #: The files that the script reads, for batch systems that transfer files to the node.
     inputs: tuple[str, ...] = ()
     is_array: bool = True
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The DRMAA attributes, among which the native options are one string."""
+        return {name: value for name, value in self.template.items() if name != NATIVE_ARGUMENTS}
+
+    @property
+    def native_arguments(self) -> Sequence[str]:
+        """The native options, as a list of arguments for the submit command."""
+        return tuple(self.template[NATIVE_ARGUMENTS])
 
     @property
     def script(self) -> str:
@@ -102,16 +113,16 @@ class Submission:
         return self.template.get("jobSubmissionState") == "drmaa_hold"
 
     def log_path(self, attribute: str, index: str) -> str:
-        """A DRMAA log path as a plain one, with ``index`` instead of the task's number."""
+        """Turn a DRMAA log path into a plain one, with ``index`` for the job's index."""
         path: str = self.template["outputPath" if self.template.get("joinFiles") else attribute]
-        return path.partition(":")[2].replace("$drmaa_incr_ph$", index)
+        return path.partition(":")[2].replace(DRMAA_INDEX, index)
 
 
 def spare_address_space(processes: int) -> int:
-    """Bytes that a job's workers, their nanny and its fork server reserve without using them."""
+    """Return the bytes that a job's workers, nanny and fork server reserve without using them."""
     return 512 * units.MiB * (processes + 2)
 
 
 def share_of(gpus: list[Any], index: int, count: int) -> list[Any]:
-    """The GPUs of one among ``count`` takers. Where there are too few, they are taken in turn."""
+    """Return share ``index`` of ``count``. With too few GPUs, several shares get the same."""
     return gpus[index::count] or (gpus and [gpus[index % len(gpus)]])

@@ -1,75 +1,81 @@
-"""What every session does."""
+"""Sessions, which submit, poll and cancel jobs, and helpers for running a system's commands."""
 
 import contextlib
 import os
 import pwd
 import re
-import shlex
 import subprocess
 from collections.abc import Collection, Mapping, Sequence
 from typing import ClassVar
 
 from ..errors import SubmissionError, UnreachableError
 from .dialect import Dialect
-from .jobs import PollResult, spans
-from .registry import DIALECTS
+from .jobs import IdFormat, PollResult
 from .requests import ClusterTag, Site, Submission
 
 
 class Session:
-    """Any call raises ``UnreachableError`` when the batch system gives no readable answer.
+    """A connection to a batch system. It lives in the keeper process, and its calls may block.
 
-    ``submit`` has a thread of its own, and may run at the same time as another call.
+    The constructor sets ``site``. It and any method raise ``UnreachableError`` when the batch
+    system gives no readable answer. ``submit`` has a thread of its own, and may run at the same
+    time as another call.
     """
 
+    dialect_class: type[Dialect]
     site: Site
 
+    @property
+    def dialect(self) -> Dialect:
+        return self.dialect_class(self.site)
+
+    @property
+    def id_format(self) -> IdFormat:
+        return self.dialect_class.id_format
+
     def submit(self, submission: Submission) -> list[str]:
-        """The new jobs' ids. A refusal raises ``SubmissionError``."""
+        """Submit jobs and return their ids. A refusal raises ``SubmissionError``."""
         raise NotImplementedError
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
-        """What is known of these jobs and, where the site is searchable, of all with the tag."""
+        """Report on these jobs and, where the site is searchable, on all others with the tag."""
         raise NotImplementedError
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
-        """Ended jobs are fine. No job of the arrays in ``whole`` is meant to live on."""
+        """Cancel jobs, some of which may have ended. The arrays in ``whole`` may go entirely."""
         raise NotImplementedError
 
     def close(self) -> None:
-        pass
+        """Release what the session holds. Its jobs are left alone."""
 
 
 Output = subprocess.CompletedProcess[str]
 
+#: The DRMAA attributes that can be expressed as options of a submit command.
 _ATTRIBUTES = {"remoteCommand", "args", "jobName", "nativeSpecification", "workingDirectory",
                "outputPath", "errorPath", "joinFiles", "jobSubmissionState"}  # fmt: skip
 
 
 class CommandSession(Session):
-    #: If this command is on the PATH, a libdrmaa session borrows this one.
-    list_command: ClassVar[str]
-    #: Variables that libdrmaa needs in that case.
-    library_environment: ClassVar[Mapping[str, str]] = {}
-    #: Whether ``poll`` also tells how jobs have ended.
-    reports_endings: ClassVar[bool] = True
-    #: Whether libdrmaa can cancel the jobs of an earlier keeper's session.
-    library_cancels_any: ClassVar[bool] = True
-    #: Errors of the submit command that mean that the batch system gave no answer.
+    """A session that runs the batch system's commands.
+
+    A subclass sets the three patterns below, and provides ``poll``, ``run_submit``,
+    ``submitted_ids`` and ``cancel_targets``.
+    """
+
+    #: Matches errors of the submit command that mean that the batch system gave no answer.
     no_answer: ClassVar[str]
-    #: Those with which the batch system itself refuses.
+    #: Matches errors with which the batch system itself refuses, as opposed to a site's wrapper.
     refused: ClassVar[str]
-    #: Errors of the cancel command that mean only that a job had already ended.
+    #: Matches errors of the cancel command that mean only that a job had already ended.
     already_ended: ClassVar[str]
-    #: The most jobs in one array, where the site tells.
+    #: Whether ``poll`` also reports how jobs have ended. If not, libdrmaa is asked.
+    reports_endings: ClassVar[bool] = True
+    #: The most jobs in one array, where the site says.
     array_limit: int | None = None
 
-    @property
-    def dialect(self) -> Dialect:
-        return DIALECTS[self.site.dialect](self.site)
-
     def submit(self, submission: Submission) -> list[str]:
-        if others := submission.template.keys() - _ATTRIBUTES:
+        if others := submission.attributes.keys() - _ATTRIBUTES:
             raise SubmissionError(
                 f"The template attribute {min(others)!r} works only through libdrmaa. "
                 "Give the batch system's own option in job_extra_directives instead."
@@ -90,64 +96,74 @@ class CommandSession(Session):
             raise unanswered(output)
 
     def options(self, submission: Submission) -> list[str]:
-        """The whole request, as arguments of the submit command."""
+        """Return the whole request, as arguments of the submit command."""
         ours = [word for option in self.dialect.template_options(submission) for word in option]
-        return [*ours, *shlex.split(submission.template["nativeSpecification"])]
+        return [*ours, *submission.native_arguments]
 
     def refusal(self, words: str) -> SubmissionError:
-        """A final one also says what the site has."""
+        """Return the error for a refused submission. A final refusal also lists the queues."""
         error = self.dialect.refusal(words, self.array_limit)
         if not (error.retryable or error.too_large):
             error.args = (self.with_queues(str(error)),)
         return error
 
     def with_queues(self, text: str) -> str:
+        """Append the site's queues and their limits to ``text``, if they can be read."""
         try:
             queues = self.queues()
         except UnreachableError:
             return text
-        lines = [f"\n    {name}: {limits}" for name, limits in queues.items()]
-        return (
-            "".join([f"{text}\nThe queues, each with its largest node:", *lines]) if lines else text
-        )
+        lines = "".join(f"\n    {name}: {limits}" for name, limits in queues.items())
+        return f"{text}\nThe queues, each with its largest node:{lines}" if lines else text
 
-    # What each system gives, beside ``site`` and ``poll``
-
-    def queues(self) -> dict[str, str]:
-        """Each queue's name, and its limits in words."""
-        return {}
-
-    def submitted(self, job_ids: Sequence[str], submission: Submission) -> None:
-        """libdrmaa has submitted these."""
-
-    def why_refused(self, submission: Submission) -> str:
-        """The words of a trial submission, where those say more than libdrmaa's."""
-        return ""
-
-    def tag_option(self, submission: Submission) -> str:
-        """The native option with which libdrmaa marks a submission."""
-        return ""
+    # What each system provides, beside ``site`` and ``poll``
 
     def run_submit(self, submission: Submission) -> Output:
+        """Run the submit command, with ``submission.tag`` where ``poll`` will find it."""
         raise NotImplementedError
 
     def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
+        """Return the job ids in the submit command's output, or [] if it shows none."""
         raise NotImplementedError
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
+        """Return the arguments with which the cancel command ends these jobs."""
         raise NotImplementedError
 
     def cancel_failed(self, output: Output) -> bool:
+        """Return whether the cancel command may have left one of its jobs alive."""
         harmless = re.search(self.already_ended, output.stdout + output.stderr)
         return bool(output.returncode) and not harmless
 
+    def queues(self) -> dict[str, str]:
+        """Return each queue's limits in words, by the queue's name."""
+        return {}
+
+    # What a libdrmaa session uses, when it submits and this session polls
+
+    def tag_option(self, submission: Submission) -> str:
+        """Return the native option that tags a submission."""
+        return ""
+
+    def submitted(self, job_ids: Sequence[str], submission: Submission) -> None:
+        """Take note of a job array that libdrmaa has submitted."""
+
+    def why_refused(self, submission: Submission) -> str:
+        """Return the error of a trial submission, where that says more than libdrmaa does."""
+        return ""
+
 
 def user() -> str:
+    """Return the name of the user whose jobs these are."""
     return pwd.getpwuid(os.getuid()).pw_name
 
 
 def run(*command: str, stdin: str = "", until: str = "(?!)", **env: str) -> Output:
-    """A command that writes an error that matches ``until`` is ended there, as a failure."""
+    """Run a command, with the further variables ``env``.
+
+    If its stderr comes to match ``until``, the command is killed and counts as failed. That is for
+    commands that would otherwise keep retrying.
+    """
     try:
         process = subprocess.Popen(
             command,
@@ -175,8 +191,8 @@ def run(*command: str, stdin: str = "", until: str = "(?!)", **env: str) -> Outp
 
 
 def _kill_with_children(pid: int) -> None:
-    """The command may be a site's wrapper around the real one."""
-    import psutil  # only now, to keep the keeper small
+    """Kill a command and its children, since it may be a site's wrapper around the real one."""
+    import psutil  # imported late, to keep the keeper small
 
     with contextlib.suppress(psutil.Error):
         for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
@@ -184,30 +200,43 @@ def _kill_with_children(pid: int) -> None:
 
 
 def ask(*command: str, **env: str) -> str:
-    """The output of a command that must succeed."""
+    """Return a command's output, or raise ``UnreachableError`` if the command fails."""
     output = run(*command, **env)
     if output.returncode:
         raise unanswered(output)
     return output.stdout
 
 
+def ask_with_path(directory: str, script: str) -> str:
+    """Like ``ask``, for a line of bash, with a directory that a job's PATH may lack."""
+    return ask("/bin/bash", "-c", f"PATH={directory}:$PATH; {script}")
+
+
+def visible_gpus() -> int:
+    """Count this process's GPUs, for batch systems that do not say what each node was granted."""
+    return len(re.findall(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")))
+
+
 def unanswered(output: Output) -> UnreachableError:
+    """Return the error for a command that failed."""
     words = " ".join((output.stderr or output.stdout).split())[:500]
     return UnreachableError(f"{output.args[0]} failed: {words or f'status {output.returncode}'}")
 
 
 def task_ids(array: str, pattern: str, submission: Submission) -> list[str]:
-    """``pattern`` makes a job's id of its array and its index."""
+    """Return the ids of a submission's jobs. ``pattern`` is formatted with the array and index."""
     if not submission.is_array:
         return [array]
     return [pattern.format(array, index) for index in range(1, submission.count + 1)]
 
 
-def listed_ranges(job_ids: Sequence[str], whole: Collection[str], pattern: str) -> list[str]:
-    """One word for each array. ``pattern`` makes it of the array and a list such as 1-3,7-7."""
+def listed_ranges(
+    spans: Mapping[str, list[tuple[int, int]]], whole: Collection[str], pattern: str
+) -> list[str]:
+    """Return one word for each array. ``pattern`` is formatted with it and a list like 1-3,7-7."""
     return [
         pattern.format(array, ",".join(f"{first}-{last}" for first, last in runs))
         if runs and array not in whole
         else array
-        for array, runs in spans(job_ids).items()
+        for array, runs in spans.items()
     ]

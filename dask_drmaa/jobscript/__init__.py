@@ -1,1 +1,1 @@
-"""From the description of a job to a template, a job script and its files."""
+"""Turn the description of a job into a DRMAA template, a job script and the files it reads."""

@@ -12,7 +12,8 @@ from typing import Any
 import dask.config
 
 from ..backends.dialect import Dialect, NativeRequest
-from ..backends.requests import Submission
+from ..backends.launchers import Launcher
+from ..backends.requests import DRMAA_INDEX, NATIVE_ARGUMENTS, Submission
 from ..config import defaults, template, worker_args
 from ..config.job import JobSpec
 from ..config.places import Place
@@ -22,7 +23,6 @@ from ..utils import modules
 from . import launch, script
 from .files import ClusterFiles, JobLogs
 
-_SBATCH_BYTES = 4 * 2**20
 #: These work only if they are set when Python starts. Each Dask thread has a core, so libraries
 #: get no further threads; that is Dask's default for them, too.
 _BEFORE_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "6640"}
@@ -30,14 +30,16 @@ _BEFORE_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "6640"}
 
 @dataclass(frozen=True)
 class PreparedJob:
-    #: What the session is given. Its one argument is the job script.
+    """All that is needed to submit jobs of one description."""
+
+    #: The template of a ``Submission``. Its one argument is the job script.
     template: Mapping[str, Any]
     script: str
-    #: What that has the launcher start on each node, if it uses one.
+    #: The script that a launcher starts on each node, if the job uses one.
     node_script: str
     #: The path of the user's own program, or else of the job script.
     program: str
-    #: For the private directory. A name follows from the content, so equal jobs share files.
+    #: Files for the private directory. Names follow from contents, so equal jobs share files.
     files: Mapping[str, bytes]
     array: JobArray
     is_array: bool
@@ -46,9 +48,11 @@ class PreparedJob:
 
 
 class JobBuilder:
+    """Prepares the jobs of one cluster, for one site."""
+
     def __init__(self, dialect: Dialect, files: ClusterFiles, credentials: dict[str, Any]) -> None:
         self.dialect, self.files = dialect, files
-        #: Where workers find the scheduler. Until that listens, building serves only as a check.
+        #: Where workers find the scheduler. Until it listens, building serves only as a check.
         self.address = ""
         self._credentials = credentials
         self.logs = JobLogs(dialect, files)
@@ -60,26 +64,30 @@ class JobBuilder:
         }
 
     def describe(self, spec: JobSpec, place: Place | None) -> str:
-        """The job script, headed by the request as the batch system and as DRMAA spell it."""
+        """Return the job script, headed by the request as the batch system and DRMAA spell it."""
         job = self.build(spec, place=place)
         first, rest = job.script.split("\n", 1)
         submission = Submission(job.template, 1, "", is_array=job.is_array)
-        notes = [*self.dialect.remarks, *(f"{name}: {it!r}" for name, it in job.template.items())]
+        attributes = [f"{name}: {value!r}" for name, value in submission.attributes.items()]
         head = [
             first,
             *self.dialect.header(submission, job.request),
             "",
-            *(f"# {it}" for it in notes),
+            *(f"# {note}" for note in (*self.dialect.remarks, *attributes)),
         ]
         if job.node_script:
             rest += f"\n# The launcher runs this second script on each node.\n{job.node_script}"
         index = self.dialect.log_index
-        return "\n".join([*(line.replace("$drmaa_incr_ph$", index) for line in head), "", rest])
+        return "\n".join([*(line.replace(DRMAA_INDEX, index) for line in head), "", rest])
 
     def build(
         self, spec: JobSpec, service: Sequence[str] = (), place: Place | None = None
     ) -> PreparedJob:
-        """``service`` is the command of a scheduler, to run instead of workers."""
+        """Prepare a job, without writing any file. Raise ``ValueError`` if the site cannot run it.
+
+        ``service`` is a scheduler's command, to run instead of workers. ``place`` is the job's
+        share of an allocation.
+        """
         request = self.dialect.translate(spec.request)
         warnings = (*request.warnings, *spec.warnings(request.walltime))
         spec = spec.at(place) if place else spec
@@ -114,13 +122,9 @@ class JobBuilder:
         if spec.place or spec.nodes > 1:
             node_logs = logs if spec.place else self.logs.of_node
             body, node_text = self._launching(spec, body, node_logs, files)
-        text = script.whole(spec, opening, body)
+        text = script.whole(spec, self._launcher(spec), opening, body)
         encoded = os.fsencode(text)
-        if self.dialect.site.backend == "slurm" and len(encoded) >= _SBATCH_BYTES:
-            raise ValueError(
-                f"The job script has {len(encoded):,} bytes, and sbatch takes less than 4 MiB. Put "
-                "the prologue in a file that the nodes can read, and source that."
-            )
+        self.dialect.check_script(encoded)
 
         path = str(self.files.private / _add(files, "job.sh", encoded))
         attributes.update(
@@ -129,6 +133,7 @@ class JobBuilder:
             nativeSpecification=request.native,
             workingDirectory=directory if self.dialect.takes_path(directory) else "/",
         )
+        attributes[NATIVE_ARGUMENTS] = request.arguments
         array = JobArray(
             workers=spec.workers,
             walltime=request.walltime,
@@ -146,23 +151,29 @@ class JobBuilder:
             attributes, text, node_text, program or path, files, array, is_array, request, warnings
         )
 
+    def _launcher(self, spec: JobSpec) -> Launcher:
+        """Return the launcher of the allocation that the job runs in, or else of the dialect."""
+        return spec.place.launcher if spec.place else self.dialect.launcher
+
     def _launching(
         self, spec: JobSpec, body: list[str], logs: dict[int, str], files: dict[str, bytes]
     ) -> tuple[list[str], str]:
-        """The lines that have the launcher run ``body``, and the script that it is then in."""
-        lacking = spec.place and not spec.place.launcher.passes_environment
+        """Put ``body`` in a script for each node. Return the lines that launch it, and its text."""
+        launcher = self._launcher(spec)
+        lacking = spec.place and not launcher.passes_environment
         variables = _add(files, "environment.sh", launch.environment()) if lacking else ""
-        opening = launch.node_opening(str(self.files.private), logs, spec.place, variables)
-        text = script.whole(spec, opening, body)
+        private = str(self.files.private)
+        opening = launch.node_opening(launcher, private, logs, spec.place, variables)
+        text = script.whole(spec, launcher, opening, body)
         name = _add(files, "node.sh", os.fsencode(text))
         if spec.place:
             return launch.on_one_node(spec.place, name, logs[2]), text
-        return launch.on_every_node(self.dialect.launcher, spec.nodes, name, logs[2]), text
+        return launch.on_every_node(launcher, spec.nodes, name, logs[2]), text
 
     def _own_program(
         self, spec: JobSpec, path: str, settings: dict[str, Any], files: dict[str, bytes]
     ) -> tuple[str, list[str]]:
-        """The path of the program that runs, and the shell lines that run it."""
+        """Return the path of the user's program as the job sees it, and the lines that run it."""
         # The preload tells the scheduler which job a worker is in, whatever its name.
         worker = {**worker_args.with_our_preload(), "resources": dict(spec.resources)}
         worker["daemon"] = dask.config.get("distributed.worker.daemon", False, settings)
@@ -178,7 +189,7 @@ class JobBuilder:
 
 
 def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dict[str, Any]:
-    """What a job is told of the driver's Python, beside Dask's settings."""
+    """Return the variables, module path and versions that a job takes from the driver."""
     env = _dask_environment(settings)
     if same_python and (directories := os.environ.get("PYTHONPATH")):  # for tasks' subprocesses too
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, directories.split(os.pathsep)))
@@ -193,12 +204,14 @@ def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dic
 
 
 def _dask_environment(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the variables that must be set before a worker's Python starts."""
     key = "distributed.nanny.pre-spawn-environ"
     variables = {**_BEFORE_PYTHON, **dask.config.get(key), **dask.config.get(key, {}, settings)}
     return {name: str(value) for name, value in variables.items() if value is not None}
 
 
 def _add(files: dict[str, bytes], name: str, content: bytes) -> str:
+    """Add a file under a name that starts with the hash of its content, and return that name."""
     name = f"{hashlib.sha256(content).hexdigest()[:10]}-{name}"
     files[name] = content
     return name

@@ -5,29 +5,34 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ..backends import registry
 from ..backends.dialect import Dialect
-from ..backends.requests import ClusterTag
+from ..backends.requests import DRMAA_INDEX, ClusterTag
 from ..config.options import ClusterOptions
 from ..state.jobs import ID
 from ..utils import atomic
 
 
 class ClusterFiles:
+    """A cluster's log directory, and the private directory with its job scripts and keys.
+
+    A scheduler's job shares the workers' log directory, and has its own private directory and tag.
+    """
+
     def __init__(self, options: ClusterOptions, for_scheduler: bool = False) -> None:
-        """A scheduler's job shares the workers' log directory, and has its own secrets and tag."""
         log_directory, token = options.log_directory, options.token
         own = "scheduler-" if for_scheduler else ""
         self.log_name = "scheduler" if for_scheduler else "worker"
         slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", options.name or "").strip("-.")[:40]
-        #: In the names of the cluster's jobs and of its directory.
+        #: Stands in the names of the cluster's jobs and of its directory.
         self.label = f"{slug}-{token}" if slug else token
         self.logs = Path(log_directory, self.label).absolute()
-        # The nodes must see the script. Logs are where they surely can, but libraries mangle all
-        # but the plainest of paths.
+        # The nodes must see the script. They surely see the log directory, but libraries mangle
+        # all but the plainest of paths.
         places = [self.logs / f"{own}private", Path.home() / f".cache/dask-drmaa/{own}{self.label}"]
         plain = [place for place in places if Dialect.takes_path(str(place))]
         if not plain:
@@ -44,6 +49,7 @@ class ClusterFiles:
         self._scripts: dict[str, bytes] = {}
 
     def create(self) -> None:
+        """Create both directories."""
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
             self.private.mkdir(0o700, parents=True, exist_ok=True)
@@ -54,7 +60,7 @@ class ClusterFiles:
             ) from None
 
     def read_script(self, path: str) -> bytes:
-        """The user's script as it is now, or as it last was if it has gone."""
+        """Return the user's script, or its last known content if the file has gone."""
         try:
             self._scripts[path] = Path(path).read_bytes()
         except OSError as error:
@@ -63,7 +69,7 @@ class ClusterFiles:
         return self._scripts[path]
 
     def store(self, files: Mapping[str, bytes]) -> None:
-        """Put files in the private directory. If someone has deleted that, all are made again."""
+        """Write files to the private directory, and restore any that someone has deleted."""
         with self._lock:
             if self._removed:
                 return
@@ -74,6 +80,7 @@ class ClusterFiles:
                 atomic.write(self.private / name, self._stored[name], mode=0o700)
 
     def remove(self) -> None:
+        """Delete the private directory for good, and the log directory if it is empty."""
         with self._lock:
             self._removed = True
             shutil.rmtree(self.private, ignore_errors=True)
@@ -85,17 +92,14 @@ class ClusterFiles:
 
 #: By file descriptor: the template attribute, and the end of the file's name.
 _LOGS = {1: ("outputPath", "out"), 2: ("errorPath", "err")}
-_INDEX = r"\$drmaa_incr_ph\$|\$TASK_ID|%a|%I|\^array_index\^"
-_PLACEHOLDERS = {
-    r"\$JOB_ID|%A|%J|\$\(Cluster(Id)?\)": f"{ID}array",
-    rf"{_INDEX}|\$\(Proc(Id|ess)\)": f"{ID}index",
-}
 
 
 class JobLogs:
+    """Decides where a job's logs go, and whether the batch system or the script opens them."""
+
     def __init__(self, dialect: Dialect, files: ClusterFiles) -> None:
         self._dialect, self._stem = dialect, files.logs / files.log_name
-        #: By file descriptor: the usual path, and that of a node in a job of several.
+        #: By file descriptor: the default path of a job's log, and of each node's log.
         self.of_job = {fd: f"{self._stem}.{ID}job.{end}" for fd, (_, end) in _LOGS.items()}
         self.of_node = {
             fd: f"{self._stem}.{ID}job.node{ID}node.{end}" for fd, (_, end) in _LOGS.items()
@@ -103,7 +107,7 @@ class JobLogs:
         self._script_opens = not (dialect.log_id and dialect.takes_path(str(files.logs)))
 
     def attributes(self, is_array: bool = True) -> dict[str, str]:
-        """The usual paths, for a template."""
+        """Return the default log paths, as attributes of a DRMAA template."""
         dialect = self._dialect
         job_id = (dialect.log_id if is_array else dialect.plain_log_id) or "$DRMAA_JOB_ID"
         return {name: f":{self._stem}.{job_id}.{end}" for name, end in _LOGS.values()}
@@ -111,18 +115,20 @@ class JobLogs:
     def place(
         self, attributes: dict[str, Any], is_array: bool
     ) -> tuple[dict[int, str], dict[int, str]]:
-        """Each log's path, and those that the script must open. It changes ``attributes`` to fit.
+        """Return the logs' paths, and those that the script must open. Adjust ``attributes``.
 
-        The batch system opens them where it can: only then does a log also catch what goes wrong
+        The batch system opens logs where it can: only then does a log also catch what goes wrong
         before the script starts, and why the job was killed.
         """
         paths, redirects = {}, {}
         joined, usual = attributes.get("joinFiles"), self.attributes(is_array)
         if not is_array:
             plain = dict(zip(self.attributes().values(), usual.values(), strict=True))
+            lacking = [dialect for dialect in _dialects() if not dialect.plain_jobs_have_index]
+            index = _index_pattern(lacking)
             for name in usual:
                 given = attributes[name]
-                attributes[name] = plain.get(given) or re.sub(_INDEX, "1", given)
+                attributes[name] = plain.get(given) or re.sub(index, "1", given)
         for fd, (name, _) in _LOGS.items():
             given = attributes["outputPath" if joined else name]
             if given in usual.values():
@@ -131,7 +137,7 @@ class JobLogs:
                     redirects[fd] = paths[fd]
             else:
                 paths[fd] = _expanded(given, attributes["workingDirectory"])
-                if self._dialect.site.dialect == "local":
+                if not self._dialect.opens_logs:
                     redirects[fd] = paths[fd] = re.sub(f"{ID}(array|index)", f"{ID}job", paths[fd])
         for fd, (name, _) in _LOGS.items():
             path = "/dev/null" if fd in redirects else attributes[name]
@@ -139,9 +145,22 @@ class JobLogs:
         return paths, redirects
 
 
+def _dialects() -> list[type[Dialect]]:
+    """Return all dialects, since a log path may have been written with any system in mind."""
+    return [system.dialect for system in registry.loaded_systems()]
+
+
+def _index_pattern(dialects: Iterable[type[Dialect]]) -> str:
+    """Return a regular expression for the ways in which a log path can name a job's index."""
+    placeholders = [text for dialect in dialects for text in dialect.index_placeholders]
+    return "|".join(map(re.escape, [DRMAA_INDEX, *placeholders]))
+
+
 def _expanded(drmaa_path: str, directory: str) -> str:
+    """Turn a log path of the user's into an absolute one, with our own placeholders for ids."""
     path = re.sub(r"^[\w.-]*:", "", drmaa_path).replace("$drmaa_hd_ph$", f"{Path.home()}/")
     path = path.replace("$drmaa_wd_ph$", f"{directory}/")
-    for pattern, mark in _PLACEHOLDERS.items():
-        path = re.sub(pattern, mark, path)
-    return os.path.join(directory, path)
+    for dialect in _dialects():
+        for placeholder in dialect.array_placeholders:
+            path = path.replace(placeholder, f"{ID}array")
+    return os.path.join(directory, re.sub(_index_pattern(_dialects()), f"{ID}index", path))

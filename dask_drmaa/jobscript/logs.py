@@ -1,21 +1,54 @@
-"""Read what a job has written to its log."""
+"""Job logs: the records that a job script writes there for the driver, and how to read them."""
 
 import os
 import re
 import textwrap
 from typing import NamedTuple
 
+from ..backends import registry
 from ..backends.jobs import indices
 from ..causes import Cause, Kind
 
-#: In a job's log, this comes before its exit status, for batch systems that forget an ended job.
-ENDING = "exits with status "
-#: What a shell says that has not read the profile in which these commands are defined.
+#: What a shell says when it has not read the profile that defines these commands.
 _NO_PROFILE = r"\b(module|ml|conda|mamba|micromamba|spack): command not found|conda init"
 
 
+class Record(NamedTuple):
+    """A line that a job script writes to its error log, for people and for the driver to read.
+
+    The line is a sentence with ``{fields}``. Both its writer and its reader are made from that.
+    """
+
+    sentence: str
+
+    def echo(self, **fields: str) -> str:
+        """Return the bash command that writes the record. Variables in the fields expand."""
+        return f'echo "{self.sentence.format(**fields)}" >&2'
+
+    def sed(self) -> str:
+        """Return a bash command that filters a log down to each record's last field."""
+        start = re.sub(r"\{\w+\}", ".*", self.sentence.rpartition("{")[0])
+        return f"sed -n 's/^{start}//p'"
+
+    def pattern(self, **fields: str) -> str:
+        """Return a regular expression for the record, given one for each field."""
+        return re.escape(self.sentence).replace(r"\{", "{").replace(r"\}", "}").format(**fields)
+
+
+STARTED = Record("Job {job} started on {host}")
+#: Some batch systems forget the exit status of an ended job, and some launchers that of a node.
+EXITED = Record("Job {job} exits with status {status}")
+NODES = Record("Its nodes are {hosts}")
+NODE_ENDED = Record("Node {number} has ended")
+
+
+def echo_cause(cause: Cause) -> str:
+    """Return the bash command that writes a cause to the log. Variables in its message expand."""
+    return f'echo "{cause.log_line()}" >&2'
+
+
 def tail(path: str, lines: int, size: int = 2**16) -> str | None:
-    """The end of a log, or None if it cannot be read."""
+    """Return a log's last lines, within its last ``size`` bytes, or None if it cannot be read."""
     try:
         with open(path, "rb") as log:
             log.seek(max(0, os.fstat(log.fileno()).st_size - size))
@@ -25,20 +58,21 @@ def tail(path: str, lines: int, size: int = 2**16) -> str | None:
 
 
 def excerpt(path: str) -> str:
-    """The end of a log as part of a message. Blank if there is nothing to show."""
+    """Return the end of a log as part of a message, or "" if there is nothing to show."""
     text = tail(path, 15)
     return f"End of {path}:\n{textwrap.indent(text, '    ')}" if text else ""
 
 
 def exit_status(path: str, job_id: str) -> int | None:
-    ending = re.escape(f"Job {job_id} {ENDING}")
-    match = re.search(rf"{ending}(\d+)", tail(path, 50) or "")
+    """Return the exit status that the job's script has logged, if it has."""
+    match = re.search(EXITED.pattern(job=re.escape(job_id), status=r"(\d+)"), tail(path, 50) or "")
     return int(match[1]) if match else None
 
 
 def start_host(path: str, job_id: str) -> str | None:
     """Return the host on which the log says that the job's script started, if it did."""
-    match = re.search(rf"Job {re.escape(job_id)} started on (\S+)", tail(path, 10_000) or "")
+    started = STARTED.pattern(job=re.escape(job_id), host=r"(\S+)")
+    match = re.search(started, tail(path, 10_000) or "")
     return match[1] if match else None
 
 
@@ -55,14 +89,16 @@ def cause(path: str, login_shell: bool) -> Cause | None:
 
 
 class Nodes(NamedTuple):
-    """What a job's log tells of its nodes."""
+    """The hosts of a job of several nodes, and the numbers of the nodes that have ended."""
 
     hosts: list[str]
     ended: set[int]
 
 
 def read_log(text: str) -> Nodes:
-    hosts = re.findall(r"(?m)^Its nodes are (.*)", text) or [""]
-    text = text.rpartition("Its nodes are ")[2]  # PBS may run a job again, with the same log
-    ended = re.findall(r"(?m)^(?:Node|srun: error: \S+ tasks?) ([\d,-]+)(?: has ended|:)", text)
-    return Nodes(hosts[-1].split(), set(indices(",".join(ended))))
+    """Read a job's nodes from its log. Only the last run counts, since PBS may rerun a job."""
+    *earlier, last_run = re.split(NODES.pattern(hosts="(.*)"), text)
+    patterns = {system.dialect.launcher.nodes_ended for system in registry.loaded_systems()}
+    patterns.add("(?m)^" + NODE_ENDED.pattern(number=r"(\d+)"))
+    ended = [numbers for pattern in patterns for numbers in re.findall(pattern, last_run)]
+    return Nodes(earlier[-1].split() if earlier else [], set(indices(",".join(ended))))

@@ -1,4 +1,8 @@
-"""The job script. All of the user's text is in here, quoted, and none in what is submitted."""
+"""Write the job script, as lines of bash.
+
+The user's text (variables, paths, arguments) goes into this script, quoted. None of it goes into
+the submission, where batch systems would mangle it.
+"""
 
 import re
 import shlex
@@ -7,16 +11,19 @@ from shlex import quote
 
 from .. import causes
 from ..backends.dialect import Dialect
+from ..backends.launchers import Launcher
 from ..config import worker_args
 from ..config.job import JobSpec
 from ..state.jobs import ID
 from ..utils import signals
 from . import logs
 
-SIGNALS = " ".join(each.name.removeprefix("SIG") for each in signals.SIGNALS)
+#: The signals that tell a job to hand over, as bash's ``trap`` takes them.
+SIGNALS = " ".join(signal.name.removeprefix("SIG") for signal in signals.SIGNALS)
 _AS_LOGIN_SHELL = 'shopt -q login_shell || exec /bin/bash --login "$0" "$@"'
-#: A signal that has a trap cuts a wait short.
+#: Waits for the last background command. The loop is there because a trapped signal ends a wait.
 WAIT = "while wait $!; drmaa_status=$?; kill -0 $! 2>/dev/null; do :; done"
+#: Code for ``python -c`` that runs a package's ``main``.
 #: With ``python -m``, any file in the working directory would come before Python's own modules.
 MAIN = (
     "import sys; sys.path.sort(key=lambda directory: not directory); "
@@ -25,9 +32,9 @@ MAIN = (
 
 
 def heading(job_id: str, private: str | None) -> list[str]:
-    """``job_id`` is as a shell in the job spells it.
+    """Return the script's first lines. ``job_id`` is as bash in the job spells it.
 
-    Without a ``private`` directory, the job starts in one with copies of its files.
+    ``private`` is None if the job starts in a directory that holds copies of its files.
     """
     return [
         "#!/bin/bash",
@@ -36,21 +43,28 @@ def heading(job_id: str, private: str | None) -> list[str]:
     ]
 
 
-def whole(spec: JobSpec, opening: list[str], rest: list[str]) -> str:
-    """``opening`` ends when the logs are open."""
+def whole(spec: JobSpec, launcher: Launcher, opening: list[str], rest: list[str]) -> str:
+    """Assemble a script. ``opening`` holds the lines up to the point where the logs are open.
+
+    Code on the node reads DRMAA_HOST and DRMAA_SLOTS, and none of the batch system's variables.
+    """
+    host, slots = (
+        f"${{{variable}-}}" if variable else ""
+        for variable in (launcher.node_name_variable, launcher.slots_variable)
+    )
     lines = [
         *opening,
         *([_AS_LOGIN_SHELL] if spec.login_shell else []),
-        "export DRMAA_HOST=${SLURMD_NODENAME-} DRMAA_SLOTS=${NSLOTS-}",
-        'echo "Job $DRMAA_JOB_ID started on ${SLURMD_NODENAME:-$HOSTNAME}" >&2',
-        f'drmaa_ended() {{ echo "Job $DRMAA_JOB_ID {logs.ENDING}$1" >&2; }}',
+        f"export DRMAA_HOST={host} DRMAA_SLOTS={slots}",
+        logs.STARTED.echo(job="$DRMAA_JOB_ID", host="${DRMAA_HOST:-$HOSTNAME}"),
+        f"drmaa_ended() {{ {logs.EXITED.echo(job='$DRMAA_JOB_ID', status='$1')}; }}",
         *rest,
     ]
     return "\n".join(lines) + "\n"
 
 
 def body(spec: JobSpec, shares_directories: bool, run: list[str]) -> list[str]:
-    """What happens on a node. ``run`` sets ``drmaa_status``."""
+    """Return the lines that prepare a node, ``run`` and clean up. ``run`` sets ``drmaa_status``."""
     enter = f"cd -- {quote(spec.attributes['workingDirectory'])}"
     return [
         'export PATH TMPDIR="${TMPDIR:-/tmp}"',
@@ -65,7 +79,7 @@ def body(spec: JobSpec, shares_directories: bool, run: list[str]) -> list[str]:
         f"drmaa_scratch={_expanding(spec.local_directory)}",
         'drmaa_made=$(mkdir -p -- "$drmaa_scratch" 2>&1 &&',
         '    mktemp -d -- "$drmaa_scratch/dask-XXXXXX" 2>&1) || {',
-        f"    {say_cause(causes.scratch_full('$drmaa_scratch', '$drmaa_made'))}",
+        f"    {logs.echo_cause(causes.scratch_full('$drmaa_scratch', '$drmaa_made'))}",
         "    drmaa_ended 1; exit 1",
         "}",
         "drmaa_scratch=$drmaa_made",
@@ -77,7 +91,7 @@ def body(spec: JobSpec, shares_directories: bool, run: list[str]) -> list[str]:
 
 
 def open_logs(redirects: Mapping[int, str], stderr_link: str) -> list[str]:
-    """``redirects`` are the logs that the script opens itself, by file descriptor."""
+    """Return the lines that open the logs in ``redirects``, which are by file descriptor."""
     lines = [f"exec {fd}>>{with_id(path)} || exit" for fd, path in redirects.items()]
     if stderr_link:
         link = with_id(stderr_link)
@@ -92,7 +106,10 @@ def open_logs(redirects: Mapping[int, str], stderr_link: str) -> list[str]:
 def our_workers(
     spec: JobSpec, dialect: Dialect, address: str, memory: int, settings: str
 ) -> list[str]:
-    """Everything comes by arguments and standard input, which pass through any wrapper."""
+    """Return the lines that run the workers.
+
+    The workers get everything by arguments and standard input, which pass through any wrapper.
+    """
     flags = {
         "--nworkers": spec.processes,
         "--nthreads": spec.threads,
@@ -130,7 +147,10 @@ def our_workers(
 
 
 def own_program(program: str, address: str, settings: str, extra: Sequence[str]) -> list[str]:
-    """``program`` is already shell. Dask's own commands find the credentials in ``settings``."""
+    """Return the lines that run the user's own ``program``, which is already quoted for bash.
+
+    Dask's own commands find the credentials in the file ``settings``.
+    """
     return [
         f'export DASK_CONFIG="$drmaa_private/{settings}" PATH="$PATH:$drmaa_private"',
         'export DASK_TEMPORARY_DIRECTORY="$drmaa_scratch"',
@@ -140,23 +160,27 @@ def own_program(program: str, address: str, settings: str, extra: Sequence[str])
 
 
 def service(command: Sequence[str]) -> list[str]:
-    """A batch system may signal only the shell. With USR1 it merely announces a suspension."""
+    """Return the lines that run the scheduler of a detached cluster, and pass signals on to it.
+
+    A batch system may signal only the shell. With USR1 it merely announces a suspension.
+    """
     start = f'{shlex.join(command)} "$DRMAA_JOB_ID" "$DRMAA_JOB_START" &'
     return [start, "trap 'kill $!' INT TERM USR2; trap : USR1", WAIT]
 
 
 def wrapper(python: Sequence[str], module: str) -> bytes:
-    """A command for the user's script, in case the job's PATH has none of that name."""
+    """Return a script that runs ``module``, for when the job's PATH lacks Dask's own command."""
     return f'#!/bin/sh\nexec {shlex.join(python)} -m {module} "$@"\n'.encode()
 
 
 def _prologue(lines: Sequence[str]) -> list[str]:
+    """Wrap the user's prologue, so that a line that fails is logged and ends the job."""
     if not lines:
         return []
     failed = causes.Cause(causes.Kind.PROLOGUE_FAILED, "The prologue ended with status $1 at: $2")
     return [
         "drmaa_failed() {",
-        f"    {say_cause(failed)}; drmaa_ended $1",
+        f"    {logs.echo_cause(failed)}; drmaa_ended $1",
         "}",
         # Unlike set -e, this spares sourced files and shell functions, where failures are routine.
         """trap 'drmaa_status=$?; [ "${#BASH_SOURCE[@]}" -gt 1 ] || { trap - EXIT; """
@@ -171,19 +195,14 @@ def _prologue(lines: Sequence[str]) -> list[str]:
     ]
 
 
-def say_cause(cause: causes.Cause) -> str:
-    """Variables in its message expand. The driver finds this line in the log."""
-    return f'echo "{cause.log_line()}" >&2'
-
-
 def with_id(path: str) -> str:
-    """The path as a word of bash."""
+    """Quote a log path for bash, with variables in place of its placeholders."""
     ids = {f"{ID}job": '"$DRMAA_JOB_ID"', f"{ID}node": '"$DRMAA_NODE"', f"{ID}any": "*"}
     return "".join(ids.get(part) or quote(part) for part in re.split(f"({'|'.join(ids)})", path))
 
 
 def _expanding(path: str) -> str:
-    """``$NAME`` and a leading ``~`` expand on the node. All else stays, unset names too."""
+    """Quote a path so that only a leading ``~``, and each ``$NAME`` that is set, expand."""
     parts = re.split(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*\})", re.sub("^~(?=/|$)", "$HOME", path))
     return "".join(
         f"""${{{part.strip("${}")}-{quote(part)}}}""" if index % 2 else quote(part)

@@ -1,33 +1,69 @@
-"""Grid Engine and its forks, where each site names its own resources."""
+"""The options and launcher of Grid Engine and its forks. Each site names its own resources."""
 
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from ...utils import units
-from .. import launchers
-from ..dialect import Dialect, Option, Options, read_clock, setting
-from ..requests import JobRequest, Submission, spare_address_space
+from ..dialect import Dialect, Option, Options, quote_without_escapes, read_clock, setting
+from ..jobs import IdFormat
+from ..launchers import Launcher
+from ..requests import DRMAA_INDEX, JobRequest, Submission, spare_address_space
 
+#: The names that sites usually give to their resources for memory and for GPUs.
 _MEMORY = ("mem_free", "m_mem_free", "virtual_free", "h_vmem", "h_data", "h_rss", "mem", "memory",
            "ram", "ram_free", "mem_req", "mem_token", "rmem", "tmem")  # fmt: skip
 _GPU = ("gpu", "gpus", "ngpu", "ngpus", "gpu_card", "cuda")
 _ADDRESS_SPACE = ("h_vmem", "h_data")
-#: These say nothing new, and -w e must not replace our -w n.
+#: Options that only repeat a default. They are dropped, since -w e must not replace our -w n.
 _DEFAULTS = ("-hard", ""), ("-w", "e")
 
 
+class SiteConfig(NamedTuple):
+    """What qconf shows of a site. This is ``Site.config``."""
+
+    #: The parallel environments that keep a job on one host. None if qconf did not answer.
+    environments: tuple[str, ...] | None = None
+    #: Those in which a job can start tasks on further hosts, each with its ``allocation_rule``.
+    wide_environments: Mapping[str, str] = {}
+    #: The requestable resources, and whether each is consumable: YES, JOB or NO.
+    resources: Mapping[str, str] = {}
+
+
+class Qrsh(Launcher):
+    """Starts a task on another host of a parallel job."""
+
+    program = "qrsh"
+    slots_variable = "NSLOTS"
+    directory = "${SGE_BINARY_PATH:-/usr/bin}"
+    hosts = """awk '!seen[$1]++ { print $1 }' "${PE_HOSTFILE:-/dev/stdin}" <<< "$HOSTNAME\""""
+    # Grid Engine kills the whole job when one of its tasks is killed, so a shell stands between.
+    prefix = (
+        'qrsh -inherit -nostdin -noshell "$drmaa_host" '
+        """/bin/sh -c 'trap : INT TERM USR1 USR2; "$@"; exit $(( $? > 0 ))' sh"""
+    )
+
+    def command(self, wrapper: str = "") -> str:
+        # The first host needs no launcher, and the job script may hold its only slot.
+        remote = f'[ "$drmaa_host" = "$drmaa_hosts" ] || drmaa_prefix=({wrapper}{self.prefix})'
+        return f'{remote}; "${{drmaa_prefix[@]}}" "${{drmaa_command[@]}}"'
+
+
 class GridEngine(Dialect):
-    drms_info = r"(OGS/GE|[SUA]?GE|OCS|GCS)\b"
+    """Options of qsub. Job 1 of array 34 has the id ``34.1``."""
+
+    id_format = IdFormat(r"(?P<array>\d+)\.(?P<task>\d+)")
     job_id = "$JOB_ID.$SGE_TASK_ID"
-    log_id = "$JOB_ID.$drmaa_incr_ph$"
+    log_id = f"$JOB_ID.{DRMAA_INDEX}"
     plain_job_id = plain_log_id = "$JOB_ID"
     log_index = "$TASK_ID"
+    array_placeholders, index_placeholders = ("$JOB_ID",), (log_index,)
     directive = "#$"
     cancel_command = "qdel"
-    launcher = launchers.Qrsh()
+    launcher = Qrsh()
     signal_before_kill = ("-notify",)
     retryable = r"try again later"
     at_limit = r"jobs are allowed"
@@ -37,8 +73,12 @@ class GridEngine(Dialect):
     reserved = ("-t", "-b", "-shell")
     instead = {"-t": "Use scale(jobs=)."}
     aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
-    attributes = {**Dialect.attributes, "-wd": "workingDirectory"}
+    attributes = {"-N": "jobName", "-o": "outputPath", "-e": "errorPath", "-wd": "workingDirectory"}
     lists = {"-l": ",", "-ac": ",", "-v": ","}
+
+    @property
+    def config(self) -> SiteConfig:
+        return self.site.config or SiteConfig()
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield "-r n"
@@ -67,7 +107,9 @@ class GridEngine(Dialect):
             spare = spare_address_space(job.processes) if name in _ADDRESS_SPACE else 0
             yield f"-l {name}={units.mebibytes((job.memory + spare) / self._shares(name, slots))}M"
             memory = [name]
-        if any(name.endswith("_free") and self.site.resources.get(name) == "NO" for name in memory):
+        if any(
+            name.endswith("_free") and self.config.resources.get(name) == "NO" for name in memory
+        ):
             # DRMAA's default, -w e, ignores measured values and so finds no queue for these.
             yield "-w n"
 
@@ -82,7 +124,8 @@ class GridEngine(Dialect):
             yield ("-h",)
 
     def _environment(self, job: JobRequest) -> str:
-        found = self.site.environments
+        """Choose the parallel environment for a job of several cores on one host."""
+        found = self.config.environments
         if job.parallel_environment:
             return job.parallel_environment
         if found and len(found) == 1:
@@ -94,9 +137,12 @@ class GridEngine(Dialect):
         )
 
     def _wide_environment(self, job: JobRequest) -> str:
-        """Only a fixed allocation rule makes sure that each host gets ``cores`` slots."""
-        wide, named = self.site.wide_environments, job.parallel_environment
-        if named and (self.site.environments is None or "*" in named):
+        """Choose the parallel environment for a job of several nodes.
+
+        Only a fixed allocation rule makes sure that each host gets ``cores`` slots.
+        """
+        wide, named = self.config.wide_environments, job.parallel_environment
+        if named and (self.config.environments is None or "*" in named):
             return named
         fixed = [name for name, rule in wide.items() if rule == str(job.cores)]
         if named and (named in fixed or wide.get(named, "").startswith("$")):
@@ -112,22 +158,24 @@ class GridEngine(Dialect):
         )
 
     def _memory_resource(self) -> str:
-        found = [name for name in _MEMORY if self.site.resources.get(name, "NO") != "NO"]
-        if not found and "mem_free" in self.site.resources:
+        """Choose the site's resource for memory: the only consumable one, or else mem_free."""
+        found = [name for name in _MEMORY if self.config.resources.get(name, "NO") != "NO"]
+        if not found and "mem_free" in self.config.resources:
             return "mem_free"
         return _only(found, "memory")
 
     def _gpu_resource(self) -> str:
-        return _only([name for name in _GPU if name in self.site.resources], "gpu")
+        return _only([name for name in _GPU if name in self.config.resources], "gpu")
 
     def _shares(self, resource: str, slots: int) -> int:
-        """What Grid Engine will multiply a request for ``resource`` by."""
-        consumable = self.site.resources.get(resource, "YES")
+        """Return the factor by which Grid Engine will multiply a request for ``resource``."""
+        consumable = self.config.resources.get(resource, "YES")
         per_slot = consumable == "YES" or (consumable == "NO" and resource.startswith("h_"))
         return slots if per_slot else 1
 
     @staticmethod
     def _among(options: Options, named: str | None, usual: Iterable[str]) -> list[str]:
+        """Return the resources that ``options`` ask for, of the ``named`` one or else the usual."""
         return [name for name in ([named] if named else usual) if f"-l {name}" in options]
 
     def walltime(self, options: Options, job: JobRequest) -> float | None:
@@ -146,20 +194,20 @@ class GridEngine(Dialect):
         for name in self._among(given, None, _ADDRESS_SPACE) if job.memory else ():
             needed = (job.memory or 0) + spare_address_space(job.processes)
             if (self.memory(given, replace(job, memory_resource=name)) or needed) < needed:
-                each = units.mebibytes(needed / self._shares(name, _job_slots(job, given)))
+                share = units.mebibytes(needed / self._shares(name, _job_slots(job, given)))
                 yield (
                     f"The workers get less than memory=, because {name} limits address space, of "
-                    f"which Python reserves more than it uses. Ask for {name}={each}M."
+                    f"which Python reserves more than it uses. Ask for {name}={share}M."
                 )
 
     def spans_nodes(self, options: Options) -> bool:
-        if self.site.environments is None or (_slots(options) or 1) == 1:
+        if self.config.environments is None or (_slots(options) or 1) == 1:
             return False
         name = options["-pe"].values[0]
-        return "*" not in name and name not in self.site.environments
+        return "*" not in name and name not in self.config.environments
 
     def granted_gpus(self, job: JobRequest) -> list[str]:
-        """Forks with resource maps name the devices, as in ``gpu0 gpu3``. A count has a point."""
+        # Forks with resource maps name the devices, as in "gpu0 gpu3". A mere count is like "2.0".
         names = [re.sub(r"\W", "_", job.gpu_resource)] if job.gpu_resource else _GPU
         first_set = "".join(f"${{SGE_HGR_{name}-" for name in names) + "}" * len(names)
         return [
@@ -174,6 +222,9 @@ class GridEngine(Dialect):
                 f"Bad job name {job_name!r}: Grid Engine allows no digit at the start. "
                 f"Did you mean 'dask-{job_name}'?"
             )
+
+    def quote(self, word: str) -> str:
+        return quote_without_escapes(word)
 
     def parse(self, line: str) -> Iterator[Option]:
         # What follows -soft is only a wish, so it replaces nothing and must stay behind its flag.
@@ -192,19 +243,20 @@ class GridEngine(Dialect):
 
 
 def _slots(options: Options) -> int | None:
-    """The fewest slots that ``-pe name 4`` or ``-pe name 4-8`` grants."""
+    """Return the fewest slots that ``-pe name 4`` or ``-pe name 4-8`` grants."""
     match = re.fullmatch(r"\S+ (\d+).*", options["-pe"].value) if "-pe" in options else None
     return int(match[1]) if match else None
 
 
 def _job_slots(job: JobRequest, given: Options) -> int:
-    """On each node."""
+    """Return the number of slots that the job will have on each node."""
     if "-pe" in given:
         return (_slots(given) or 1) // job.nodes or 1
     return 1 if any(text.strip() == "-pe" for text in job.job_directives_skip) else job.cores
 
 
 def _only(found: list[str], what: str) -> str:
+    """Return the one resource that was found, or raise an error that names the keyword to set."""
     if len(found) != 1:
         raise ValueError(
             f"This site has no clear resource for {what} requests (qconf -sc shows "

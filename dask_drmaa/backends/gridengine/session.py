@@ -1,11 +1,11 @@
-"""Grid Engine's commands, for what its libdrmaa cannot do."""
+"""A session through qstat, qconf and qdel, for what Grid Engine's libdrmaa cannot do."""
 
 import contextlib
+import itertools
 import math
 import os
 import pwd
 import re
-import shlex
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -16,15 +16,19 @@ from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring
 from ...errors import UnreachableError
 from ...utils import units
 from ..dialect import read_clock
-from ..jobs import PollResult, Reason, Report, State, indices, spans, split_id, unschedulable
+from ..jobs import PollResult, Reason, Report, State, indices, unschedulable
 from ..requests import ClusterTag, Site, Submission
 from ..session import CommandSession, ask, run, user
+from .dialect import GridEngine, SiteConfig
 
 _QUEUES_KEPT_SECONDS = 60
+#: How long an array waits before we ask why, and the pause between any later questions.
+_FIRST_SECONDS = 3
+_REPEAT_SECONDS = 120
 
 
 class _Queue(NamedTuple):
-    """A queue on one host. A host that is down tells no memory."""
+    """A queue on one host. The memory is unknown while the host is down."""
 
     slots: int
     memory: int | None
@@ -32,18 +36,18 @@ class _Queue(NamedTuple):
 
 
 class GridEngineSession(CommandSession):
-    list_command = "qstat"
+    """Lists and cancels the jobs that libdrmaa has submitted. It cannot submit by itself."""
+
+    dialect_class = GridEngine
     reports_endings = False
-    # A job that cannot start then waits in the queue, where qstat can tell why.
-    library_environment = {"SGE_DRMAA_ALLOW_JOB_ERROR_STATE": "1"}
     already_ended = "does not exist|already in del"
 
     def __init__(self) -> None:
         self._explanations = Explanations(self._explain)
-        #: By array: the tag of one whose id we were not given, or nothing if it is not ours.
+        #: By the id of an unknown array that has one of our job names: its tag, or "" if not ours.
         self._tags: dict[str, str] = {}
-        #: By array: native options that Grid Engine was told not to check.
-        self._unchecked: dict[str, str] = {}
+        #: By array id: native options that Grid Engine was told not to check at submission.
+        self._unchecked: dict[str, Sequence[str]] = {}
         self._hosts: dict[str, _Queue] = {}
         self._hosts_read_at = -math.inf
         #: By array and queue: the queue's time limit when the jobs started.
@@ -62,49 +66,53 @@ class GridEngineSession(CommandSession):
         resources = {row[0]: row[5] for row in rows if row[4] != "NO"}
         narrow = tuple(name for name, rule, _ in rules if rule == "$pe_slots")
         wide = {name: rule for name, rule, tasks in rules if tasks == "TRUE" and name not in narrow}
-        self.site = replace(
-            self.site, environments=narrow, wide_environments=wide, resources=resources
-        )
+        self.site = replace(self.site, config=SiteConfig(narrow, wide, resources))
 
     def tag_option(self, submission: Submission) -> str:
         return f"-ac dask_drmaa={submission.tag}"
 
     def submitted(self, job_ids: Sequence[str], submission: Submission) -> None:
-        if "-w n" in (native := submission.template["nativeSpecification"]):
-            self._unchecked[split_id(job_ids[0])[0]] = native
+        if ("-w", "n") in itertools.pairwise(submission.native_arguments):
+            self._unchecked[self.id_format.parse(job_ids[0]).array] = submission.native_arguments
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
-        runs = spans(job_ids)
+        runs = self.id_format.spans(job_ids)
         tasks = [f"{array}.{first}-{last}" for array in runs for first, last in runs[array]]
         return tasks + [plain for plain in runs if not runs[plain]]
 
     # Jobs
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
-        """Of the jobs that are still in the queue."""
+        """Report on the jobs that are still in the queue. qstat does not show ended ones."""
+        submitted = set(self._unchecked)  # read first, since qstat may miss a later submission
         listing = _qstat("-r", "-s", "prs")
         for queue in listing.iter("Queue-List"):  # as with -f among the user's default options
             for entry in queue.iter("job_list"):
                 SubElement(entry, "queue_name").text = queue.findtext("name")
-        entries = [(it.findtext("JB_job_number", ""), it) for it in listing.iter("job_list")]
-        known = {split_id(job_id)[0] for job_id in job_ids}
-        marks = self._find_tags([each for each in entries if each[0] not in known], tag)
-        entries = [(array, it) for array, it in entries if array in known or array in marks]
+        entries = [(job.findtext("JB_job_number", ""), job) for job in listing.iter("job_list")]
+        known = self.id_format.arrays(job_ids)
+        tags = self._find_tags([(array, job) for array, job in entries if array not in known], tag)
+        entries = [(array, job) for array, job in entries if array in known or array in tags]
 
-        self._limits = {at: limit for at, limit in self._limits.items() if at[0] in known}
+        for ended in submitted.difference(known, tags):
+            del self._unchecked[ended]
+        self._limits = {key: limit for key, limit in self._limits.items() if key[0] in known}
         self._learn_limits(entries)
-        queued = [array for array, it in entries if it.findtext("state") in ("qw", "Rq")]
+        queued = [array for array, job in entries if job.findtext("state") in ("qw", "Rq")]
         explained, reports = self._explanations.update(queued), {}
-        failed = {array for array, it in entries if "E" in it.findtext("state", "")}
+        failed = {array for array, job in entries if "E" in job.findtext("state", "")}
         errors = {array: _error_state(array) for array in failed}
         for array, entry in entries:
             ids = [f"{array}.{index}" for index in indices(entry.findtext("tasks", ""))] or [array]
             reports.update(dict.fromkeys(ids, self._report(array, entry, explained, errors)))
-        return PollResult(reports, marks)
+        return PollResult(reports, tags)
 
     def _find_tags(self, entries: list[tuple[str, Element]], tag: ClusterTag) -> dict[str, str]:
-        """The listing shows no tags, so each array that may be ours is looked at once."""
-        arrays = {array for array, it in entries if it.findtext("JB_name") in tag.job_names}
+        """Return the tags of those arrays that are ours.
+
+        qstat's list shows no tags, so each array with one of our job names is looked at once.
+        """
+        arrays = {array for array, job in entries if job.findtext("JB_name") in tag.job_names}
         if new := arrays - self._tags.keys():
             for block in run("qstat", "-j", ",".join(new)).stdout.split("job_number:")[1:]:
                 self._tags[block.split()[0]] = tag.find(block.partition("dask_drmaa=")[2])
@@ -114,6 +122,7 @@ class GridEngineSession(CommandSession):
     def _report(
         self, array: str, entry: Element, explained: dict[str, Report], errors: dict[str, Report]
     ) -> Report:
+        """Translate an entry of qstat's list into a report."""
         code, queue = entry.findtext("state", ""), entry.findtext("queue_name", "")
         host = queue.partition("@")[2] or None
         if "d" in code:
@@ -131,34 +140,43 @@ class GridEngineSession(CommandSession):
         return Report(State.RUNNING, host, walltime=limit, cores=slots)
 
     def _learn_limits(self, entries: list[tuple[str, Element]]) -> None:
-        places = {(array, name) for array, it in entries if (name := it.findtext("queue_name"))}
+        """Note the time limit of each queue in which jobs have newly started."""
+        places = {(array, name) for array, job in entries if (name := job.findtext("queue_name"))}
         if new := places - self._limits.keys():
             started = {array for array, _ in self._limits}
             if any(array not in started for array, _ in new):  # the limit may just have changed
                 self._hosts.clear()
-            with contextlib.suppress(UnreachableError):  # the next survey asks again
+            with contextlib.suppress(UnreachableError):  # the next poll asks again
                 hosts = self._queues_on_hosts()
-                self._limits |= {it: hosts[it[1]].walltime for it in new if it[1] in hosts}
+                self._limits |= {key: hosts[key[1]].walltime for key in new if key[1] in hosts}
 
-    # Why they wait
+    # Why jobs wait
 
-    def _explain(self, job_id: str) -> Report:
-        """This costs the batch system a trial scheduling run."""
-        if objection := self._check(self._unchecked.pop(job_id, "")):
+    def _explain(self, array: str) -> Report:
+        """Ask why an array is queued. This costs the batch system a trial scheduling run."""
+        if objection := self._check(self._unchecked.pop(array, ())):
             return unschedulable(self.with_queues(objection))
-        return Report(State.QUEUED, detail=_reasons(run("qalter", "-w", "p", job_id).stdout))
+        return Report(State.QUEUED, detail=_reasons(run("qalter", "-w", "p", array).stdout))
 
-    def _check(self, native: str) -> str:
-        """Grid Engine's own check, without the measured values that it would stumble over."""
-        if not (asked := re.search(r"\b(\w+_free)=([\w.]+)", native)):
+    def _check(self, arguments: Sequence[str]) -> str:
+        """Return why a request can never run, or "".
+
+        This is the check that was turned off at submission. It leaves out the request for a
+        measured value such as mem_free, for which Grid Engine would find no queue.
+        """
+        if not (asked := re.search(r"\b(\w+_free)=([\w.]+)", " ".join(arguments))):
             return ""
         with contextlib.suppress(UnreachableError):
             sizes = [queue.memory or math.inf for queue in self._queues_on_hosts().values()]
             too_much = (units.read_size(asked[2]) or 0) > max(sizes, default=math.inf)
             if too_much and asked[1] == "mem_free":
                 return f"no node has {asked[0]}"
-        item = re.escape(asked[0])
-        options = shlex.split(re.sub(rf"-l {item}(?!,)|,{item}|{item},", "", native))
+        options: list[str] = []
+        for word in arguments:
+            if word == asked[0]:
+                options.pop()  # its -l asks for nothing else
+            else:
+                options.append(",".join(item for item in word.split(",") if item != asked[0]))
         trial = run("qsub", *options, "-w", "v", "-b", "y", "true")
         words = trial.stdout + trial.stderr
         never = "no suitable queues" in words and "unknown resource" not in words
@@ -169,27 +187,29 @@ class GridEngineSession(CommandSession):
     def queues(self) -> dict[str, str]:
         largest = sorted(self._queues_on_hosts().items(), key=lambda pair: pair[1].slots)
         return {
-            name.partition("@")[0]: f"{it.slots} slots"
-            + (f", {units.mebibytes(it.memory)} MiB" if it.memory else "")
-            + (f", time limit {units.clock(it.walltime)}" if it.walltime < math.inf else "")
-            for name, it in largest
+            name.partition("@")[0]: f"{queue.slots} slots"
+            + (f", {units.mebibytes(queue.memory)} MiB" if queue.memory else "")
+            + (f", time limit {units.clock(queue.walltime)}" if queue.walltime < math.inf else "")
+            for name, queue in largest
         }
 
     def _queues_on_hosts(self) -> dict[str, _Queue]:
+        """Return each ``queue@host``, from a cache that lasts a minute."""
         if not self._hosts or time.monotonic() > self._hosts_read_at + _QUEUES_KEPT_SECONDS:
             self._hosts = {
-                each.findtext("name", ""): _Queue(
-                    int(each.findtext("slots_total", "0")),
-                    units.read_size(each.findtext("resource[@name='mem_total']", "")),
-                    _time_limit(each),
+                child.findtext("name", ""): _Queue(
+                    int(child.findtext("slots_total", "0")),
+                    units.read_size(child.findtext("resource[@name='mem_total']", "")),
+                    _time_limit(child),
                 )
-                for each in _qstat("-s", "r", "-F", "mem_total,h_rt,s_rt").iter("Queue-List")
+                for child in _qstat("-s", "r", "-F", "mem_total,h_rt,s_rt").iter("Queue-List")
             }
             self._hosts_read_at = time.monotonic()
         return self._hosts
 
 
 def _qstat(*options: str) -> Element:
+    """Run qstat for the user's jobs, and parse its XML."""
     try:
         listing = fromstring(ask("qstat", "-xml", "-u", user(), *options))
     except ParseError as error:
@@ -200,27 +220,32 @@ def _qstat(*options: str) -> Element:
 
 
 def _error_state(array: str) -> Report:
+    """Return the report on an array in the state Eqw, with the reason that qstat gives."""
     error = re.search(r"error reason\s+\d*:\s*(.*)", run("qstat", "-j", array).stdout)
     detail = error[1] if error else "error state"
     return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail)
 
 
 def _time_limit(element: Element) -> float:
-    """Of a job's request, or of a queue. The latter may be given as ``D:H:M:S``."""
+    """Return the time limit of a job or of a queue, whose limit may be given as ``D:H:M:S``."""
     limits = []
-    for each in element:
-        if each.get("name") in ("h_rt", "s_rt") and each.tag != "soft_request":
-            *days, clock = (each.text or "").split(":", (each.text or "").count(":") // 3)
+    for child in element:
+        if child.get("name") in ("h_rt", "s_rt") and child.tag != "soft_request":
+            *days, clock = (child.text or "").split(":", (child.text or "").count(":") // 3)
             limits.append(86400 * sum(map(int, days)) + (read_clock(clock) or 0))
     return min(filter(None, limits), default=math.inf)
 
 
 def _reasons(verdict: str) -> str:
+    """Return the first three distinct reasons in the output of ``-w p`` or ``-w v``."""
     return "; ".join(list(dict.fromkeys(re.findall(r"\bJob \d+ (.*)", verdict)))[:3])
 
 
 def _filter_warning() -> str:
-    """qstat takes default options from two files, and has no flag to leave them out."""
+    """Return a warning if a default option could hide jobs from qstat, or else "".
+
+    qstat takes default options from two files, and has no flag to ignore them.
+    """
     cell = Path(os.environ.get("SGE_ROOT", ""), os.environ.get("SGE_CELL", "default"))
     for path in (cell / "common/sge_qstat", Path(pwd.getpwuid(os.getuid()).pw_dir, ".sge_qstat")):
         with contextlib.suppress(OSError):
@@ -233,13 +258,8 @@ def _filter_warning() -> str:
     return ""
 
 
-_FIRST_SECONDS = 3
-#: Between two requests, once every array has had its first.
-_REPEAT_SECONDS = 120
-
-
 class Explanations:
-    """One job stands for its whole array."""
+    """Asks why arrays are queued, at a rate that spares the batch system, and keeps the answers."""
 
     def __init__(self, explain: Callable[[str], Report]) -> None:
         self._explain = explain
@@ -247,12 +267,12 @@ class Explanations:
         self._arrays: dict[str, tuple[float, Report]] = {}
 
     def update(self, queued: Iterable[str]) -> dict[str, Report]:
-        """For the array of each of these jobs. It asks about one at most."""
-        now, examples = time.monotonic(), {split_id(job_id)[0]: job_id for job_id in queued}
+        """Return a report on each of these arrays, after asking about one of them at most."""
+        now = time.monotonic()
         new = now + _FIRST_SECONDS, Report(State.QUEUED)
-        arrays = self._arrays = {array: self._arrays.get(array, new) for array in examples}
+        arrays = self._arrays = {array: self._arrays.get(array, new) for array in queued}
         first = min(arrays, key=lambda array: arrays[array][0], default=None)
         if first and arrays[first][0] <= now:
             last = max(now, *(due for due, _ in arrays.values()))
-            arrays[first] = last + _REPEAT_SECONDS, self._explain(examples[first])
+            arrays[first] = last + _REPEAT_SECONDS, self._explain(first)
         return {array: report for array, (_, report) in arrays.items()}

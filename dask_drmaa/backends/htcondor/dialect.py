@@ -1,19 +1,26 @@
-"""HTCondor, whose native options are the lines of a submit description."""
+"""HTCondor's options, which are the lines of a submit description."""
 
 import math
 from collections.abc import Iterable, Iterator
 
 from ...utils import units
 from ..dialect import Dialect, Option, Options, read_clock, value
+from ..jobs import IdFormat
 from ..requests import JobRequest, Submission
 
 _MEMORY_OF_CORE = 2048 * units.MiB
 
 
 class HTCondor(Dialect):
+    """Submit commands. The first job of array 34 has the id ``34.0``, and so does a plain job."""
+
+    id_format = IdFormat(r"(?P<array>\d+)\.(?P<task>\d+)")
     job_id = plain_job_id = "$1"
     log_id = plain_log_id = "$(ClusterId).$(ProcId)"
     log_index = "$(ProcId)"
+    array_placeholders = ("$(ClusterId)", "$(Cluster)")
+    index_placeholders = (log_index, "$(Process)")
+    plain_jobs_have_index = True
     plain_path = r"""[^$"'\\\x00-\x1f]+"""
     transfers_files = True
     cancel_command = "condor_rm"
@@ -80,5 +87,11 @@ class HTCondor(Dialect):
             raise ValueError("HTCondor takes lines of the form name = value")
         yield Option(self.aliases.get(name.lower(), name.lower()), name, (text,))
 
+    def arguments(self, option: Option) -> tuple[str, ...]:
+        return (self.spell(option),)
+
+    def spell(self, option: Option) -> str:
+        return f"{option.flag} = {option.value}"
+
     def render(self, options: Iterable[Option]) -> str:
-        return "\n".join(f"{option.flag} = {option.value}" for option in options)
+        return "\n".join(map(self.spell, options))

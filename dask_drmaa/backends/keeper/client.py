@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import os
 import queue
+import re
 import shutil
 import signal
 import socket
@@ -15,7 +16,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -23,15 +24,19 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
-from ..registry import BATCH_BACKENDS
+from ...utils.backoff import Backoff
+from .. import registry
 from ..requests import Site, Submission
-from .environment import child_environment
 from .ledger import Ledger
 
-#: For a new keeper's Python to start, which is no fault of the batch system's.
+#: The time allowed for a new keeper's Python to start, which does not count towards a timeout.
 _START_SECONDS = 10
 _EXIT_SECONDS = 10
 _STEP_SECONDS = 0.25
+#: Each timeout doubles the time that a method may take, so that a merely slow call gets through.
+_TIMEOUT_FACTOR = Backoff(1, 16, factor=2)
+# Debian's libdrmaa needs jemalloc, which needs more thread-local storage than Python leaves over.
+_TUNABLES = "glibc.rtld.optional_static_tls=16384"
 
 
 class KeeperClient:
@@ -44,16 +49,15 @@ class KeeperClient:
         self._ledger = ledger
         #: Seconds that a call may take. A change applies to running calls too.
         self.timeout = timeout
-        #: Gives the ledger's ``live`` and ``expects_jobs``, of which a new keeper is told.
+        #: Returns the current ``live`` and ``expects_jobs``, for the ledger of a new keeper.
         self.jobs: Callable[[], tuple[set[str], bool]] = lambda: (set(), False)
-        #: Each timeout doubles a method's time, so that a call that is merely slow gets through.
         self._timeouts_in_a_row: Counter[str] = Counter()
         self._process: Process | None = None
         self._starting_until = 0.0
         self._busy = False
         self._closed = False
         # A later keeper must reach the same batch system, whatever os.environ has become.
-        self._environ = child_environment({**os.environ, **environ}, ledger.backend == "allocation")
+        self._environ = {**os.environ, **environ}
 
     @property
     def alive(self) -> bool:
@@ -61,13 +65,13 @@ class KeeperClient:
 
     @property
     def ledger(self) -> Ledger:
+        """The ledger, with the jobs as the driver knows them at this moment."""
         live, expects_jobs = self.jobs()
         return replace(self._ledger, live=live, expects_jobs=expects_jobs)
 
     async def open(self) -> Site:
         """Open the session. For ``backend="auto"``, try each backend in turn."""
         auto, errors = self._ledger.backend == "auto", {}
-        # Never "local", which would put workers on a login node unannounced.
         for backend in _installed() if auto else [self._ledger.backend]:
             self._ledger.backend = backend
             try:
@@ -85,11 +89,15 @@ class KeeperClient:
         raise _no_backend(errors)
 
     async def add_key_file(self, path: Path, content: bytes) -> None:
-        """Have this file removed at the end. Call this before the file is written."""
+        """Have the keeper delete this file at the end. Call this before the file is written."""
         self._ledger.key_files[path] = content
         await self.call("add_key_file", path, content)
 
     async def call(self, method: str, *arguments: object) -> Any:
+        """Call a method of ``server.Keeper``, starting a keeper if none is alive.
+
+        If the keeper dies or gives no answer in time, this raises ``UnreachableError``.
+        """
         if isinstance(submission := next(iter(arguments), None), Submission):
             self._ledger.tag.job_names.add(submission.template["jobName"])
         try:
@@ -97,7 +105,7 @@ class KeeperClient:
         except OSError as error:  # login nodes limit processes and open files
             raise UnreachableError(f"Could not start the session's process: {error}") from None
         waited, timeouts = 0.0, self._timeouts_in_a_row[method]
-        factor = 2 ** min(timeouts, 4)
+        factor = _TIMEOUT_FACTOR.pause_number(timeouts + 1)
         self._busy = True
         channel = process.side if method == "submit" else process.main
         answer = asyncio.wrap_future(channel.ask((method, arguments)))
@@ -105,7 +113,8 @@ class KeeperClient:
             while not answer.done() and waited < factor * self.timeout:
                 await asyncio.wait([answer], timeout=_STEP_SECONDS)
                 # Counting steps leaves out any time in which this process did not run.
-                waited += _STEP_SECONDS * (time.monotonic() > self._starting_until)
+                if time.monotonic() > self._starting_until:
+                    waited += _STEP_SECONDS
         finally:
             timed_out = answer.cancel()
         self._busy = False
@@ -124,13 +133,13 @@ class KeeperClient:
 
     def _start(self) -> Process:
         self.discard()
-        self._process = Process("server", self._environ)
+        self._process = Process(_keeper_environment(self._environ, self._ledger))
         self._process.main.tell(self.ledger)
         self._starting_until = time.monotonic() + _START_SECONDS
         return self._process
 
     def discard(self) -> str:
-        """Kill the keeper, so that it cleans up nothing. Returns its last words."""
+        """Kill the keeper, so that it cleans up nothing. Return the end of its output."""
         process, self._process = self._process, None
         if process is None:
             return ""
@@ -139,7 +148,7 @@ class KeeperClient:
         return words
 
     async def close(self, seconds: float) -> bool:
-        """Let the keeper go. True if it has ended in time, so that it has found no job left."""
+        """Tell the keeper to clean up. Return whether it found no job left, in time."""
         has_jobs, process = self.ledger.has_jobs, self._hang_up()
         deadline = time.monotonic() + (0 if has_jobs else max(seconds, _EXIT_SECONDS))
         while process and process.alive and time.monotonic() < deadline:
@@ -147,11 +156,12 @@ class KeeperClient:
         return not (process and process.alive and self._ledger.tag.job_names)
 
     def release(self) -> bool:
-        """Like ``close``, but needs no event loop. True if the keeper has now cancelled all."""
+        """Like ``close``, but without an event loop. Return whether all jobs were cancelled."""
         process = self._hang_up()
         return process is not None and process.wait(_EXIT_SECONDS) == 0
 
     def _hang_up(self) -> Process | None:
+        """Close the channels to the keeper, first starting one if there may be jobs to cancel."""
         has_submitted = self._ledger.tag.job_names and not self._closed
         if has_submitted and not self.alive:
             self._start()
@@ -164,21 +174,48 @@ class KeeperClient:
         return process
 
 
-def _installed() -> list[str]:
-    """Trying a backend costs a process."""
-    commands = BATCH_BACKENDS.items()
-    return [backend for backend, command in commands if not command or shutil.which(command)]
+def _keeper_environment(environ: Mapping[str, str], ledger: Ledger) -> dict[str, str]:
+    """Return the environment of a keeper, which the jobs that it submits may inherit."""
+    name = ledger.dialect if ledger.backend in ("auto", "drmaa") else ledger.backend
+    in_allocation = name and registry.find(name).runs_in_allocation
+    result, systems = dict(environ), registry.loaded_systems()
+    if registry.in_a_job(environ):
+        # What describes our own job is wrong for the jobs that we submit. In an allocation, it
+        # would shape the workers' steps like our own, but the scratch and the GPUs are shared.
+        patterns = [system.variables.not_for_jobs for system in systems]
+        if not in_allocation:
+            patterns += ["TMPDIR", "CUDA_VISIBLE_DEVICES"]
+        for variable in filter(re.compile("|".join(patterns)).fullmatch, environ):
+            del result[variable]
+    result["GLIBC_TUNABLES"] = ":".join(filter(None, [_TUNABLES, environ.get("GLIBC_TUNABLES")]))
+    for system in systems:
+        result = {**system.variables.defaults(environ), **result}
+    return result
+
+
+def _installed() -> Iterator[str]:
+    """Yield the backends for "auto" to try. Each try costs a process, so a command must show it.
+
+    The local backend has no command, since it would put workers on a login node unannounced.
+    """
+    yield "drmaa"
+    for system in registry.all_systems():
+        if system.backend and system.command and shutil.which(system.command):
+            yield system.backend
 
 
 def _no_backend(errors: dict[str, BatchSystemError]) -> BatchSystemError:
-    """An error of the class that the backend raised which came closest to working."""
+    """Return an error that says why each backend failed, of the class that fits best."""
     kind = type(errors["drmaa"])
     if kind is LibraryNotFoundError and len(errors) > 1:
         kind = UnreachableError
     tried = "".join(f"\n  {backend}: {error}" for backend, error in errors.items())
-    for backend, command in BATCH_BACKENDS.items():
-        if backend not in errors:
-            tried += f"\n  {backend}: There is no {command} on the PATH."
+    for backend in registry.backend_names():
+        try:
+            if backend not in errors and (command := registry.find(backend).command):
+                tried += f"\n  {backend}: There is no {command} on the PATH."
+        except BatchSystemError as broken_plugin:
+            tried += f"\n  {backend}: {broken_plugin}"
     return kind(
         f"No batch system can be used from here.{tried}\n"
         'To run the workers on this machine instead, pass backend="local".'
@@ -186,7 +223,7 @@ def _no_backend(errors: dict[str, BatchSystemError]) -> BatchSystemError:
 
 
 class Channel:
-    """A socket to the child, over which one message at a time is answered."""
+    """A socket to the keeper, over which one message at a time is answered."""
 
     def __init__(self) -> None:
         self._socket, self.far_end = socket.socketpair()
@@ -197,7 +234,7 @@ class Channel:
         self._thread = threading.Thread(target=self._exchange, daemon=True)
 
     def ask(self, message: object) -> Future[Any]:
-        """The answer. It is an ``EOFError`` or ``OSError`` if the process cannot be reached."""
+        """Send a message. The future gets the answer, or else an ``EOFError`` or ``OSError``."""
         answer: Future[Any] = Future()
         answer.set_running_or_notify_cancel()
         try:
@@ -235,19 +272,19 @@ class Channel:
 
 
 class Process:
-    """Runs ``main()`` of a module in this package.
+    """A keeper process, which runs ``server.main()``.
 
     Its standard input is the ``main`` channel. Its arguments are the descriptor of the ``side``
     channel, and our process id.
     """
 
-    def __init__(self, module: str, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str]) -> None:
         self.main, self.side = Channel(), Channel()
-        #: Why it was given up, for each call that it has left unanswered.
+        #: Why the process was given up. Every call that it has left unanswered reports this.
         self.failure = ""
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         program = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
-        program += f"from {__package__}.{module} import main; main()"
+        program += f"from {__package__}.server import main; main()"
         with self.main.far_end as main, self.side.far_end as side:
             self.popen: subprocess.Popen[bytes] = subprocess.Popen(
                 [sys.executable, "-c", program, str(side.fileno()), str(os.getpid())],
@@ -264,12 +301,12 @@ class Process:
         return self.popen.poll() is None
 
     def hang_up(self) -> None:
-        """This tells it to clean up and exit."""
-        for each in (self.main, self.side, self._output):
-            each.close()
+        """Close the channels, which tells the keeper to clean up and exit."""
+        for stream in (self.main, self.side, self._output):
+            stream.close()
 
     def kill(self) -> str:
-        """End it, with any command that it runs. Returns its last words."""
+        """Kill the keeper and any command that it runs. Return the end of its output."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             if self.popen.returncode is None:
                 os.killpg(self.popen.pid, signal.SIGKILL)
@@ -279,7 +316,7 @@ class Process:
         return words
 
     def wait(self, seconds: float) -> int | None:
-        """Its exit status, if it ends within that time."""
+        """Return the keeper's exit status, or None if it does not exit within ``seconds``."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(seconds)
         return self.popen.returncode

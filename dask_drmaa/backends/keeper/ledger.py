@@ -1,4 +1,4 @@
-"""All that a keeper needs to clean up after its driver."""
+"""The record from which a keeper cleans up after its driver."""
 
 import shutil
 from contextlib import suppress
@@ -7,19 +7,23 @@ from pathlib import Path
 
 from ..requests import ClusterTag
 
-#: How long the jobs of an unanswered submission are looked for, as listings may be that old.
+#: How long to look for the jobs of an unanswered submission, since a poll may show old data.
 LATE_ARRIVAL_SECONDS = 30
 
 
 @dataclass
 class Ledger:
-    """A keeper's first message. The keeper then keeps its own copy up to date."""
+    """A cluster's backend, jobs and secret files.
+
+    The driver sends this to each new keeper, which then keeps its own copy up to date.
+    """
 
     backend: str
     dialect: str | None
     tag: ClusterTag
-    #: Other files that hold keys, with their contents. One that holds anything else is not ours.
+    #: Key files outside the private directory, with their contents. A file that has changed stays.
     key_files: dict[Path, bytes] = field(default_factory=dict)
+    #: The ids of the jobs that must be cancelled if the driver goes.
     live: set[str] = field(default_factory=set)
     #: Whether a submission has lately gone unanswered, so that its jobs may yet appear.
     expects_jobs: bool = False
@@ -31,6 +35,7 @@ class Ledger:
         return bool(self.live or self.expects_jobs)
 
     def remove_files(self) -> None:
+        """Delete the private directory and the key files."""
         shutil.rmtree(self.tag.private_directory, ignore_errors=True)
         for path, content in self.key_files.items():
             with suppress(OSError):

@@ -22,23 +22,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...errors import BatchSystemError, SubmissionError, UnreachableError
-from ..htcondor.session import HTCondorSession
-from ..jobs import Report, State, split_id
+from ...utils.backoff import Backoff
+from .. import registry
+from ..jobs import Report, State
 from ..libdrmaa import DrmaaSession
-from ..local import AllocationSession, LocalSession
-from ..lsf.session import LSFSession
-from ..pbs.session import PBSSession
 from ..requests import Site, Submission
 from ..session import Session
-from ..slurm.session import SlurmSession
-from .environment import restore_environment
 from .ledger import LATE_ARRIVAL_SECONDS, Ledger
 
-#: Once the driver has gone, a session that gives no listing for this long is taken to be paused.
+#: Once the driver has gone, a session that answers no poll for this long is taken to be stuck.
 _STUCK_SECONDS = 4
 _GIVE_UP_SECONDS = 3600
-#: Listings in a row that must show none of the cluster's jobs.
-_CLEAN_LISTINGS = 3
+#: The polls in a row that must show none of the cluster's jobs before the keeper exits.
+_CLEAN_POLLS = 3
 
 
 class Keeper:
@@ -48,12 +44,12 @@ class Keeper:
         self.ledger = ledger
         self.swept = False
         self._session: Session | None = None
-        self._listed_at = -math.inf
+        self._polled_at = -math.inf
         self._opening = threading.Lock()
-        #: No longer ``live``, but not yet seen gone.
+        #: Jobs that were cancelled and taken out of ``live``, but have not been seen gone.
         self._cancelled: set[str] = set()
-        #: By the marks of each unanswered submission: until when its jobs may yet appear. Those of
-        #: an earlier keeper's are not known.
+        #: By the tag and script of each unanswered submission: until when its jobs may appear.
+        #: The key () stands for the submissions of an earlier keeper, whose tags are not known.
         self._unanswered: dict[tuple[str, ...], float] = {}
         if ledger.expects_jobs:
             self._unanswered[()] = time.monotonic() + LATE_ARRIVAL_SECONDS
@@ -64,11 +60,12 @@ class Keeper:
 
     @property
     def session(self) -> Session:
+        """The session, which is opened at first use."""
         with self._opening:
             self._session = self._session or _open(self.ledger)
             return self._session
 
-    # Requests
+    # What the driver calls
 
     def site(self) -> Site:
         return self.session.site
@@ -77,33 +74,35 @@ class Keeper:
         self.ledger.key_files[path] = content
 
     def submit(self, submission: Submission) -> list[str]:
+        """Submit jobs and return their ids. Without an answer, note that jobs may still appear."""
         self.ledger.tag.job_names.add(submission.template["jobName"])
         try:
             os.getcwd()
         except FileNotFoundError:  # batch systems then refuse any submission
             os.chdir("/")
-        marks = submission.tag, submission.script
-        self._unanswered[marks] = math.inf
+        key = submission.tag, submission.script
+        self._unanswered[key] = math.inf
         try:
             self.ledger.live.update(job_ids := self.session.submit(submission))
         except BaseException as error:
             answered = isinstance(error, SubmissionError) and not error.may_have_arrived
-            self._unanswered[marks] = time.monotonic() + LATE_ARRIVAL_SECONDS * (not answered)
+            self._unanswered[key] = time.monotonic() + (0 if answered else LATE_ARRIVAL_SECONDS)
             raise
-        self._unanswered.pop(marks)
+        self._unanswered.pop(key)
         return job_ids
 
     def poll(self, job_ids: Sequence[str]) -> tuple[list[Report | None], dict[str, list[str]]]:
-        """Reports in the order of ``job_ids``, and the cluster's other live jobs by their mark."""
-        reports, marks = self.session.poll(job_ids, self.ledger.tag)
-        self._listed_at = time.monotonic()
+        """Return reports in the order of ``job_ids``, and the cluster's orphaned jobs by tag."""
+        reports, tags = self.session.poll(job_ids, self.ledger.tag)
+        self._polled_at = time.monotonic()
         ended = {id for id, report in reports.items() if report.state is State.ENDED}
         self.ledger.live -= ended
         self._cancelled.intersection_update(id for id in job_ids if id not in ended)
         asked = [reports.pop(job_id, None) for job_id in job_ids]
         orphans: dict[str, list[str]] = {}
         for job_id in [job_id for job_id, report in reports.items() if report.alive]:
-            orphans.setdefault(marks.get(split_id(job_id)[0], ""), []).append(job_id)
+            array = self.session.id_format.parse(job_id).array
+            orphans.setdefault(tags.get(array, ""), []).append(job_id)
             self.ledger.live.add(job_id)
         for sought, until in self._unanswered.copy().items():
             found = orphans.keys() & sought if sought else orphans
@@ -112,8 +111,9 @@ class Keeper:
         return asked, orphans
 
     def terminate(self, job_ids: Sequence[str]) -> None:
-        rest = self.ledger.live.difference(job_ids)
-        whole = {split_id(id)[0] for id in job_ids} - {split_id(id)[0] for id in rest}
+        """Cancel jobs. An array of which no job is to stay is cancelled as a whole."""
+        arrays = self.session.id_format.arrays
+        whole = arrays(job_ids) - arrays(self.ledger.live.difference(job_ids))
         self.session.terminate(job_ids, whole)
         self.ledger.live.difference_update(job_ids)
         if self.session.site.searchable:
@@ -136,21 +136,22 @@ class Keeper:
     # Cleaning up
 
     def sweep(self) -> None:
-        """End all that carries the cluster's tag, however long the batch system takes."""
-        clean, pause = 0, 0.02
-        self.ledger.live |= self._cancelled  # once more, as listings may only have left them out
-        while self.ledger.tag.job_names and clean < _CLEAN_LISTINGS:
+        """Cancel every job with the cluster's tag, however long the batch system takes."""
+        clean, backoff = 0, Backoff(0.02, factor=2)
+        self.ledger.live |= self._cancelled  # cancel them again: polls may merely have missed them
+        while self.ledger.tag.job_names and clean < _CLEAN_POLLS:
             if self.ledger.live:
-                self._answer("terminate", (list(self.ledger.live),))  # the listing will tell
+                self._answer("terminate", (list(self.ledger.live),))  # the poll shows any failure
             sure = not self._expects_jobs
             clean = clean + 1 if self._answer("queue_is_clean", ()) is True and sure else 0
-            time.sleep(0.02 if clean else pause)
-            pause = min(2 * pause, 11)
+            pause = backoff.next_pause()
+            time.sleep(backoff.shortest if clean else pause)
         self.swept = True
         if self._session:
             self._session.close()
 
     def queue_is_clean(self) -> bool:
+        """Poll, and return whether none of the cluster's jobs is alive."""
         if self.session.site.searchable:
             job_ids = list(self._cancelled | self.ledger.live)
             listed = zip(job_ids, self.poll(job_ids)[0], strict=True)
@@ -158,12 +159,12 @@ class Keeper:
         return not self.ledger.live
 
     def is_nearly_done(self) -> bool:
-        """Whether only clean listings are lacking, and they keep coming, however slowly."""
-        listing = time.monotonic() < self._listed_at + _STUCK_SECONDS
-        return listing and not (self.ledger.live or self._expects_jobs)
+        """Return whether the sweep lacks only its last clean polls, which keep coming."""
+        answering = time.monotonic() < self._polled_at + _STUCK_SECONDS
+        return answering and not (self.ledger.live or self._expects_jobs)
 
-    def handed_on(self) -> Ledger:
-        """For a keeper that takes over."""
+    def ledger_for_successor(self) -> Ledger:
+        """Return the ledger for a keeper that takes over from this one."""
         live = self.ledger.live | self._cancelled
         return replace(self.ledger, live=live, expects_jobs=self._expects_jobs)
 
@@ -171,20 +172,18 @@ class Keeper:
 def _open(ledger: Ledger) -> Session:
     if ledger.backend == "drmaa":
         return DrmaaSession(ledger.dialect)
-    if ledger.backend == "htcondor":
-        return HTCondorSession(ledger.tag.private_directory)
-    others = {
-        "slurm": SlurmSession,
-        "pbs": PBSSession,
-        "lsf": LSFSession,
-        "allocation": AllocationSession,
-        "local": LocalSession,
-    }
-    return others[ledger.backend]()
+    if not (session := registry.find(ledger.backend).session):
+        raise BatchSystemError(
+            f'{ledger.backend} is reached through libdrmaa: use backend="drmaa".'
+        )
+    return session()
 
 
 def main() -> NoReturn:
-    """As ``Process`` starts it. With 0 for the driver's process id, it only cleans up."""
+    """Serve the driver until it goes, then clean up. See ``client.Process`` for the arguments.
+
+    With 0 for the driver's process id, only clean up.
+    """
     side, driver_pid = map(int, sys.argv[1:])
     # A copy, or a late answer would be written into the file that _start_afresh puts there.
     driver: Connection[Any, Any] = Connection(os.dup(0))
@@ -193,7 +192,10 @@ def main() -> NoReturn:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
     keeper = Keeper(driver.recv())
-    tunables = restore_environment()
+    # The client's entry in this variable is for our own start. Jobs must not inherit it.
+    tunables = os.environ.pop("GLIBC_TUNABLES", "")
+    if user_tunables := tunables.partition(":")[2]:
+        os.environ["GLIBC_TUNABLES"] = user_tunables
     if driver_pid:
         _serve(keeper, driver_pid, driver, Connection(side))
     if keeper.ledger.only_looks:
@@ -206,29 +208,29 @@ def main() -> NoReturn:
         sweeper.join(0.1)
     os.killpg(0, signal.SIGTERM)  # a command that still runs could yet submit
     if driver_pid and not keeper.swept:
-        _start_afresh(keeper.handed_on(), tunables)
+        _start_afresh(keeper.ledger_for_successor(), tunables)
     os._exit(0)
 
 
 def _serve(keeper: Keeper, driver_pid: int, *channels: Connection[Any, Any]) -> None:
-    """Give each channel a thread, until the driver has gone."""
-    requests: dict[Any, queue.SimpleQueue[Any]] = {each: queue.SimpleQueue() for each in channels}
-    threads = [threading.Thread(target=keeper.serve, args=[requests[it], it]) for it in channels]
+    """Answer the requests of each channel in a thread of its own, until the driver has gone."""
+    requests: dict[Any, queue.SimpleQueue[Any]] = {end: queue.SimpleQueue() for end in channels}
+    threads = [threading.Thread(target=keeper.serve, args=[requests[end], end]) for end in channels]
     for thread in threads:
         thread.start()
-    # A process that the driver forked may hold the socket open, so the end of it is not enough.
+    # A process that the driver forked may hold the socket open, so EOF may never come.
     with contextlib.suppress(EOFError, OSError):
         while os.getppid() == driver_pid:
             ready = wait(channels, 0.25)
-            for channel in [each for each in channels if each in ready]:
+            for channel in filter(ready.__contains__, channels):
                 requests[channel].put(channel.recv())
-    for each in requests.values():
-        each.put(None)
+    for pending in requests.values():
+        pending.put(None)
     threads[0].join(1)  # a submission need not be waited for
 
 
 def _start_afresh(ledger: Ledger, tunables: str) -> NoReturn:
-    """Become a keeper with a new session and no driver."""
+    """Replace this process with a keeper that has a new session and no driver."""
     with tempfile.TemporaryFile() as file:
         Connection(os.dup(file.fileno())).send(ledger)
         file.seek(0)

@@ -1,4 +1,4 @@
-"""IBM Spectrum LSF, by bsub or lsf-drmaa. Written from IBM's manuals and source, and not run."""
+"""LSF's options and launcher, through bsub or lsf-drmaa."""
 
 import math
 import re
@@ -6,20 +6,37 @@ import shlex
 from collections.abc import Iterator
 
 from ...utils import units
-from .. import launchers
-from ..dialect import Dialect, Options, read_clock, value
+from ..dialect import Dialect, Options, quote_without_escapes, read_clock, value
+from ..jobs import IdFormat
+from ..launchers import Launcher
 from ..requests import JobRequest, Submission
 
 
+class Blaunch(Launcher):
+    """Starts a task on another host of a parallel job."""
+
+    program = "blaunch"
+    passes_environment = True
+    directory = "${LSF_BINDIR:-/usr/bin}"
+    hosts = """printf '%s %s\\n' $LSB_MCPU_HOSTS | awk '!seen[$1]++ { print $1 }'"""
+    prefix = 'blaunch -no-shell -z "$drmaa_host"'
+
+
 class LSF(Dialect):
-    drms_info = r".*\bLSF\b"
+    """Options of bsub. Job 1 of array 34 has the id ``34[1]``.
+
+    ``Site.config`` is the number of bytes in the site's unit for memory, if that is known.
+    """
+
+    id_format = IdFormat(r"(?P<array>\d+)\[(?P<task>\d+)\]")
     job_id = "${LSB_JOBID}[${LSB_JOBINDEX}]"
     plain_job_id = "$LSB_JOBID"
     # No log_id: LSF would write the logs only when the job ends.
     log_index = "%I"
+    array_placeholders, index_placeholders = ("%J",), (log_index,)
     directive = "#BSUB"
     cancel_command = "bkill"
-    launcher = launchers.Blaunch()
+    launcher = Blaunch()
     retryable = r"LSF is down|Connection refused|queue has been closed"
     at_limit = r"Pending job threshold|enough job slots"
     too_large = r"array index too large"
@@ -52,8 +69,8 @@ class LSF(Dialect):
             yield f"-R rusage[ngpus_physical={job.gpus}]"
 
     def _size(self, size: int) -> str:
-        """Sites' submission filters expect their own unit. Where that is unknown, ours is named."""
-        unit = self.site.memory_unit
+        """Write a size in the site's unit, which submission filters expect, or else in MB."""
+        unit = self.site.config
         if unit and unit <= 1024 * units.MiB:
             return str(math.ceil(size / unit))
         return f"{units.mebibytes(size)}MB"
@@ -71,11 +88,11 @@ class LSF(Dialect):
         return read_clock(value(options, "-W"), last_unit=60)
 
     def memory(self, given: Options, job: JobRequest) -> int | None:
-        """Sites differ in whether ``rusage`` counts for each slot, so only ``-M`` is read."""
+        # Sites differ in whether rusage counts for each slot, so only -M is read.
         text = value(given, "-M").rstrip("Bb!")  # LSF's GB is binary
-        if text.isdigit() and not self.site.memory_unit:
+        if text.isdigit() and not self.site.config:
             return None
-        return units.read_size(text, bare=self.site.memory_unit or 1)
+        return units.read_size(text, bare=self.site.config or 1)
 
     def spans_nodes(self, options: Options) -> bool:
         tile = re.search(r"ptile=(\d+)", value(options, "-R span"))
@@ -96,7 +113,7 @@ class LSF(Dialect):
     def join(self, flag: str, items: list[str]) -> str:
         uses = [item[len("rusage[") : -1] for item in items if item.startswith("rusage[")]
         others = [item for item in items if not item.startswith("rusage[")]
-        return " ".join(others + [f"rusage[{':'.join(uses)}]"] * bool(uses))
+        return " ".join([*others, f"rusage[{':'.join(uses)}]"] if uses else others)
 
     def quote(self, word: str) -> str:
-        return super().quote(word) if self.site.backend == "drmaa" else shlex.quote(word)
+        return quote_without_escapes(word) if self.site.backend == "drmaa" else shlex.quote(word)

@@ -1,4 +1,4 @@
-"""bsub, bjobs and bkill. Written from IBM's manuals, and not run on LSF."""
+"""A session through bsub, bjobs and bkill."""
 
 import contextlib
 import json
@@ -8,11 +8,13 @@ import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from ... import causes
 from ...errors import UnreachableError
 from ..dialect import read_clock
-from ..jobs import PollResult, Reason, Report, State, split_id
+from ..jobs import PollResult, Reason, Report, State
 from ..requests import ClusterTag, Site, Submission
 from ..session import CommandSession, Output, listed_ranges, run, task_ids, unanswered, user
+from .dialect import LSF
 
 _FIELDS = (
     "jobid jobindex stat exec_host exit_code exit_reason pend_reason runtimelimit "
@@ -20,13 +22,14 @@ _FIELDS = (
 )
 #: After these words, a command would go on trying for ever.
 _RETRYING = "(?i)Please wait|still trying|Retrying in"
-#: Reasons for an end that someone else has chosen.
+#: Exit reasons that mean that the job was cancelled or preempted.
 _CANCELLED = r"TERM_(FORCE_)?(OWNER|ADMIN)|TERM_(PREEMPT|WINDOW|LOAD|EXTERNAL_SIGNAL|BUCKET_KILL)"
 
 
 class LSFSession(CommandSession):
-    list_command = "bjobs"
-    library_cancels_any = False
+    """Tags jobs in their description, and lists all of the user's jobs with one bjobs."""
+
+    dialect_class = LSF
     no_answer = "LSF is down|not responding|Cannot connect|LIM is down|timed out|Failed in an LSF"
     refused = "Job not submitted|Request aborted by esub|[Ii]llegal option|Bad argument"
     already_ended = "already finished|No matching job|is being terminated"
@@ -37,7 +40,7 @@ class LSFSession(CommandSession):
         except UnreachableError as error:
             advice = "Check that bjobs works on this host, and is of LSF 10.1 or later."
             raise UnreachableError(f"{error} {advice}") from None
-        self.site = Site("lsf", "lsf", "LSF", searchable=True, memory_unit=memory_unit())
+        self.site = Site("lsf", "lsf", "LSF", searchable=True, config=memory_unit())
 
     # Submitting and cancelling
 
@@ -51,22 +54,22 @@ class LSFSession(CommandSession):
         return task_ids(answer[1], "{}[{}]", submission) if answer else []
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
-        return listed_ranges(job_ids, whole, "{}[{}]")
+        return listed_ranges(self.id_format.spans(job_ids), whole, "{}[{}]")
 
     def cancel_failed(self, output: Output) -> bool:
         return bool(re.search(self.no_answer, output.stderr)) or super().cancel_failed(output)
 
-    # Asking
+    # Polling
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
-        known, listing = {split_id(job_id)[0] for job_id in job_ids}, PollResult({}, {})
+        known, listing = self.id_format.arrays(job_ids), PollResult({}, {})
         for record in _bjobs():
             array, index = record["JOBID"].partition("[")[0], record.get("JOBINDEX") or "0"
             # lsf-drmaa cannot give a description, and the user's or the site's may replace ours.
             directory = re.escape(str(tag.private_directory))
             script = re.search(rf"{directory}/[\w.-]+", record.get("COMMAND", ""))
-            if mark := tag.find(record.get("JOB_DESCRIPTION", "")) or (script[0] if script else ""):
-                listing.tags[array] = mark
+            if found := tag.find(record.get("JOB_DESCRIPTION", "")) or (script and script[0]):
+                listing.tags[array] = found
             elif array not in known:
                 continue
             listing.reports[array if index == "0" else f"{array}[{index}]"] = _report(record)
@@ -74,7 +77,7 @@ class LSFSession(CommandSession):
 
 
 def memory_unit() -> int | None:
-    """The bytes in the site's ``LSF_UNIT_FOR_LIMITS``, if it has set that."""
+    """Return the bytes in the site's ``LSF_UNIT_FOR_LIMITS``, or None if that is not set."""
     with contextlib.suppress(OSError, IndexError):
         text = Path(os.environ.get("LSF_ENVDIR", "/etc"), "lsf.conf").read_text(errors="replace")
         letters = re.findall(r"""(?mi)^\s*LSF_UNIT_FOR_LIMITS\s*=\s*["']?([KMGTPE])""", text)
@@ -83,7 +86,7 @@ def memory_unit() -> int | None:
 
 
 def _bjobs() -> list[dict[str, str]]:
-    """The user's jobs, recently ended ones too."""
+    """List the user's jobs, including recently ended ones."""
     output = run("bjobs", "-a", "-u", user(), "-json", "-hms", "-o", _FIELDS, until=_RETRYING)
     _, brace, rest = output.stdout.partition("{")
     if not brace and re.search(r"No (\w+ )?job found", output.stdout + output.stderr):
@@ -99,6 +102,7 @@ def _bjobs() -> list[dict[str, str]]:
 
 
 def _report(record: dict[str, str]) -> Report:
+    """Translate a record of bjobs into a report."""
     state = record["STAT"]
     # As in 4*node1:2*node2
     host = record.get("EXEC_HOST", "").partition(":")[0].rpartition("*")[2] or None
@@ -118,9 +122,11 @@ def _report(record: dict[str, str]) -> Report:
 
 
 def _ending(record: dict[str, str], host: str | None) -> Report:
+    """Return the report on a job that has ended."""
     code, words = record.get("EXIT_CODE", ""), record.get("EXIT_REASON", "")
     status = 0 if record["STAT"] == "DONE" else int(code) if code.isdigit() else None
     reason = Reason.KILLED if re.match(_CANCELLED, words) else None
     if words.startswith(("TERM_RUNLIMIT", "TERM_DEADLINE")):
         reason = Reason.WALLTIME
-    return Report(State.ENDED, host, status, reason, words)
+    cause = causes.OVER_MEMORY_LIMIT if words.startswith("TERM_MEMLIMIT") else None
+    return Report(State.ENDED, host, status, reason, words, cause=cause)

@@ -1,35 +1,51 @@
-"""PBS Pro and OpenPBS, by qsub or pbs-drmaa. And Torque, which was only read."""
+"""The options and launcher of PBS Pro, OpenPBS and Torque, through qsub or pbs-drmaa."""
 
 import re
 import shlex
 from collections.abc import Iterator
 
 from ...utils import units
-from .. import launchers
 from ..dialect import Dialect, NativeRequest, Options, read_clock, setting, unquoted
+from ..jobs import IdFormat
+from ..launchers import Launcher
 from ..requests import JobRequest, Submission
 
 
+class Pbsdsh(Launcher):
+    """Addresses a host by its first line in the node file, which may list a host many times."""
+
+    program = "pbsdsh"
+    directory = '$(sed -n "s/^PBS_EXEC=//p" "${PBS_CONF_FILE:-/etc/pbs.conf}" 2>/dev/null)/bin'
+    hosts = """awk '!seen[$0]++' "$PBS_NODEFILE\""""
+    prefix = 'pbsdsh -n $(( $(grep -nxFm1 "$drmaa_host" "$PBS_NODEFILE" | cut -d: -f1) - 1 )) --'
+
+
 class PBS(Dialect):
+    """The options that all share. Job 1 of array ``34[].server`` has the id ``34[1].server``."""
+
+    id_format = IdFormat(r"(?P<array>\d+)\[(?P<task>\d+)\](?P<server>.*)", "{array}[]{server}")
     job_id = plain_job_id = "$PBS_JOBID"
     # No log_id: PBS would write the logs only when the job ends.
     log_index = "^array_index^"
+    index_placeholders = (log_index,)
     directive = "#PBS"
     remarks = (
         "-J 1-2:2 is an array of one job, for PBS refuses 1-1.",
         "The script opens its own logs, for PBS would deliver them only at the end.",
     )
     cancel_command = "qdel"
-    launcher = launchers.Pbsdsh()
+    launcher = Pbsdsh()
     retryable = r"Could not connect|Connection refused|Queue is not enabled"
     at_limit = r"would exceed|Maximum number of jobs"
     too_large = r"Array job exceeds"
+    vague_refusal = r"rejected by (all|filter)"
     reserved = ("-J", "-t", "-I", "-z")
     instead = dict.fromkeys(["-J", "-t"], "Use scale(jobs=).")
+    attributes = {"-N": "jobName", "-o": "outputPath", "-e": "errorPath"}
     lists = {"-l": ","}
 
     def uses_arrays(self, job: JobRequest) -> bool:
-        """The libraries fake an array with a loop, and lose the ids if that fails midway."""
+        # The libraries fake an array with a loop, and lose the ids if that fails midway.
         return job.job_arrays and self.site.backend != "drmaa"
 
     def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
@@ -65,7 +81,7 @@ class PBS(Dialect):
         return "+" in chunks or bool(re.match(r"([2-9]|\d\d+)(:|$)", chunks))
 
     def can_find(self, native: str) -> bool:
-        """Through libdrmaa our tag is a variable, which the user's own -v replaces."""
+        # Through libdrmaa our tag is a variable, which the user's own -v replaces.
         replaced = self.site.backend == "drmaa" and "-v" in native.split()
         return self.site.searchable and not replaced
 
@@ -74,7 +90,7 @@ class PBS(Dialect):
 
 
 class PBSPro(PBS):
-    drms_info = r"PBS Pro|OpenPBS"
+    """PBS Pro and OpenPBS, which take resources in a select statement."""
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield from super().generate(job, given)
@@ -90,7 +106,7 @@ class PBSPro(PBS):
 
 
 class Torque(PBS):
-    drms_info = r"Torque"
+    """Torque, which takes resources as ``nodes=N:ppn=M``. No Torque has run this code."""
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield from super().generate(job, given)

@@ -1,4 +1,4 @@
-"""qsub, qselect, qstat and qdel of PBS Pro and OpenPBS."""
+"""A session through qsub, qselect, qstat and qdel of PBS Pro and OpenPBS."""
 
 import functools
 import math
@@ -8,33 +8,26 @@ from collections.abc import Collection, Iterable, Sequence
 from ... import causes
 from ...errors import UnreachableError
 from ..dialect import read_clock
-from ..jobs import (
-    FORGOTTEN,
-    PollResult,
-    Reason,
-    Report,
-    State,
-    indices,
-    spans,
-    split_id,
-    unschedulable,
-)
+from ..jobs import FORGOTTEN, PollResult, Reason, Report, State, indices, unschedulable
 from ..requests import ClusterTag, Site, Submission
 from ..session import CommandSession, Output, ask, run, unanswered, user
+from .dialect import PBSPro
 
 #: A job's attributes, by their names.
 _Record = dict[str, str]
 
 #: What qstat says if all jobs that it was asked about have ended, without and with job history.
 _GONE = "Unknown Job Id|Job has finished"
+#: Values of Exit_status, and the substate of a job that was deleted.
 _OVER_WALLTIME = -29
 _OVER_MEMORY = (-26, -27)
 _DELETED = "91"
 
 
 class PBSSession(CommandSession):
-    list_command = "pbsnodes"
-    library_cancels_any = False
+    """Finds jobs by name with qselect, and by a tag among their arguments or variables."""
+
+    dialect_class = PBSPro
     no_answer = "not connect|n't connect|Connection re|Communication failure|End of File|timed out"
     refused = r"qsub: |usage: qsub"
     already_ended = "Unknown Job Id|has finished|Request invalid for|exiting|already"
@@ -55,7 +48,7 @@ class PBSSession(CommandSession):
         self._has_history = server.get("job_history_enable") == "True"
         #: Jobs that have one of our names, but not our tag.
         self._foreign: set[str] = set()
-        #: Subjobs that no longer waited at the last survey.
+        #: Subjobs that no longer waited at the last poll.
         self._started: set[str] = set()
 
     # Submitting and cancelling
@@ -64,9 +57,10 @@ class PBSSession(CommandSession):
         return f"-v DASK_DRMAA_TAG={submission.tag}"
 
     def run_submit(self, submission: Submission) -> Output:
-        # Without -f, qsub leaves the work to a process that outlives it. Plain jobs need that
-        # one's connection: 500 of their own within a minute would use up the reserved ports.
-        options = *["-f"] * submission.is_array, *self.options(submission)
+        # Without -f, qsub leaves the work to a process that outlives it. Plain jobs share that
+        # process's connection: 500 of their own within a minute would use up the reserved ports.
+        foreground = ["-f"] if submission.is_array else []
+        options = *foreground, *self.options(submission)
         return run("qsub", *options, "--", "/bin/bash", submission.script, submission.tag)
 
     def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
@@ -74,9 +68,10 @@ class PBSSession(CommandSession):
         return _subjobs(answer[0], range(1, submission.count + 1)) if answer else []
 
     def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
-        """OpenPBS's server can crash when one qdel has other ids beside an array's or a range's."""
-        parts = [job_id for job_id in job_ids if split_id(job_id)[0] not in whole]
-        targets = [*(array for array in spans(job_ids) if array in whole), *_ranges(parts)]
+        # OpenPBS's server can crash when one qdel has other ids beside an array's or a range's.
+        ids = self.id_format
+        parts = [job_id for job_id in job_ids if ids.parse(job_id).array not in whole]
+        targets = [*sorted(ids.arrays(job_ids).intersection(whole)), *_ranges(parts)]
         plain = [target for target in targets if "[" not in target]
         batches = [plain, *([target] for target in targets if "[" in target)]
         outputs = [run("qdel", *batch) for batch in batches if batch]
@@ -87,13 +82,13 @@ class PBSSession(CommandSession):
         # The status is that of only one of the ids.
         return bool(re.search(self.no_answer, output.stderr)) or super().cancel_failed(output)
 
-    # Asking
+    # Polling
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
-        """An array's own record stands for its waiting subjobs. Only the others are asked about."""
+        # An array's own record stands for its waiting subjobs. Only the others are asked about.
         known: dict[str, set[str]] = {}
         for job_id in job_ids:
-            known.setdefault(split_id(job_id)[0], set()).add(job_id)
+            known.setdefault(self.id_format.parse(job_id).array, set()).add(job_id)
         named = {id for name in list(tag.job_names) for id in _select(name)}
         self._foreign &= named
         arrays = sorted(known.keys() | named - self._foreign)
@@ -107,15 +102,17 @@ class PBSSession(CommandSession):
         listing.reports.update((id, FORGOTTEN) for array in gone for id in known.get(array, ()))
         with_queues = functools.cache(self.with_queues)
         for array, record in [(array, found[array]) for array in arrays if array in found]:
-            if mark := tag.find(record.get("argument_list", "") + record.get("Variable_List", "")):
-                listing.tags[array] = mark
+            if found_tag := tag.find(
+                record.get("argument_list", "") + record.get("Variable_List", "")
+            ):
+                listing.tags[array] = found_tag
             elif array not in known:
                 self._foreign.add(array)
                 continue
             if (report := _report(record)).unschedulable:
                 report = unschedulable(with_queues(report.detail))
             waiting = _subjobs(array, indices(record.get("array_indices_remaining", "")))
-            if "[]" in array and record["job_state"] == "F":  # it keeps the list as it last was
+            if "[]" in array and record["job_state"] == "F":  # a finished array keeps its last list
                 waiting = []
             listing.reports.update(dict.fromkeys(waiting, report))
             if "[]" in array:
@@ -126,12 +123,13 @@ class PBSSession(CommandSession):
         return listing
 
     def _status(self, job_ids: Sequence[str]) -> dict[str, _Record] | None:
-        """The records of those jobs that PBS still has, or None if it says that it has none."""
+        """Return the records of those jobs that PBS still has, or None if it says it has none."""
         if not job_ids:
             return {}
         # Without -E, each id takes a connection, and a few hundred use up the host's reserved
         # ports. As JSON, OpenPBS would show only the first job.
-        output = run("qstat", "-f", "-E", *["-x"] * self._has_history, *job_ids)
+        history = ["-x"] if self._has_history else []
+        output = run("qstat", "-f", "-E", *history, *job_ids)
         if self._has_history and "not configured to maintain job history" in output.stderr:
             self._has_history = False
             return self._status(job_ids)
@@ -144,47 +142,48 @@ class PBSSession(CommandSession):
         return {id: record for id, record in found.items() if "job_state" in record}
 
     def queues(self) -> dict[str, str]:
-        """A node that names no queue serves all."""
         nodes = [
             dict(re.findall(r"(?m)^\s+(?:resources_available\.)?(\w+) = (.*)", node))
             for node in ask("pbsnodes", "-a").split("\n\n")
         ]
         queues = {}
         for name, queue in records(ask("qstat", "-Qf"), "Queue").items():
+            # A node that names no queue serves all.
             own = [node for node in nodes if node.get("queue", name) == name]
             node = max(own, key=lambda node: int(node.get("ncpus", 0)), default={})
             limits = [f"{key}={node[key]}" for key in ("ncpus", "mem", "ngpus") if key in node]
-            limits += [f"{key}={it}" for key, it in queue.items() if key.startswith("resources_m")]
+            limits += [f"{key}={queue[key]}" for key in queue if key.startswith("resources_m")]
             queues[name] = ", ".join(limits)
         return queues
 
 
 def _select(job_name: str) -> list[str]:
+    """Return the ids of the user's arrays and plain jobs that have this name."""
     return re.findall(r"(?m)^\d+(?:\[\])?\.\S+$", ask("qselect", "-u", user(), "-N", job_name))
 
 
 def records(text: str, title: str) -> dict[str, _Record]:
-    """qstat's full listing, where long values go on in lines that start with a tab."""
+    """Parse the output of ``qstat -f``, where a tab starts a continuation line."""
     blocks = re.split(rf"(?m)^{title}: ", text.replace("\n\t", ""))[1:]
-    return {it.split()[0]: dict(re.findall(r"(?m)^    (\S+) = (.*)", it)) for it in blocks}
+    return {block.split()[0]: dict(re.findall(r"(?m)^    (\S+) = (.*)", block)) for block in blocks}
 
 
 def _subjobs(array: str, numbers: Iterable[int]) -> list[str]:
-    """A plain job stands for itself."""
+    """Return the ids of an array's subjobs with these indices, or the id of a plain job."""
     return [array.replace("[]", f"[{n}]") for n in numbers] if "[]" in array else [array]
 
 
 def _ranges(job_ids: Iterable[str]) -> list[str]:
-    """PBS takes one range in an id, and no list."""
+    """Compress job ids into ranges. PBS takes one range in an id, and no list of them."""
     return [
         array.replace("[]", f"[{first}-{last}]" if first < last else f"[{first}]")
-        for array, runs in spans(job_ids).items()
+        for array, runs in PBSPro.id_format.spans(job_ids).items()
         for first, last in runs or [(0, 0)]
     ]
 
 
 def _started(array: str, record: _Record, known: set[str], waiting: set[str]) -> set[str]:
-    """The subjobs to ask about: the known ones, or all if others than those are running."""
+    """Return the started subjobs to ask about: the known ones, or all if others are running."""
     running = re.findall(r"(?:Running|Exiting):(\d+)", record.get("array_state_count", ""))
     if sum(map(int, running)) > len(known - waiting):
         return set(_subjobs(array, indices(record.get("array_indices_submitted", "")))) - waiting
@@ -192,20 +191,21 @@ def _started(array: str, record: _Record, known: set[str], waiting: set[str]) ->
 
 
 def _report(record: _Record) -> Report:
+    """Translate a job's record into a report."""
     state, comment = record["job_state"], record.get("comment", "")
     host = record.get("exec_host", "").partition("/")[0] or None
     if state in "XF":
         # A subjob that was deleted, or has no record of its own, shows its array's exit status.
         # A job that has got SIGKILL shows 0.
-        told = record.get("Exit_status", "0") != "0" and record.get("substate") != _DELETED
-        return _ending(record, host) if host and told else FORGOTTEN
+        has_status = record.get("Exit_status", "0") != "0" and record.get("substate") != _DELETED
+        return _ending(record, host) if host and has_status else FORGOTTEN
     if state == "E":
         return Report(State.RUNNING, host, ending=True)
     if state in "SU":
         return Report(State.HELD, host, detail="suspended", suspended=True)
     if state == "R":
         walltime = read_clock(record.get("Resource_List.walltime", ""))
-        cores, gpus = (int(record.get(f"Resource_List.{it}", 0)) for it in ("ncpus", "ngpus"))
+        cores, gpus = (int(record.get(f"Resource_List.{key}", 0)) for key in ("ncpus", "ngpus"))
         return Report(State.RUNNING, host, walltime=walltime or math.inf, cores=cores, gpus=gpus)
     if "too many failed attempts" in comment:
         return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=comment)
@@ -221,6 +221,7 @@ def _report(record: _Record) -> Report:
 
 
 def _ending(record: _Record, host: str) -> Report:
+    """Return the report on a job that has ended with an exit status of its own."""
     status = int(record["Exit_status"])
     if status == _OVER_WALLTIME:
         return Report(State.ENDED, host, reason=Reason.WALLTIME)

@@ -1,47 +1,68 @@
-"""Slurm. Generated options are spelt so that sbatch and slurm-drmaa read them alike."""
+"""Slurm's options and launcher. sbatch and slurm-drmaa read our options alike."""
 
 import math
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...utils import units
-from .. import launchers
-from ..dialect import Dialect, Options, read_clock, unquoted, value
-from ..requests import JobRequest, Submission
+from ..dialect import Dialect, Option, Options, read_clock, unquoted, value
+from ..jobs import IdFormat
+from ..launchers import Launcher
+from ..requests import DRMAA_INDEX, JobRequest, Submission
 
-#: sbatch's options that have a keyword.
-OF_SBATCH = {
-    "partition": "queue",
-    "time": "walltime",
-    "cpus_per_task": "cores",
-    "ntasks": "processes",
-    "ntasks_per_node": "processes",
-    "mem": "memory",
-    "mem_per_cpu": "memory",
-    "gres": "gpus",
-    "gpus_per_node": "gpus",
-    "output": "log_directory",
-    "error": "log_directory",
-    "export": "env",
-}
-_WITH_VALUE = ("qos", "constraint", "reservation", "nodelist", "exclude", "licenses", "comment",
-               "dependency", "nice", "hint", "mail_type", "mail_user", "tmp")  # fmt: skip
-#: Those that have none, as sbatch spells them.
-NATIVE = {name: f"--{name.replace('_', '-')}=VALUE" for name in _WITH_VALUE}
-NATIVE["exclusive"] = "--exclusive"
+_SBATCH_BYTES = 4 * units.MiB
+
+
+class Srun(Launcher):
+    """Starts all nodes with one call."""
+
+    program = "srun"
+    passes_environment = True
+    node_number_variable = "SLURM_NODEID"
+    node_name_variable = "SLURMD_NODENAME"
+    nodes_ended = r"(?m)^srun: error: \S+ tasks? ([\d,-]+):"
+    hosts = 'scontrol show hostnames "$SLURM_JOB_NODELIST"'
+    # A site's defaults could otherwise end all nodes when one ends, or bind each to one core.
+    prefix = "srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL --cpu-bind=none --mpi=none"
+
+    def on_every_node(self, log_ending: str) -> list[str]:
+        return [
+            "# srun refuses two of these variables, and not every release takes the job's cores.",
+            '[ -z "$SLURM_MEM_PER_NODE" ] || unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU',
+            "drmaa_cores=$(( ${SLURM_CPUS_PER_TASK:-0} * ${SLURM_NTASKS_PER_NODE:-1} ))",
+            f"{self.prefix} \\",
+            "    --nodes=${#drmaa_hosts[@]} --ntasks=${#drmaa_hosts[@]} --ntasks-per-node=1 \\",
+            "    --cpus-per-task=$(( drmaa_cores ? drmaa_cores : SLURM_CPUS_ON_NODE )) \\",
+            '    "${drmaa_command[@]}" < /dev/null &',
+        ]
+
+    def on_one_node(self, host: str, gpus: int, job_id: str) -> list[str]:
+        """Start a step that shares the whole node with other steps, such as the driver's."""
+        # The step would otherwise ask for the GPUs of the whole job, or for those of only one task.
+        # With --gpus, Slurm 24.11 leaves the steps on some nodes pending.
+        devices = f"--gpus-per-node={gpus}" if gpus else "--gres=none"
+        return [
+            f"{self.prefix} --overlap --mem=0 {devices} \\",
+            f"    --jobid={shlex.quote(job_id)} --nodelist={shlex.quote(host)} \\",
+            '    --nodes=1 --ntasks=1 --job-name=dask "${drmaa_command[@]}" 0 < /dev/null &',
+        ]
 
 
 class Slurm(Dialect):
-    drms_info = r"(?i)slurm"
+    """Options of sbatch. Job 1 of array 34 has the id ``34_1``."""
+
+    id_format = IdFormat(r"(?P<array>\d+)_(?P<task>\d+)")
     job_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
     plain_job_id = "$SLURM_JOB_ID"
-    log_id = "%A_$drmaa_incr_ph$"
+    log_id = f"%A_{DRMAA_INDEX}"
     plain_log_id = "%j"
     log_index = "%a"
+    array_placeholders, index_placeholders = ("%A",), (log_index,)
     directive = "#SBATCH"
     cancel_command = "scancel"
-    launcher = launchers.Srun()
+    launcher = Srun()
     granted_memory = (
         "${SLURM_MEM_PER_NODE:-$(( ${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-0}"
         " + ${SLURM_MEM_PER_GPU:-0} * ${SLURM_GPUS_ON_NODE:-0} ))}"
@@ -56,6 +77,7 @@ class Slurm(Dialect):
         r"|Resource temporarily unavailable|temporarily unable to accept"
     )
     too_large = r"Invalid job array specification"
+    vague_refusal = r"Access/permission denied|Unspecified error"
     reserved = ("--array", "--clusters", "--wrap", "--wait")
     instead = {
         "--array": "Use scale(jobs=).",
@@ -95,7 +117,7 @@ class Slurm(Dialect):
         if job.nodes > 1:
             yield f"--nodes={job.nodes}"
             yield "--ntasks-per-node=1"
-            yield "--no-kill"  # when one of its nodes fails
+            yield "--no-kill"  # keep the job when one of its nodes fails
         elif not given.keys() & {"--nodes", "--ntasks-per-node"}:
             yield "--ntasks=1"
         yield f"--cpus-per-task={job.cores}"
@@ -141,11 +163,18 @@ class Slurm(Dialect):
     def spans_nodes(self, options: Options) -> bool:
         return value(options, "--nodes") not in ("", "1", "1-1")
 
+    def check_script(self, script: bytes) -> None:
+        if self.site.backend != "drmaa" and len(script) >= _SBATCH_BYTES:
+            raise ValueError(
+                f"The job script has {len(script):,} bytes, and sbatch takes less than 4 MiB. Put "
+                "the prologue in a file that the nodes can read, and source that."
+            )
+
     def granted_gpus(self, job: JobRequest) -> list[str]:
         return ["drmaa_gpus=${SLURM_JOB_GPUS:+${CUDA_VISIBLE_DEVICES-}}"]
 
     def can_find(self, native: str) -> bool:
-        """The user's comment replaces our tag. Only sbatch's jobs also show their script."""
+        # The user's own comment replaces our tag, and only sbatch's jobs also show their script.
         return self.site.searchable and (self.site.backend != "drmaa" or "--comment" not in native)
 
     def split(self, line: str) -> list[str]:
@@ -158,25 +187,36 @@ class Slurm(Dialect):
     def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
         return super().items(flag, re.sub(r"\bgres[:/]", "", text))
 
-    def join(self, flag: str, items: list[str]) -> str:
-        """slurm-drmaa passes --gres on as it is, without the prefix that sbatch adds."""
+    def arguments(self, option: Option) -> tuple[str, ...]:
+        if _is_long_with_value(option):
+            return (f"{option.flag}={option.value}",)
+        return super().arguments(option)
+
+    def spell(self, option: Option) -> str:
+        if option.flag == "--gres":
+            items = [self._gres_prefix() + item for item in option.value.split(",")]
+            option = replace(option, values=(",".join(items),))
+        if _is_long_with_value(option):
+            return f"{option.flag}={self.quote(option.value)}"
+        return super().spell(option)
+
+    def _gres_prefix(self) -> str:
+        """Return the prefix that sbatch adds to each item of --gres, where slurm-drmaa does not."""
         release = re.search(r"\d\d\.\d\d", self.site.system)
         if self.site.backend != "drmaa" or not release or release[0] < "21.08":
-            return super().join(flag, items)
-        prefix = "gres:" if release[0] < "23.11" else "gres/"
-        return super().join(flag, [prefix + item for item in items])
-
-    def spell(self, flag: str, values: tuple[str, ...]) -> str:
-        if flag.startswith("--") and values:
-            return f"{flag}={self.quote(' '.join(values))}"
-        return super().spell(flag, values)
+            return ""
+        return "gres:" if release[0] < "23.11" else "gres/"
 
     def quote(self, word: str) -> str:
         return unquoted(word) if self.site.backend == "drmaa" else shlex.quote(word)
 
 
+def _is_long_with_value(option: Option) -> bool:
+    return option.flag.startswith("--") and bool(option.values)
+
+
 def read_time(text: str) -> float | None:
-    """Seconds in ``M``, ``[H:]M:S`` or ``D-H[:M[:S]]``. None for no limit."""
+    """Return the seconds in ``M``, ``[H:]M:S`` or ``D-H[:M[:S]]``, or None for no limit."""
     days, _, rest = text.rpartition("-")
     colons = rest.count(":")
     if days.isdigit():

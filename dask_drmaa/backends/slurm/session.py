@@ -1,4 +1,4 @@
-"""sbatch, squeue and scancel."""
+"""A session through sbatch, squeue and scancel."""
 
 import contextlib
 import functools
@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 from ... import causes
 from ...errors import UnreachableError
-from ..jobs import PollResult, Reason, Report, State, indices, split_id, unschedulable
+from ..jobs import PollResult, Reason, Report, State, indices, unschedulable
 from ..requests import ClusterTag, Site, Submission
 from ..session import CommandSession, Output, ask, listed_ranges, run, task_ids, user
-from .dialect import read_time
+from .dialect import Slurm, read_time
 
 #: The signal that Slurm reports for a job whose log it could not open.
 _NOT_LAUNCHED = 53
+#: The states of an ended job, per_node with the reason that it implies.
 _ENDINGS = {
     "COMPLETED": None,
     "FAILED": None,
@@ -60,7 +61,9 @@ class _Row(NamedTuple):
 
 
 class SlurmSession(CommandSession):
-    list_command = "squeue"
+    """Tags jobs in their comment, and lists all of the user's jobs with one squeue."""
+
+    dialect_class = Slurm
     no_answer = (
         "Unable to contact|timed out|Zero Bytes|Communication|Connection re|Protocol auth"
         "|Unexpected message"
@@ -113,15 +116,13 @@ class SlurmSession(CommandSession):
         return task_ids(answer[1], "{}_{}", submission) if answer else []
 
     def why_refused(self, submission: Submission) -> str:
-        """slurm-drmaa has one text for all limits of policy, and from Slurm 24.11 for all else."""
-        native = re.sub(r"(?<=[=,])gres[:/]", "", submission.template["nativeSpecification"])
-        template = {**submission.template, "nativeSpecification": native}
-        trial = self.run_submit(replace(submission, template=template), "--test-only")
+        # slurm-drmaa has one message for all policy limits, and from Slurm 24.11 for all refusals.
+        trial = self.run_submit(submission, "--test-only")
         refused = trial.returncode > 0 and not re.search(self.no_answer, trial.stderr)
         return trial.stderr if refused else ""
 
     def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
-        return listed_ranges(job_ids, whole, "{}_[{}]")
+        return listed_ranges(self.id_format.spans(job_ids), whole, "{}_[{}]")
 
     def cancel_failed(self, output: Output) -> bool:
         # scancel can exit with 0 after a timeout, and with an error for a job that has ended.
@@ -129,16 +130,16 @@ class SlurmSession(CommandSession):
         unknown = any(not re.search(self.already_ended, line) for line in errors)
         return unknown or super().cancel_failed(output)
 
-    # Asking
+    # Polling
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
-        known, listing = {split_id(job_id)[0] for job_id in job_ids}, PollResult({}, {})
+        known, listing = self.id_format.arrays(job_ids), PollResult({}, {})
         with_queues, most_nodes = functools.cache(self.with_queues), functools.cache(_most_nodes)
         for array, tasks, row in _squeue(known):
             # A comment of the user's or the site's may have replaced our tag.
             our_script = row.Command.startswith(f"{tag.private_directory}/")
-            if mark := tag.find(row.Comment) or (row.Command if our_script else ""):
-                listing.tags[array] = mark
+            if found_tag := tag.find(row.Comment) or (row.Command if our_script else ""):
+                listing.tags[array] = found_tag
             elif array not in known:
                 continue
             report = _report(row)
@@ -172,17 +173,21 @@ class SlurmSession(CommandSession):
 
 
 def chosen_cluster() -> str:
-    """Of a site's several clusters. sbatch heeds both variables, and other commands the first."""
+    """Return the cluster that the environment names, at a site with several, or "".
+
+    sbatch reads both variables, and the other commands only the first.
+    """
     return os.environ.get("SLURM_CLUSTERS") or os.environ.get("SBATCH_CLUSTERS", "")
 
 
 def _most_nodes(partition: str) -> float:
+    """Return the most nodes that one job can have in a partition."""
     shown = run("scontrol", "show", "partition", partition).stdout
     return min(map(int, re.findall(r"\b(?:Max|Total)Nodes=(\d+)", shown)), default=math.inf)
 
 
 def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
-    """The user's jobs, recently ended ones too: each line's array, any tasks, and itself."""
+    """List the user's jobs, including recently ended ones, as (array id, task ranges, row)."""
     columns = ",".join(f"{field}:|" for field in _Row._fields).replace("tres_alloc", "tres-alloc")
     columns = columns.replace("tres_per_node", "tres-per-node")
     # Without SLURM_BITSTR_LEN, a long list of waiting tasks is cut short.
@@ -200,6 +205,7 @@ def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
 
 
 def _report(row: _Row) -> Report:
+    """Translate a line of squeue into a report."""
     state, host = row.State, row.BatchHost if row.NodeList else None
     detail = "" if row.Reason in ("None", "NonZeroExitCode") else row.Reason
     preempted = row.PreemptTime[:1].isdigit()
@@ -208,8 +214,8 @@ def _report(row: _Row) -> Report:
         return _with_size(replace(ending, host=host, ran=read_time(row.TimeUsed)), row)
     if re.search("(?i)launch.failed", detail):
         return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail)
-    if state in ("COMPLETING", "STAGE_OUT"):  # these hide how it has ended, until they are over
-        return Report(State.RUNNING, host, detail="PREEMPTED" * preempted, ending=True)
+    if state in ("COMPLETING", "STAGE_OUT"):  # these states hide how the job has ended
+        return Report(State.RUNNING, host, detail="PREEMPTED" if preempted else "", ending=True)
     if state in ("SUSPENDED", "STOPPED"):
         return Report(State.HELD, host, detail=state, suspended=True)
     if "Held" in detail or "HOLD" in state or state == "SPECIAL_EXIT":
@@ -229,6 +235,7 @@ def _report(row: _Row) -> Report:
 
 
 def _ending(row: _Row, state: str, detail: str) -> Report:
+    """Return the report on a job that has ended in ``state``."""
     # Slurm 22.05 shows a wait status, and 24.11 status:signal.
     first, *second = map(int, re.findall(r"\d+", row.exit_code) or [0])
     status, signal = (first, second[0]) if second else (first >> 8, first & 127)
@@ -243,15 +250,18 @@ def _ending(row: _Row, state: str, detail: str) -> Report:
 
 
 def _with_size(report: Report, row: _Row) -> Report:
-    """GPUs are among the allocated resources only where the site accounts for them."""
+    """Add the job's nodes, cores and GPUs to its report.
+
+    GPUs are among the allocated resources only where the site accounts for them.
+    """
     amounts = {name: int(n) for name, n in re.findall(r"([\w/]+)=(\d+)", row.tres_alloc)}
-    each = re.search(r"gpu(?::[^:,]+)?[:=](\d+)", row.tres_per_node)
+    per_node = re.search(r"gpu(?::[^:,]+)?[:=](\d+)", row.tres_per_node)
     nodes = amounts.get("node", 1)
-    gpus = amounts.get("gres/gpu") or (int(each[1]) * nodes if each else None)
+    gpus = amounts.get("gres/gpu") or (int(per_node[1]) * nodes if per_node else None)
     return replace(report, nodes=nodes, cores=amounts.get("cpu"), gpus=gpus)
 
 
 def _number(text: str) -> int:
-    """The digits at the start, as in ``30 sec`` or ``64+``."""
+    """Return the number at the start of a text such as ``30 sec`` or ``64+``, or 0."""
     match = re.match(r"\d+", text)
     return int(match[0]) if match else 0
