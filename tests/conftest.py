@@ -20,6 +20,7 @@ from cells import (
     HTCondor,
     Local,
     Slurm,
+    Toy,
     TwoHostGridEngine,
     TwoHostPBS,
     network,
@@ -44,14 +45,16 @@ SYSTEMS = {
     "pbs-history": (PBS, "pbs"),
     "pbs-drmaa": (PBS, "drmaa"),
     "local": (Local, "local"),
+    "toy": (Toy, "toy"),
 }
 #: Each must be chosen alone, and runs only the tests that name it.
 TWO_HOSTS = {"two-gridengine": (TwoHostGridEngine, "drmaa"), "two-pbs": (TwoHostPBS, "pbs")}
 #: After a system's name and a plus sign: where the scheduler of a detached cluster runs.
 SCHEDULER_JOBS = {"process": None, "job": {}}
 GROUPS = {
-    "all": list(SYSTEMS),
-    "batch": [name for name in SYSTEMS if name != "local"],
+    # The toy plug-in runs only the tests that name it, which are those of the contract.
+    "all": [name for name in SYSTEMS if name != "toy"],
+    "batch": [name for name in SYSTEMS if name not in ("local", "toy")],
     "pbs-commands": ["pbs", "pbs-history"],
     "pbses": ["pbs", "pbs-history", "pbs-drmaa"],
     "slurms": ["slurm", "slurm-drmaa"],
@@ -66,7 +69,8 @@ THRIFTY = {
     "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
 }
 
-#: Of drivers. A client of any scheduler in another process logs this timeout at about one exit in
+#: The first lines of each driver that a test runs in a process of its own.
+#: A client of any scheduler in another process logs this timeout at about one exit in
 #: a hundred, with plain Dask too: its loop stops just as the timer of its last batch runs out.
 PREAMBLE = (
     "import logging, sys, time; from dask_drmaa import *; logging.getLogger('asyncio').addFilter("
@@ -76,8 +80,9 @@ PREAMBLE = (
 
 def pytest_addoption(parser):
     built = [name for name, variable in LIBRARIES.items() if variable in os.environ]
-    built += ["pbs", "pbs-history"] * ("TEST_OPENPBS" in os.environ)
-    usual = ",".join(["gridengine", "slurm", "local", *built])
+    if "TEST_OPENPBS" in os.environ:
+        built += ["pbs", "pbs-history"]
+    usual = ",".join(["gridengine", "slurm", "local", "toy", *built])
     known = ", ".join(SYSTEMS | TWO_HOSTS)
     parser.addoption("--systems", default=usual, help=f"of {known}; default: {usual}")
 
@@ -167,7 +172,7 @@ class System:
             stopping.stop(records.read(name))
 
     def running(self, n, **keywords):
-        """A cluster with ``n`` workers, and its client."""
+        """Start a cluster with ``n`` workers, and return it with its client."""
         cluster = self.cluster(**keywords)
         cluster.scale(n)
         client = self.client(cluster)
@@ -189,7 +194,7 @@ class System:
         return self.spawn(sys.executable, "-u", "-c", PREAMBLE + textwrap.dedent(code))
 
     def queue(self):
-        """Without the jobs of schedulers."""
+        """Return the batch system's jobs, without those of detached schedulers."""
         schedulers = [records.read(name).job_id for name in records.names()]
         return {id: state for id, state in self.cell.queue().items() if id not in schedulers}
 
@@ -208,6 +213,8 @@ def system(request, cells, monkeypatch):
         cell.manage(f"set server job_history_enable={name == 'pbs-history'}")
         # Grid Engine has commands of the same names. Any of the test's own stay in front.
         monkeypatch.setenv("PATH", os.environ["PATH"].replace(str(PROGRAMS), str(pbs.PROGRAMS)))
+    if kind is Toy:
+        monkeypatch.setenv("PATH", str(Toy.bin), prepend=":")
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     settings = {"drmaa": {"backend": backend, "scheduler_options": dict(listening)}}

@@ -12,7 +12,7 @@ from cells import wait_until
 from distributed import Client
 from helpers import address_of, arrays, is_alive, keeper_of, names, service_of, states
 
-pytestmark = [pytest.mark.on("all", "detached"), pytest.mark.core]
+pytestmark = [pytest.mark.on("all", "toy", "detached"), pytest.mark.core]
 
 AWKWARD = "a b'c\"d$HOME `id` $(id);&|*?[x]\\n=:,%A#é\n\tend "
 
@@ -168,7 +168,7 @@ def test_close_leaves_nothing_and_touches_no_other_cluster(system):
         one.scale(1)
 
 
-@pytest.mark.on("all")
+@pytest.mark.on("all", "toy")
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_interpreter_exit_cleans_up_and_prints_nothing(system, asynchronous):
     driver = system.driver(

@@ -1,22 +1,14 @@
-"""Finding libdrmaa, and the three ways in which that fails."""
+"""Finding libdrmaa, and what happens when it does not load or cannot connect."""
 
-import os
 import shutil
 from pathlib import Path
 
-import psutil
 import pytest
-from helpers import is_alive, keeper_of
+from helpers import keeper_of
 
-from dask_drmaa import DRMAACluster, LibraryLoadError, LibraryNotFoundError, UnreachableError
+from dask_drmaa import DRMAACluster, LibraryLoadError, UnreachableError
 
 DEBIAN = "/usr/lib/gridengine-drmaa/lib/libdrmaa.so.1.0"
-ADVICE = 'pass backend="local"'
-
-
-@pytest.fixture
-def no_commands(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
 
 
 @pytest.fixture
@@ -38,20 +30,6 @@ def test_the_library_is_found_in_the_usual_places(system, tmp_path, monkeypatch,
     system.cluster(backend="auto")
     loaded = {each.path for each in keeper_of().memory_maps()}
     assert (DEBIAN if place == "nowhere" else str(copy)) in loaded
-
-
-@pytest.mark.parametrize("backend", ["drmaa", "auto"])
-def test_not_found(monkeypatch, no_commands, backend):
-    monkeypatch.setenv("DRMAA_LIBRARY_PATH", "/no/libdrmaa.so")
-    before = set(psutil.Process().children())
-    with pytest.raises(
-        LibraryNotFoundError, match=r"/no/libdrmaa\.so\. Correct the path"
-    ) as raised:
-        DRMAACluster(backend=backend)
-    if backend == "auto":
-        assert all(words in str(raised.value) for words in ("scontrol", "condor_q", ADVICE))
-    assert not any(map(is_alive, set(psutil.Process().children()) - before))
-    assert not os.listdir()
 
 
 def test_will_not_load(system, broken_library):

@@ -11,13 +11,12 @@ from cells import Slurm, wait_until
 from helpers import names, states
 
 from dask_drmaa import SubmissionError, WorkerStartError
-from dask_drmaa.backends.jobs import split_id
 
 HOLD = {"jobSubmissionState": "drmaa_hold"}
 
 
 def are_plain(job_ids):
-    return all(split_id(job_id)[1] is None for job_id in job_ids)
+    return all(re.fullmatch(r"\d+(\.[A-Za-z].*)?", job_id) for job_id in job_ids)
 
 
 @pytest.mark.on("gridengine", "slurms", "pbses")

@@ -6,6 +6,7 @@ from .htcondor import HTCondor
 from .local import Local
 from .pbs import PBS, TwoHostPBS
 from .slurm import Slurm
+from .toy import Toy
 
 __all__ = [
     "PBS",
@@ -13,6 +14,7 @@ __all__ = [
     "HTCondor",
     "Local",
     "Slurm",
+    "Toy",
     "TwoHostGridEngine",
     "TwoHostPBS",
     "wait_until",

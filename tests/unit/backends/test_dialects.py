@@ -5,7 +5,8 @@ import subprocess
 import pytest
 
 from dask_drmaa import LibraryLoadError, SubmissionError
-from dask_drmaa.backends.jobs import indices, spans
+from dask_drmaa.backends.gridengine.dialect import SiteConfig
+from dask_drmaa.backends.jobs import indices
 from dask_drmaa.backends.registry import DIALECTS, recognise
 from dask_drmaa.backends.requests import Site
 from dask_drmaa.config import options
@@ -17,7 +18,8 @@ GIB = 2**30
 
 def request(dialect, *native, backend="drmaa", system="", site=None, **keywords):
     site = site or {"environments": ("smp",), "resources": {"m_mem_free": "YES", "gpu": "JOB"}}
-    speaker = DIALECTS[dialect](Site(backend, dialect, system, **site))
+    config = SiteConfig(**site) if dialect == "gridengine" else None
+    speaker = DIALECTS[dialect](Site(backend, dialect, system, config=config))
     job = options.parse({**keywords, "job_extra_directives": native})[1]
     return speaker.translate(resolve(job, {}).request)
 
@@ -35,7 +37,7 @@ def request(dialect, *native, backend="drmaa", system="", site=None, **keywords)
     ],
 )
 def test_libraries_are_recognised(drms_info, dialect):
-    assert recognise(drms_info) == dialect
+    assert recognise(drms_info).name == dialect
 
 
 def test_an_unknown_library_says_how_to_name_its_dialect():
@@ -215,7 +217,32 @@ def test_htcondor_may_not_hold_back_the_jobs_of_an_array(given):
         request("htcondor", given)
 
 
+@pytest.mark.parametrize(
+    ("dialect", "job_id", "parsed"),
+    [
+        ("gridengine", "34.2", ("34", 2)),
+        ("slurm", "34_2", ("34", 2)),
+        ("htcondor", "34.0", ("34", 0)),
+        ("lsf", "34[2]", ("34", 2)),
+        ("pbspro", "34[2].a.org", ("34[].a.org", 2)),
+        ("pbspro", "34.server", ("34.server", None)),
+        ("torque", "34.2", ("34.2", None)),  # a server whose name is a number
+        ("slurm", "34", ("34", None)),
+        ("local", "34", ("34", None)),
+    ],
+)
+def test_each_system_parses_its_own_ids(dialect, job_id, parsed):
+    assert DIALECTS[dialect].id_format.parse(job_id) == parsed
+
+
+def test_commands_get_arguments_that_are_neither_quoted_nor_meant_for_the_library():
+    made = request("slurm", """--comment="it's; b" -p q""", backend="slurm")
+    assert made.arguments[-3:] == ("--comment=it's; b", "-p", "q")
+    assert request("slurm", system="SLURM 24.11.5", gpus=2).arguments[-1] == "--gres=gpu:2"
+    assert "a = b  c" in request("htcondor", "a=b  c").arguments
+
+
 def test_ids_and_ranges():
     ids = ["7[10]", "7[9]", "7[2]", "8.server"]
-    assert spans(ids) == {"7": [(2, 2), (9, 10)], "8.server": []}
+    assert DIALECTS["lsf"].id_format.spans(ids) == {"7": [(2, 2), (9, 10)], "8.server": []}
     assert indices("1-3:1,7,10-14:2") == [1, 2, 3, 7, 10, 12, 14]

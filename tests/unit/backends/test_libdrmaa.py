@@ -1,11 +1,14 @@
-"""Errors of a library that works alone, which the batch systems in CI do not give."""
+"""A missing libdrmaa, and errors of one that works alone, which CI's systems do not give."""
 
+import os
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import psutil
 import pytest
+from helpers import is_alive
 
-from dask_drmaa import UnreachableError
+from dask_drmaa import DRMAACluster, LibraryNotFoundError, UnreachableError
 from dask_drmaa.backends import libdrmaa
 from dask_drmaa.backends.requests import ClusterTag
 
@@ -26,6 +29,22 @@ def library(monkeypatch):
     monkeypatch.setattr(libdrmaa, "connect", lambda: (drmaa, library))
     monkeypatch.setenv("PATH", "")
     return library
+
+
+@pytest.mark.parametrize("backend", ["drmaa", "auto"])
+def test_not_found(monkeypatch, tmp_path, backend):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("DRMAA_LIBRARY_PATH", "/no/libdrmaa.so")
+    before = set(psutil.Process().children())
+    with pytest.raises(
+        LibraryNotFoundError, match=r"/no/libdrmaa\.so\. Correct the path"
+    ) as raised:
+        DRMAACluster(backend=backend)
+    if backend == "auto":
+        expected = "scontrol", "condor_q", 'pass backend="local"'
+        assert all(words in str(raised.value) for words in expected)
+    assert not any(map(is_alive, set(psutil.Process().children()) - before))
+    assert not os.listdir()
 
 
 def test_a_job_that_cannot_be_terminated_holds_up_no_other(library):

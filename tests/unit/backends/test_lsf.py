@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from cells import wait_until
 from helpers import ON_LOOPBACK, states
+from usage_meter import meter_sees_lack_of_memory
 
 from dask_drmaa import DRMAACluster, SubmissionError, UnreachableError
 from dask_drmaa.backends.dialect import read_clock
@@ -60,6 +61,19 @@ def test_states(record, expected):
     listed(record, {"JOBID": "35", "ERROR": "Job <35> is not found"})
     report = LSFSession().poll(["34[1]"], TAG).reports["34[1]"]
     assert {name: getattr(report, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_memory"),
+    [
+        ("TERM_MEMLIMIT: job killed after reaching LSF memory usage limit", True),
+        ("TERM_RUNLIMIT: job killed after reaching LSF run time limit", False),
+    ],
+)
+def test_the_memory_limit_is_taken_for_lack_of_memory(reason, is_memory):
+    listed({"STAT": "EXIT", "EXIT_CODE": "130", "EXIT_REASON": reason})
+    report = LSFSession().poll(["34[1]"], TAG).reports["34[1]"]
+    assert meter_sees_lack_of_memory(report) == is_memory
 
 
 def test_lost_jobs_are_found_by_tag_or_script_and_others_are_not():

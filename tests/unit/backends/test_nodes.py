@@ -1,6 +1,7 @@
 """Requests for many nodes, launchers' words, and grants that our batch systems cannot give."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,12 @@ from cells import wait_until
 from helpers import ON_LOOPBACK
 
 from dask_drmaa import BatchSystemError, DRMAACluster
-from dask_drmaa.backends import allocation, launchers
+from dask_drmaa.backends import allocation
 from dask_drmaa.backends.allocation import Allocation, Node
+from dask_drmaa.backends.gridengine.dialect import SiteConfig
 from dask_drmaa.backends.registry import DIALECTS
 from dask_drmaa.backends.requests import Site
+from dask_drmaa.backends.slurm.dialect import Srun
 from dask_drmaa.config import options, places
 from dask_drmaa.jobscript import logs
 
@@ -21,7 +24,8 @@ SITE = {"environments": ("smp",), "resources": {"m_mem_free": "YES"}}
 
 def request(dialect, backend, *native, wide=None, **keywords):
     wide = wide or {"fill": "$fill_up", "each4": "4", "each8": "8"}
-    site = Site(backend, dialect, wide_environments=wide, **SITE)
+    config = SiteConfig(wide_environments=wide, **SITE) if dialect == "gridengine" else None
+    site = Site(backend, dialect, config=config)
     keywords = {"nodes": 3, "cores": 4, "memory": "8GiB", **keywords}
     job = options.parse({**keywords, "job_extra_directives": native})[1]
     return DIALECTS[dialect](site).translate(job)
@@ -82,6 +86,20 @@ srun: error: Node failure on d
     assert logs.read_log(log) == (list("abcdef"), {1, 2, 4, 5})
 
 
+def test_records_are_read_as_bash_writes_them():
+    lines = [
+        logs.STARTED.echo(job="$job", host="n1"),
+        logs.NODES.echo(hosts="n1 n2"),
+        logs.NODE_ENDED.echo(number="1"),
+        logs.EXITED.echo(job="$job", status="3"),
+    ]
+    script = f"job='7[1].a'; {{ {'; '.join(lines)}; }} 2> log; {logs.EXITED.sed()} log"
+    assert subprocess.check_output(["/bin/bash", "-c", script], text=True) == "3\n"
+    assert (logs.start_host("log", "7[1].a"), logs.exit_status("log", "7[1].a")) == ("n1", 3)
+    assert logs.exit_status("log", "71.a") is None
+    assert logs.read_log(Path("log").read_text()) == (["n1", "n2"], {1})
+
+
 def test_slurms_grant_may_differ_by_node(commands, monkeypatch):
     shown = """JobId=8 ArrayJobId=7
    JobState=PENDING
@@ -132,6 +150,6 @@ def test_an_allocation_of_lsf_on_stubs(commands, monkeypatch):
     ],
 )
 def test_the_drivers_node_is_divided_with_room_for_the_driver(node, asked, expected):
-    granted = Allocation("Slurm", "1", launchers.Srun(), [Node("a", *node, True)], None, 0)
+    granted = Allocation("Slurm", "1", Srun(), [Node("a", *node, True)], None, 0)
     made, _ = places.divide(granted, asked)
     assert [(it.cores, it.memory, it.gpus) for it in made] == expected
