@@ -130,7 +130,7 @@ def own_directory(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def own_log_filters(monkeypatch):
-    """A command that is run in this process would hide warnings from later tests."""
+    """Restore our log filters, or a command run in this process would hide later warnings."""
     monkeypatch.setattr(logging.getLogger("dask_drmaa"), "filters", [])
 
 
@@ -201,6 +201,7 @@ class System:
 
 @pytest.fixture
 def system(request, cells, monkeypatch):
+    """Give a test a real batch system, and fail it if it leaves a job or a keeper behind."""
     name = request.param.partition("+")[0]
     kind, backend = (SYSTEMS | TWO_HOSTS)[name]
     cell = cells(kind)
@@ -252,7 +253,7 @@ def commands(tmp_path, monkeypatch):
 
 @pytest.fixture
 def calls(commands, tmp_path):
-    """The batch system's commands that keepers have run so far."""
+    """Give a function that lists the batch system's commands that keepers have run so far."""
     log = tmp_path / "calls"
     log.touch()
     record = f'grep -qaF {KEEPER} /proc/$PPID/cmdline && echo "${{0##*/}}" >> {log}'
@@ -276,7 +277,7 @@ def own_module(tmp_path, monkeypatch):
 
 @pytest.fixture
 def warned(caplog):
-    """Our warnings so far that contain some text."""
+    """Give a function that lists our warnings so far that contain some text."""
     return lambda text="": [
         record.getMessage()
         for record in caplog.records

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from ..utils import checks, units
 
-#: The one key of a template that is no DRMAA attribute: ``NativeRequest.arguments``.
+#: The key under which a template holds ``NativeRequest.arguments``. It is not a DRMAA attribute.
 NATIVE_ARGUMENTS = "nativeArguments"
 #: What DRMAA replaces with a job's index in a log path.
 DRMAA_INDEX = "$drmaa_incr_ph$"

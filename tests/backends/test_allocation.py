@@ -38,7 +38,7 @@ def workers(cluster):
         return dict(threads=dask_worker.state.nthreads, memory=limit, gpus=gpus, pid=os.getpid(),
                     scratch=dask_worker.local_directory, greeting=os.getenv("GREETING"))
     found, known = cluster.get_client().run(facts), cluster.scheduler.workers
-    return [dict(it, host=known[at].extra["job_host"]) for at, it in found.items()]
+    return [dict(seen, host=known[at].extra["job_host"]) for at, seen in found.items()]
 """
 
 
@@ -66,7 +66,7 @@ class Script:
 
 
 def sizes(workers):
-    return sorted((it["threads"], it["memory"] // GIB) for it in workers)
+    return sorted((worker["threads"], worker["memory"] // GIB) for worker in workers)
 
 
 def test_it_fills_the_job_submits_nothing_and_leaves_the_exit_status_alone(system):
@@ -83,16 +83,18 @@ def test_it_fills_the_job_submits_nothing_and_leaves_the_exit_status_alone(syste
         """,
     )
     workers = script.hear("workers")
-    assert sorted(it["host"] for it in workers) == sorted(system.cell.nodes)
+    assert sorted(worker["host"] for worker in workers) == sorted(system.cell.nodes)
     assert sizes(workers) == [(3, 6)] + [(4, 8)] * (len(workers) - 1)
-    assert {it["gpus"] for it in workers} == {None if "gridengine" in system.name else "0,1"}
-    assert {it["greeting"] for it in workers} == {"it's\nlate"}
+    assert {worker["gpus"] for worker in workers} == {
+        None if "gridengine" in system.name else "0,1"
+    }
+    assert {worker["greeting"] for worker in workers} == {"it's\nlate"}
     assert list(system.queue()) == [script.job_id]
-    processes = [each for it in workers for each in node_processes(it["pid"])]
+    processes = [process for worker in workers for process in node_processes(worker["pid"])]
     Path("go").touch()
     assert (script.hear("status"), script.output()) == (7, "")
     assert not any(map(is_alive, processes))
-    assert not any(os.path.exists(it["scratch"]) for it in workers)
+    assert not any(os.path.exists(worker["scratch"]) for worker in workers)
 
 
 @pytest.mark.on("slurm")
@@ -127,9 +129,9 @@ def test_keywords_ask_for_less_and_scaling_stays_within(system):
         before="srun -N1 -n1 -c1 --mem-per-cpu=1000",  # whose variables must not shape our steps
     )
     first, full = script.hear("first"), script.hear("full")
-    assert sorted(it["host"] for it in first) == ["node2", "node3"]
+    assert sorted(worker["host"] for worker in first) == ["node2", "node3"]
     assert sizes(full) == [(2, 4)] * 4
-    assert len({(it["host"], it["gpus"]) for it in full}) == 4
+    assert len({(worker["host"], worker["gpus"]) for worker in full}) == 4
     assert (script.hear("data"), script.hear("status")) == (list(range(8)), 0)
     assert script.output() == ""
 
@@ -156,7 +158,10 @@ def test_under_salloc_no_node_is_the_drivers_and_the_end_raises(system, gpus):
     _, errors = salloc.communicate(timeout=120)
     assert os.path.exists("raised"), errors
     workers = json.loads(Path("workers").read_text())
-    assert (sizes(workers), sorted(it["gpus"] for it in workers)) == ([(2, 2)] * 4, list("0011"))
+    assert (sizes(workers), sorted(worker["gpus"] for worker in workers)) == (
+        [(2, 2)] * 4,
+        list("0011"),
+    )
 
 
 def test_a_lost_worker_comes_back_and_all_end_when_the_driver_is_killed(system):
@@ -175,16 +180,16 @@ def test_a_lost_worker_comes_back_and_all_end_when_the_driver_is_killed(system):
         """,
     )
     for worker in script.hear("before")[:2]:
-        for each in node_processes(worker["pid"]):
-            each.kill()
+        for process in node_processes(worker["pid"]):
+            process.kill()
     driver, workers = script.hear("after")
-    assert sorted(it["host"] for it in workers) == sorted(system.cell.nodes)
-    processes = [each for it in workers for each in node_processes(it["pid"])]
+    assert sorted(worker["host"] for worker in workers) == sorted(system.cell.nodes)
+    processes = [process for worker in workers for process in node_processes(worker["pid"])]
     processes += psutil.Process(driver).children(recursive=True)
     psutil.Process(driver).kill()
     wait_until(lambda: not any(map(is_alive, processes)))
     assert script.hear("status") == 137
-    assert not any(os.path.exists(it["scratch"]) for it in workers)
+    assert not any(os.path.exists(worker["scratch"]) for worker in workers)
     assert not list(Path().glob("dask-logs/*/private"))
 
 
@@ -205,7 +210,7 @@ def test_the_others_work_on_when_a_node_is_down_or_starts_no_worker(system):
         tell("result", cluster.get_client().submit(abs, -1).result())
         """,
     )
-    [pid] = [it["pid"] for it in script.hear("workers") if it["host"] == "node3"]
+    [pid] = [worker["pid"] for worker in script.hear("workers") if worker["host"] == "node3"]
     processes = node_processes(pid)
     with system.cell.node_down("node3", [processes[0].parent(), *processes]):
         assert (script.hear("result"), script.hear("status")) == (1, 0)

@@ -28,7 +28,7 @@ def test_the_library_is_found_in_the_usual_places(system, tmp_path, monkeypatch,
     if place.endswith("PATH"):
         monkeypatch.setenv(place, str(copy if place.startswith("DRMAA") else directory))
     system.cluster(backend="auto")
-    loaded = {each.path for each in keeper_of().memory_maps()}
+    loaded = {region.path for region in keeper_of().memory_maps()}
     assert (DEBIAN if place == "nowhere" else str(copy)) in loaded
 
 

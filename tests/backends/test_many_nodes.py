@@ -49,14 +49,16 @@ def test_every_node_gets_workers_and_all_that_they_need(system, warned):
     )
     [job] = cluster.workers.values()
     assert list(system.queue()) == [job.job_id]
-    rows = sorted(client.submit(facts, workers=[it], pure=False).result() for it in names(cluster))
+    rows = sorted(
+        client.submit(facts, workers=[name], pure=False).result() for name in names(cluster)
+    )
     assert [row[:2] for row in rows] == [
         (f"{job.job_id}-{number}", str(number // 2)) for number in range(2 * nodes)
     ]
     scratch, fork_servers = ({row[column] for row in rows} for column in (2, 3))
     assert len(scratch) == len(fork_servers) == nodes
     assert {row[4] for row in rows} == {("it's a b", os.getcwd(), 2, "tls:")}
-    assert {it["memory_limit"] for it in cluster.controller.workers().values()} == {2**30}
+    assert {worker["memory_limit"] for worker in cluster.controller.workers().values()} == {2**30}
     if system.name != "local":
         assert {host_of(cluster, name) for name in names(cluster)} == set(system.cell.nodes)
 
@@ -99,8 +101,8 @@ def test_losing_a_node_keeps_the_data_of_the_others(system, warned, node):
     [job] = cluster.workers.values()
     lost, kept = f"{job.job_id}-{node}", f"{job.job_id}-{1 - node}"
     data, host = scattered(cluster, client, kept), host_of(cluster, lost)
-    for each in processes_of(cluster, client, lost):
-        each.kill()
+    for process in processes_of(cluster, client, lost):
+        process.kill()
     wait_until(lambda: job.state == "ended")
     assert (client.gather(data), len(names(cluster)), job.reason) == (ITEMS, 2, "lost contact")
     assert len(warned(f"Job {job.job_id} has lost workers on its node {host},")) == 1
@@ -199,9 +201,11 @@ def test_a_signal_to_the_jobs_shell_alone_starts_the_handover(system, number):
     if system.name == "slurm":
         subprocess.run(["scancel", "--batch", f"--signal={number:d}", job.job_id], check=True)
     else:
-        shells = [it for it in psutil.process_iter(["cmdline"]) if os.getcwd() in str(it.info)]
-        shells = [it for it in shells if "-job.sh" in str(it.info)]
-        min(shells, key=lambda it: it.pid).send_signal(number)
+        shells = [
+            proc for proc in psutil.process_iter(["cmdline"]) if os.getcwd() in str(proc.info)
+        ]
+        shells = [shell for shell in shells if "-job.sh" in str(shell.info)]
+        min(shells, key=lambda shell: shell.pid).send_signal(number)
     wait_until(lambda: job.state == "ended")
     assert (client.gather(data), len(names(cluster))) == (ITEMS, 2)
 
@@ -218,7 +222,7 @@ def test_a_wide_job_is_replaced_before_its_walltime(system, warned):
 
 
 def test_the_doctor_checks_the_launcher(system):
-    queue = ["--queue", "wide.q"] * (system.name == "slurm")
+    queue = ["--queue", "wide.q"] if system.name == "slurm" else []
     done = run("doctor", "--nodes", "2", *queue)
     assert re.search(r"ok +launcher: (srun|qrsh|pbsdsh) has started \S+, \S+\n", done.stdout)
     assert done.returncode == 0, done.stdout

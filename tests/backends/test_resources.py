@@ -100,7 +100,11 @@ def test_an_address_space_limit_does_not_kill_a_healthy_python(system):
         worker = psutil.Process(client.submit(os.getpid).result())
         limit = worker.rlimit(psutil.RLIMIT_AS)[0]
         job = worker.parents()[1].children(recursive=True)
-        assert sum(each.memory_info().vms for each in [worker.parents()[1], *job]) < limit < 2**33
+        assert (
+            sum(process.memory_info().vms for process in [worker.parents()[1], *job])
+            < limit
+            < 2**33
+        )
         cluster.close()
 
 
@@ -228,10 +232,10 @@ def test_the_keeper_is_light_and_apart(system):
     system.cluster(template=HOLD).start_workers(10)
     keeper = keeper_of()
     assert os.getpgid(keeper.pid) != os.getpgid(0)
-    libraries = " ".join(each.path for each in keeper.memory_maps())
+    libraries = " ".join(region.path for region in keeper.memory_maps())
     assert "libdrmaa" in libraries
     assert not re.search("numpy|msgpack|tornado", libraries)
-    assert "libdrmaa" not in " ".join(each.path for each in psutil.Process().memory_maps())
+    assert "libdrmaa" not in " ".join(region.path for region in psutil.Process().memory_maps())
 
 
 def limits(cluster):

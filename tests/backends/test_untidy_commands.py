@@ -207,7 +207,7 @@ def test_a_submission_that_blocks_does_not_outlive_a_killed_driver(system, comma
     commands("sbatch", "echo $$ > pid; while :; do sleep 0.1; done")
     driver = system.driver("c = DRMAACluster(n_workers=1); time.sleep(600)")
     wait_until(Path("pid").exists)
-    [command] = [each for each in keeper_of(driver).children() if each.name() == "sbatch"]
+    [command] = [child for child in keeper_of(driver).children() if child.name() == "sbatch"]
     driver.send_signal(signal.SIGKILL)
     wait_until(lambda: not is_alive(command), 20)
 

@@ -107,7 +107,7 @@ class Cell:
 
     @contextlib.contextmanager
     def frozen(self):
-        """The controller accepts connections but answers none."""
+        """Freeze the controller, so that it accepts connections but answers none."""
         self.daemons["controller"].suspend()
         try:
             yield

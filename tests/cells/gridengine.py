@@ -159,7 +159,7 @@ class GridEngine(Cell):
         return self.queue_with(xuser_lists="everyone")
 
     def time_limit(self, minutes):
-        """For jobs that ask for none."""
+        """Set the time limit of jobs that ask for none."""
         return self.queue_with(h_rt=int(minutes * 60))
 
     longest_time = time_limit

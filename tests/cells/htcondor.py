@@ -50,7 +50,7 @@ class HTCondor(Cell):
 
     @contextlib.contextmanager
     def full(self):
-        """Jobs are accepted, and none starts."""
+        """Make the pool accept jobs and start none."""
         config = self.root / "config"
         before = config.read_text()
         try:

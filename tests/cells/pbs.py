@@ -84,7 +84,7 @@ class PBS(Cell):
         return self.configured("queue workq", usual=True, enabled=False)
 
     def time_limit(self, minutes):
-        """For jobs that ask for none."""
+        """Set the time limit of jobs that ask for none."""
         return self.configured("queue workq", **{"resources_default.walltime": int(minutes * 60)})
 
     def longest_time(self, minutes):

@@ -90,16 +90,16 @@ class Slurm(Cell):
 
     @contextlib.contextmanager
     def node_down(self, name, processes):
-        """As after a power cut, which Slurm has noticed. ``processes`` are a step's there."""
+        """Cut a node's power and let Slurm notice. ``processes`` are those of a step there."""
         spool = f"{self.root}/spool-{name}/"
-        for shell in [it for it in psutil.process_iter(["cmdline"]) if spool in str(it.info)]:
+        for shell in [proc for proc in psutil.process_iter(["cmdline"]) if spool in str(proc.info)]:
             processes = [shell.parent(), shell, *shell.children(recursive=True), *processes]
         self.kill(name)
         # None may see another die: srun, or its child, would kill the step on the other nodes.
         # Children go first, since Linux wakes a stopped process that is orphaned.
-        for number, each in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes[::-1]):
+        for number, process in itertools.product((signal.SIGSTOP, signal.SIGKILL), processes[::-1]):
             with contextlib.suppress(psutil.NoSuchProcess):
-                each.send_signal(number)
+                process.send_signal(number)
         for state in ("DRAIN", "DOWN"):  # 24.11 would at once give jobs to one that is only down
             self.run("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=test")
         try:
@@ -143,7 +143,7 @@ class Slurm(Cell):
         return self.partition(State="DRAIN")
 
     def time_limit(self, minutes):
-        """For jobs that ask for none."""
+        """Set the time limit of jobs that ask for none."""
         return self.partition(DefaultTime=minutes)
 
     def longest_time(self, minutes):

@@ -21,7 +21,7 @@ class Pbsdsh(Launcher):
 
 
 class PBS(Dialect):
-    """The options that all share. Job 1 of array ``34[].server`` has the id ``34[1].server``."""
+    """Options of every PBS. Job 1 of array ``34[].server`` has the id ``34[1].server``."""
 
     id_format = IdFormat(r"(?P<array>\d+)\[(?P<task>\d+)\](?P<server>.*)", "{array}[]{server}")
     job_id = plain_job_id = "$PBS_JOBID"

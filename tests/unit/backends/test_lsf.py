@@ -22,7 +22,9 @@ TAG = ClusterTag("dask-ab-", Path("/logs/private"))
 
 
 def listed(*records):
-    records = [it if "ERROR" in it else {"JOBID": "34", "JOBINDEX": "1", **it} for it in records]
+    records = [
+        job if "ERROR" in job else {"JOBID": "34", "JOBINDEX": "1", **job} for job in records
+    ]
     answer = {"COMMAND": "bjobs", "JOBS": len(records), "RECORDS": records}
     Path("listing").write_text(json.dumps(answer))
 
@@ -174,7 +176,9 @@ def test_lsfcluster_asks_what_dask_jobqueue_writes(tmp_path, keywords):
 
     def asked(header):
         options = {tuple(shlex.split(line)[1:]) for line in header.strip().splitlines()}
-        options = {it for it in options if it[0] not in ("-cwd", "-o", "-e", "-rn")}
-        return {("-W", read_clock(it[1])) if it[0] == "-W" else it for it in options}
+        options = {option for option in options if option[0] not in ("-cwd", "-o", "-e", "-rn")}
+        return {
+            ("-W", read_clock(option[1])) if option[0] == "-W" else option for option in options
+        }
 
     assert asked(ours) == asked(theirs)

@@ -134,7 +134,7 @@ def test_an_allocation_of_lsf_on_stubs(commands, monkeypatch):
     assert allocation.read().ends == os.path.getmtime("hosts") + 7200
     with DRMAACluster(backend="allocation", nanny=False, scheduler_options=ON_LOOPBACK) as cluster:
         wait_until(lambda: len(cluster.observed) == 2)
-        assert [it["nthreads"] for it in cluster.controller.workers().values()] == [2, 2]
+        assert [worker["nthreads"] for worker in cluster.controller.workers().values()] == [2, 2]
     assert set(Path("launched").read_text().splitlines()) == {f"-no-shell -z n{n}" for n in (1, 2)}
 
 
@@ -152,4 +152,4 @@ def test_an_allocation_of_lsf_on_stubs(commands, monkeypatch):
 def test_the_drivers_node_is_divided_with_room_for_the_driver(node, asked, expected):
     granted = Allocation("Slurm", "1", Srun(), [Node("a", *node, True)], None, 0)
     made, _ = places.divide(granted, asked)
-    assert [(it.cores, it.memory, it.gpus) for it in made] == expected
+    assert [(place.cores, place.memory, place.gpus) for place in made] == expected

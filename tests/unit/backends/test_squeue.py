@@ -57,11 +57,11 @@ def test_a_time_limit_of_days_is_read(listed):
     ("reason", "never"),
     [
         *[
-            (it, True)
-            for it in ("QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob", "QOSMinGRES")
+            (word, True)
+            for word in ("QOSMaxWallDurationPerJobLimit", "AssocMaxGRESPerJob", "QOSMinGRES")
         ],
-        *[(it, False) for it in ("QOSMaxCpuPerUserLimit", "AssocGrpCpuLimit", "Reservation")],
-        *[(it, False) for it in ("PartitionDown", "PartitionNodeLimit", "InvalidAccount")],
+        *[(word, False) for word in ("QOSMaxCpuPerUserLimit", "AssocGrpCpuLimit", "Reservation")],
+        *[(word, False) for word in ("PartitionDown", "PartitionNodeLimit", "InvalidAccount")],
     ],
 )
 def test_only_a_limit_on_one_job_is_unschedulable(listed, reason, never):
