@@ -239,7 +239,7 @@ class DRMAACluster(BaseCluster):
         n : int
             The least number of workers.
         """
-        n = checks.one("n", n, checks.count)
+        n = checks.apply_one("n", n, checks.count)
         self.scale(max(n, self.controller.snapshot().pools[DEFAULT_POOL].wanted))
 
     def scale_down(self, workers: str | Iterable[str]) -> None:
@@ -263,7 +263,7 @@ class DRMAACluster(BaseCluster):
             Job keywords or template attributes, for these jobs and their replacements. ``args``
             and ``nativeSpecification`` add to the template's. All others replace the cluster's.
         """
-        n = checks.one("n", n, checks.count)
+        n = checks.apply_one("n", n, checks.count)
         self.controller.check(DEFAULT_POOL, overrides)
         return self.sync(self._start_workers, n, overrides)
 
@@ -311,7 +311,7 @@ class DRMAACluster(BaseCluster):
         **overrides
             The job keywords or template attributes that differ from the cluster's.
         """
-        checks.one("name", name or "", checks.name)
+        checks.apply_one("name", name or "", checks.name)
         self.controller.check(DEFAULT_POOL, overrides)
         self.controller.add_pool(name, overrides)
         return self.pools[name]
@@ -326,8 +326,8 @@ class DRMAACluster(BaseCluster):
         timeout : str or float, optional
             Raise Dask's timeout error after this long. A number is seconds.
         """
-        n = checks.one("n_workers", n_workers, checks.count)
-        seconds = checks.one("timeout", timeout or None, units.timeout)
+        n = checks.apply_one("n_workers", n_workers, checks.count)
+        seconds = checks.apply_one("timeout", timeout or None, units.timeout)
         self.controller.require_open()
         if self.asynchronous:
             return self._wait_for_workers(n, seconds)
@@ -369,7 +369,7 @@ class DRMAACluster(BaseCluster):
     @max_core_hours.setter
     def max_core_hours(self, hours: float | None) -> None:
         self.controller.limit_spending(
-            checks.one("max_core_hours", hours, CHECKS["max_core_hours"])
+            checks.apply_one("max_core_hours", hours, CHECKS["max_core_hours"])
         )
 
     @property

@@ -142,7 +142,7 @@ class Pool:
             if given == math.inf:
                 keywords[bound] = given
             elif given is not None:
-                jobs = checks.one(name, given, _AMOUNTS[unit]) / spec.size(unit)
+                jobs = checks.apply_one(name, given, _AMOUNTS[unit]) / spec.size(unit)
                 if bound == "maximum" and 0 < jobs < 1:
                     raise ValueError(f"Bad {name}={given!r}: one job has more than that.")
                 rounded = math.ceil(jobs) if bound == "minimum" else math.floor(jobs)

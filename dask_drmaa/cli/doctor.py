@@ -44,7 +44,7 @@ class StepError(Exception):
 
 def run(keywords: dict[str, Any], timeout: str) -> int:
     """Print the outcome of each step, and return the command's exit status."""
-    seconds = checks.one("timeout", timeout, units.timeout)
+    seconds = checks.apply_one("timeout", timeout, units.timeout)
     print(f"dask-drmaa {__version__}, distributed {distributed.__version__}, ", end="")
     print(f"Python {platform.python_version()}, {platform.node()} ({platform.platform()})")
     with contextlib.ExitStack() as stack:

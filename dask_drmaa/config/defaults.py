@@ -37,7 +37,7 @@ def parse(keywords: Mapping[str, Any]) -> tuple[options.ClusterOptions, options.
 
 def combine(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Lay ``keywords`` over the configured defaults. Dicts are merged, other values replaced."""
-    with checks.along_with(options.CHECKS, keywords, hints.advice()):
+    with checks.also_reporting(options.CHECKS, keywords, hints.advice()):
         configured = read_section("drmaa", _read_default)
     combined = {name: value for name, value in configured.items() if value is not None}
     for name, value in keywords.items():

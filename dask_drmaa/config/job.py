@@ -118,7 +118,7 @@ def resolve(options: JobOptions, stored: Mapping[str, Any]) -> JobSpec:
     if options.script or "remoteCommand" in attributes:
         merged |= _for_own_program(options, args)
     else:
-        merged |= _for_workers(options, args and checks.one("args", args, worker_args.check))
+        merged |= _for_workers(options, args and checks.apply_one("args", args, worker_args.check))
     return JobSpec(**{**vars(options), **merged})
 
 

@@ -12,7 +12,7 @@ from ..errors import UnreachableError
 from ..state import walltime
 from ..state.cluster import ClusterState
 from ..state.events import Change, Event, JobEvent
-from ..state.retries import LONGEST_PAUSE, TRIES
+from ..state.retries import LONGEST_WAIT, TRIES
 from ..utils import units
 from . import failures
 from .history import JobRecord
@@ -57,7 +57,7 @@ class AllocationMonitor:
             self._warned_of = self._granted.ends
             self._state.events.warn(
                 f"The allocation, {self._granted}, runs out of time in "
-                f"{units.clock(max(0, self._granted.ends - time.time()))}. Its workers are then "
+                f"{units.hms(max(0, self._granted.ends - time.time()))}. Its workers are then "
                 "killed, with all their results. Save what you need."
             )
         for host in [host for host, until in self._unused_until.items() if until < monotonic()]:
@@ -95,7 +95,7 @@ class AllocationMonitor:
             other.addresses for other in self._state.jobs()
         ):
             why = f"Workers keep failing to start on the node {job.host}. {failures.summary(job)}"
-            self._exclude(job.host, LONGEST_PAUSE, f"{why} Its log is {await failures.log_of(job)}")
+            self._exclude(job.host, LONGEST_WAIT, f"{why} Its log is {await failures.log_of(job)}")
 
     def _exclude(self, host: str, seconds: float, why: str) -> None:
         """Place no job on ``host`` for that many seconds."""
@@ -103,6 +103,6 @@ class AllocationMonitor:
             return
         self._unused_until[host], self._state.unused_hosts[host] = monotonic() + seconds, why
         for each in self._state.sets:
-            each.retries.excuse_failed_starts()
-        again = f" It is tried again every {units.clock(seconds)}." if seconds < math.inf else ""
+            each.retries.reset_failed_starts()
+        again = f" It is tried again every {units.hms(seconds)}." if seconds < math.inf else ""
         self._state.events.warn(f"{why}\nThe other nodes work on.{again}", (host, seconds))

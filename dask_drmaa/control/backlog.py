@@ -16,7 +16,7 @@ from ..dask_ext.scheduler import Scheduler
 from ..state.adaptation import Demand
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
-from ..state.policy import Connected, Work
+from ..state.policy import JobLoad, Work
 
 #: joblib runs this task to see whether a worker comes.
 _JOBLIB_PROBE = "joblib_probe_task"
@@ -30,11 +30,11 @@ def demand(scheduler: Scheduler, state: ClusterState, work: list[tuple[Needs, Wo
     return Demand(work, blocked, jobs)
 
 
-def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> Connected:
+def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> JobLoad:
     workers = [scheduler.workers[address] for address in job.addresses]
     # If a worker pauses with no data, adding more like it would not help.
     full = [each for each in workers if each.nbytes and each.status == Status.paused]
-    return Connected(
+    return JobLoad(
         job.job_id,
         busy=any(each.processing or each.address in pinned for each in workers),
         data=sum(each.nbytes for each in workers),

@@ -136,7 +136,7 @@ class Controller:
         state = self._state
         snapshot = Snapshot(
             {name: pool.status() for name, pool in state.pools.items()},
-            max_jobs=state.most_jobs,
+            max_jobs=state.job_limit,
             max_core_hours=state.max_core_hours,
             over_budget=state.over_budget,
         )
@@ -231,7 +231,7 @@ class Controller:
         if not replace:
             added.retries.disabled = True
         elif not overrides:
-            self._state.pools[DEFAULT_POOL].base.absorb(added)
+            self._state.pools[DEFAULT_POOL].base.merge(added)
         return job_ids
 
     # Helpers

@@ -121,14 +121,14 @@ class Drain:
 
         if self._is_optional():
             if not (has_tasks and has_peer) and (found := self._state.find(job.job_id)):
-                found[0].keep(job)
+                found[0].cancel_departure(job)
         elif job.reason is Reason.WALLTIME:
             jobs = () if has_peer or out_of_time else self._state.jobs()
             # A worker that has just connected takes a moment more to be of use.
             coming = any(each.state in (State.STARTING, State.RUNNING) for each in jobs)
             if not (has_peer or coming):
                 self._warn("is near its walltime, and no other worker is up. Unless one starts,")
-        elif job.hurry_at < math.inf and self._has_recipient():
+        elif job.evacuate_at < math.inf and self._has_recipient():
             if not has_peer and self._count_unreplicated():
                 self._warn(f"must go ({job.detail}), and no other worker is up. Unless one starts,")
         elif (has_peer and busy) or (self._has_recipient() and not has_peer):
@@ -142,7 +142,7 @@ class Drain:
 
     def _interrupt(self) -> None:
         """Count the job's running work as interrupted, if the walltime is what ends it."""
-        if monotonic() >= walltime.last_call(self._job):
+        if monotonic() >= walltime.evacuation_time(self._job):
             self._interruptions.interrupt(self._job)
 
     def _exempt_tasks_from_blame(self) -> None:
@@ -204,7 +204,7 @@ class Drain:
 
     def _out_of_time(self) -> bool:
         """Return whether moving the data has become more urgent than finishing the tasks."""
-        return monotonic() >= min(walltime.last_call(self._job), self._job.hurry_at)
+        return monotonic() >= min(walltime.evacuation_time(self._job), self._job.evacuate_at)
 
     def _has_waited_long(self) -> bool:
         return monotonic() > self._began + PATIENCE_SECONDS

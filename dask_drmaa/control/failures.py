@@ -107,7 +107,7 @@ def summary(job: JobRecord) -> str:
 
 def trying_again(streak: Streak) -> str:
     """Return the sentence that says for how long failures are retried."""
-    return f"Trying again for up to {units.clock(streak.patience)} (retry_timeout=)."
+    return f"Trying again for up to {units.hms(streak.retry_seconds)} (retry_timeout=)."
 
 
 def _request(retries: Retries, builder: JobBuilder) -> list[str]:
@@ -133,14 +133,14 @@ async def why_paused(retries: Retries, builder: JobBuilder) -> Pause:
     """Explain a pause in submission, with the request or the end of the last job's log."""
     resume, job = "then call scale() or adapt() again.", retries.paused_by
     streaks = retries.refusals, retries.failed_starts, retries.short_lives
-    patience = max(streaks, key=lambda streak: streak.last).patience
-    tried = [f"It was tried for {units.clock(patience)} (retry_timeout=)."] if patience else []
+    patience = max(streaks, key=lambda streak: streak.last).retry_seconds
+    tried = [f"It was tried for {units.hms(patience)} (retry_timeout=)."] if patience else []
     if not isinstance(job, Job):
         cause = "\n".join([str(job), *_request(retries, builder), *tried])
         advice = f"No more jobs will be submitted. Fix the cause, {resume}"
         return Pause(SubmissionError, cause, f"\n{advice}")
 
-    if (starts := retries.failed_starts).is_over(TRIES):
+    if (starts := retries.failed_starts).is_exhausted(TRIES):
         how = "had a node that failed" if job.connected_at else "ended before a worker connected"
         what = f"{starts.count} submissions in a row {how}"
     else:
@@ -171,8 +171,8 @@ _LOG_LINES, _LOG_BYTES = 100_000, 2**22
 async def find_failed_nodes(state: ClusterState) -> None:
     """Examine the jobs of which some nodes have connected, and others not yet."""
     for job_set in state.sets:
-        for job in job_set.counted() if job_set.spec.nodes > 1 else ():
-            if job.addresses and not job.is_complete:
+        for job in job_set.active_jobs() if job_set.spec.nodes > 1 else ():
+            if job.addresses and not job.all_nodes_connected:
                 due = (job.connected_at or 0) + job_set.spec.start_timeout
                 await examine_nodes(job_set, job, overdue=monotonic() > due)
 

@@ -46,7 +46,7 @@ class StallDetector:
             for worker in self._scheduler.workers.values():
                 worker.last_seen = min(worker.last_seen + seconds, time())
             for job_set in self._state.sets:
-                workers.stalled(job_set, seconds, self._ran_at)
+                workers.scheduler_stalled(job_set, seconds, self._ran_at)
 
 
 #: A worker is silent after this long without a heartbeat. A shorter suspension is waited out.
@@ -86,7 +86,7 @@ class FrozenJobs:
             if not (stopped and self._is_silent(address)):
                 return
             self._since[address] = monotonic()
-            workers.froze(job_set, job, monotonic(), host_of(worker))
+            workers.suspended_or_frozen(job_set, job, monotonic(), host_of(worker))
             self._move_work_away(worker)
 
         patience, what = job_set.spec.retry_timeout, "suspended" if job.suspended else "frozen"
@@ -99,7 +99,7 @@ class FrozenJobs:
             worker.last_seen = max(worker.last_seen, time() - 2 * SILENT_SECONDS)
             text += (
                 " It alone has results that cannot be computed again. Whatever "
-                f"needs them waits for it, for up to {units.clock(patience)} (retry_timeout=)."
+                f"needs them waits for it, for up to {units.hms(patience)} (retry_timeout=)."
             )
         else:
             await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)

@@ -5,7 +5,7 @@ from collections import deque
 from operator import attrgetter
 
 from ..state.events import Change, Event, JobEvent, ScalingEvent, WarningEvent
-from ..state.jobs import ID, JobStatus
+from ..state.jobs import PLACEHOLDER, JobStatus
 
 _ENDED_KEPT = 200
 _PUBLIC = ("job_id", "pool", "state", "host", "exit_status", "reason", "detail")
@@ -43,7 +43,7 @@ class JobRecord:
     def node_log(self, node: int) -> str:
         """Return the path of one node's error log, in a job of several nodes."""
         array = self.status.array
-        return array.log_path(array.node_log, self.job_id).replace(f"{ID}node", str(node))
+        return array.log_path(array.node_log, self.job_id).replace(f"{PLACEHOLDER}node", str(node))
 
     def __repr__(self) -> str:
         return f"Job({', '.join(f'{name}={getattr(self, name)!r}' for name in _PUBLIC)})"

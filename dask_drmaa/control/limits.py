@@ -99,7 +99,7 @@ class Limits:
             connected = backlog.demand(self._scheduler, state, []).connected
             for each in idle:
                 if not self._scheduler.broadcasts or each.spec.max_idle is None:
-                    idleness.rest(each, connected)
+                    idleness.set_cap(each, connected)
 
     # The limit
 
@@ -117,7 +117,7 @@ class Limits:
             await self._end_all()
         elif hours >= _WARNING_SHARE * limit:
             cores = state.meter.cores_running()
-            lasts = units.clock((limit - hours) * 3600 / (cores or 1))
+            lasts = units.hms((limit - hours) * 3600 / (cores or 1))
             left = f" At this size, the rest lasts {lasts}." if cores else ""
             state.events.warn(
                 f"The cluster has used {_WARNING_SHARE:.0%} of its max_core_hours={limit:g}."
@@ -131,7 +131,7 @@ class Limits:
         """End all jobs. Tasks fail first, or their errors would mention only lost workers."""
         state, scheduler = self._state, self._scheduler
         for each in state.sets:
-            each.abandon("max_core_hours", monotonic())
+            each.terminate_all("max_core_hours", monotonic())
         await backlog.fail_unfinished(scheduler, state.budget_error())
         addresses = [address for job in state.jobs() for address in job.addresses]
         # Removed workers exit, so the jobs end even if the batch system does not answer.

@@ -79,7 +79,7 @@ class Monitor:
         sets = self._state.sets
         if waited > _LONG_WAIT_SECONDS:
             self._hint((), sets, waited)
-        return any(s.missing() or not all(job.addresses for job in s.counted()) for s in sets)
+        return any(s.missing() or not all(job.addresses for job in s.active_jobs()) for s in sets)
 
     async def run(self) -> None:
         """Run one round of all checks."""
@@ -119,7 +119,7 @@ class Monitor:
                     continue
                 if isinstance(each.retries.paused_by, SubmissionError):
                     return  # it could never have started, as the warning of the pause says
-                if starts.patience:
+                if starts.retry_seconds:
                     streak, next_step = starts.since, f"\n{failures.trying_again(starts)}"
                     condition = partial(each.is_retrying, starts)
             topic = job.pool, job.reason, job.exit_status, streak
@@ -160,7 +160,7 @@ class Monitor:
         self._unrunnable_since = {
             needs: self._unrunnable_since.get(needs, now) for needs in unrunnable
         }
-        for needs, able in self._state.able(unrunnable).items():
+        for needs, able in self._state.capable_sets(unrunnable).items():
             since = self._unrunnable_since[needs]
             paused = [each for each in able if each.is_paused()]
             if self._state.places == [] and not self._state.jobs():
@@ -203,7 +203,7 @@ class Monitor:
         for job in [job for job in self._state.jobs() if job.addresses]:
             expiring = job.departure and job.departure.reason is Reason.WALLTIME
             if expiring and (actors := backlog.actors(self._scheduler, job)):
-                left = units.clock(max(0, walltime.last_call(job) - monotonic()))
+                left = units.hms(max(0, walltime.evacuation_time(job) - monotonic()))
                 self._warn_while_found(
                     f"The walltime of job {job.job_id} will end {len(actors)} actor(s), such as "
                     f"{actors[0]!r}, in {left}. An actor cannot move: save its state, and make a "
@@ -230,7 +230,7 @@ class Monitor:
             )
         elif not (asked_for or self._state.room):
             self._warn_while_found(
-                f"{tasks} are waiting, but the cluster has room for {self._state.most_jobs:,} "
+                f"{tasks} are waiting, but the cluster has room for {self._state.job_limit:,} "
                 "job(s), and that many of other kinds are asked for.",
                 remedy=" Scale those down first, or have their pool adapt().",
             )

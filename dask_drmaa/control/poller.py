@@ -135,7 +135,7 @@ class Poller:
             for each in self._state.sets:
                 pairs = zip(job_ids[batch], reports[batch], strict=True)
                 known = (pair for pair in pairs if pair[1] or self._searchable)
-                evidence.weigh(each, known, monotonic(), newest)
+                evidence.apply_poll(each, known, monotonic(), newest)
             await asyncio.sleep(0)  # so that the scheduler is not held up
         if not self._searchable and None in reports and len(reports) <= 100:
             self.poll_soon()  # the rest have not been asked about yet

@@ -100,7 +100,7 @@ class WorkerTracker(SchedulerPlugin):
         if job.addresses:
             await asyncio.sleep(workers.SILENCE_SECONDS)  # its other workers may be about to follow
         if found := self._state.find(job.job_id):
-            workers.silent(found[0], job, monotonic(), host)
+            workers.nanny_unreachable(found[0], job, monotonic(), host)
 
     async def _answers(self, address: str) -> bool:
         try:

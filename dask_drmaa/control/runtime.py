@@ -208,7 +208,12 @@ class Runtime:
     def _signalled(self, job_id: str, signal: str) -> float:
         """Drain a job that is preempted or cancelled. Return its seconds for handing over."""
         now, found = monotonic(), self._state.find(job_id)
-        if self._state.closed or not found or not found[1].addresses or found[1].is_due(now):
+        if (
+            self._state.closed
+            or not found
+            or not found[1].addresses
+            or found[1].is_terminating(now)
+        ):
             return 0
         cancelled = signal in ("SIGINT", "SIGTERM", "SIGUSR2")
         detail = f"{'cancelled' if cancelled else 'warned'} with {signal}"

@@ -278,7 +278,7 @@ class Submitter:
         elif refusal and refusal.at_limit:
             text = f"{error} The rest are submitted as room frees up."
             self._warn(text, "job limit", condition=lambda: retries.at_limit and job_set.missing())
-        elif retries.refusals.patience and not retries.paused_by:
+        elif retries.refusals.retry_seconds and not retries.paused_by:
             if not refusal and self._call.in_outage:
                 return  # the outage has had its warning
             streak = retries.refusals

@@ -121,7 +121,7 @@ class Interruptions(SchedulerPlugin):
             self._count(job, barrier, "a shuffle", _SHUFFLE_ADVICE)
         for worker in map(self._scheduler.workers.__getitem__, job.addresses):
             for task in list(worker.processing):
-                ran = units.clock(worker.executing.get(task, 0))
+                ran = units.hms(worker.executing.get(task, 0))
                 self._count(job, task, f"the task {task.key!r} after {ran}", _TASK_ADVICE)
 
     def _count(self, job: Job, task: TaskState, what: str, advice: str) -> None:
@@ -130,7 +130,7 @@ class Interruptions(SchedulerPlugin):
         if monotonic() < last + (job.walltime or 0) / 2:
             return
         self._record[task] = count + 1, monotonic()
-        limit = units.clock(job.walltime or 0)
+        limit = units.hms(job.walltime or 0)
         text = f"The walltime of job {job.job_id} ({limit}) has interrupted {what}"
         if count + 1 < TRIES:
             self._events.warn(f"{text}. It starts again. {advice}", (_TOPIC, task.prefix.name))

@@ -16,12 +16,12 @@ _FILE, _FORMAT = "usage.json", 1
 
 def report(state: ClusterState) -> dict[str, Any]:
     """Return the usage of the whole cluster and of each pool, with advice for next time."""
-    sums = state.meter.sums(monotonic())
+    sums = state.meter.totals(monotonic())
     pools = {
-        name: {**meter.figures(sums[name]), "advice": meter.keywords(pool, sums[name])}
+        name: {**meter.figures(sums[name]), "advice": meter.advise(pool, sums[name])}
         for name, pool in state.pools.items()
     }
-    whole = meter.figures(meter.total(sums.values()))
+    whole = meter.figures(meter.combine(sums.values()))
     return {**whole, "advice": pools[DEFAULT_POOL]["advice"], "pools": pools}
 
 

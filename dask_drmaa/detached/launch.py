@@ -276,7 +276,7 @@ async def _follow_start(record: Record, line: ProgressLine) -> Record:
         elif record.phase is Phase.STARTING and monotonic() > starting_since + record.start_timeout:
             cause = (
                 f"Its {record.location} had no scheduler after "
-                f"{units.clock(record.start_timeout)}. Raise start_timeout= if the start is only "
+                f"{units.hms(record.start_timeout)}. Raise start_timeout= if the start is only "
                 "slow."
             )
             record = await asyncio.to_thread(stopping.kill, record, cause)

@@ -194,7 +194,7 @@ def root() -> Path:
 
 def checked(name: object) -> str:
     """Return a cluster's name, or raise if it is invalid. A valid name is never a path."""
-    return str(checks.one("name", "" if name is None else name, _check_name))
+    return str(checks.apply_one("name", "" if name is None else name, _check_name))
 
 
 def _check_name(value: object) -> str:

@@ -158,7 +158,7 @@ class Service:
         elif time.monotonic() > max(self._used_at, server.last_detach) + timeout:
             warning = server.last_missed_warning()
             self._end(
-                f"It had no handle, client, task or result for {units.clock(timeout)} "
+                f"It had no handle, client, task or result for {units.hms(timeout)} "
                 "(unused_timeout=)." + (f" Its last warning was: {warning}" if warning else "")
             )
 
@@ -239,7 +239,7 @@ class TimeLimit:
             # A quarter of a long walltime is notice enough, and closing takes up to 20 s.
             notice, reserve = max(walltime / 4, min(walltime / 2, 3600)), min(walltime / 4, 30)
             if left <= reserve:
-                limit = units.clock(walltime)
+                limit = units.hms(walltime)
                 return end(f"Its {self._record.location} has reached its time limit, {limit}.")
             if left < notice:
                 self._warn(events, left - reserve)

@@ -83,7 +83,7 @@ def _describe_job(pool: PoolStatus) -> str:
         spec.gpus and f"{spec.gpus} GPU(s)",
         spec.queue and f"queue {spec.queue}",
         spec.account_or_project and f"account {spec.account_or_project}",
-        spec.walltime and f"walltime {units.clock(spec.walltime)}",
+        spec.walltime and f"walltime {units.hms(spec.walltime)}",
         " ".join(" ".join(spec.job_extra_directives).split()),
     ]
     return ", ".join(str(fact) for fact in facts if fact)

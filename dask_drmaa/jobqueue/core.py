@@ -168,10 +168,10 @@ class JobQueueCluster(DRMAACluster):
         As in dask-jobqueue, ``jobs`` is ignored if ``n`` is given.
         """
         amounts = {
-            "jobs": checks.one("jobs", jobs if n is None else 0, checks.count),
-            "workers": checks.one("n", n, checks.count),
-            "memory": checks.one("memory", memory or None, size),
-            "cores": checks.one("cores", cores, checks.count),
+            "jobs": checks.apply_one("jobs", jobs if n is None else 0, checks.count),
+            "workers": checks.apply_one("n", n, checks.count),
+            "memory": checks.apply_one("memory", memory or None, size),
+            "cores": checks.apply_one("cores", cores, checks.count),
         }
         spec = self.controller.snapshot().pools[DEFAULT_POOL].spec
         most = max((amount or 0) / spec.size(unit) for unit, amount in amounts.items())
@@ -190,7 +190,7 @@ class JobQueueCluster(DRMAACluster):
             keywords.pop("worker_key", None)
         for name in ("minimum_memory", "maximum_memory"):
             if isinstance(keywords.get(name), str):
-                keywords[name] = checks.one(name, keywords[name], size)
+                keywords[name] = checks.apply_one(name, keywords[name], size)
         return super().adapt(Adaptive, **keywords)
 
     def start_workers(self, n: int = 1, **overrides: Any) -> Any:

@@ -56,7 +56,7 @@ class PBSCluster(JobQueueCluster):
         walltime = settings.unless_skipped(settings["walltime"], "#PBS -l walltime={}")
         limit = walltime and seconds(walltime, read_clock)
         earlier = resources.split(",") if resources else []
-        earlier += [f"walltime={units.clock(limit.total_seconds())}"] if limit else []
+        earlier += [f"walltime={units.hms(limit.total_seconds())}"] if limit else []
         ours = ["-l select=", "-l nodes=", "-l mem="]
         return {
             "job_name": settings.unless_skipped(settings["job_name"], "#PBS -N {}"),

@@ -56,7 +56,7 @@ def time_check(read: Callable[[str], float | None]) -> checks.Check:
     """Return a walltime check that keeps their text, which ``job_directives_skip`` may match."""
 
     def check(value: Any) -> str:
-        text = units.clock(value.total_seconds()) if isinstance(value, timedelta) else value
+        text = units.hms(value.total_seconds()) if isinstance(value, timedelta) else value
         seconds(text := checks.text(text).strip(), read)
         return str(text)
 
@@ -127,8 +127,8 @@ class Settings:
         self.others = {name: value for name, value in given.items() if name not in self._checks}
         self._given = {k: None if v == "" else v for k, v in given.items() if k in self._checks}
         others = options.expand_shortcuts(self.others)
-        with checks.along_with(options.CHECKS | self._checks, others, hints.advice()):
-            with checks.along_with(self._checks, self._given, {}):
+        with checks.also_reporting(options.CHECKS | self._checks, others, hints.advice()):
+            with checks.also_reporting(self._checks, self._given, {}):
                 configured = self._configured()
             checked = checks.apply(self._checks, self._given)
             self._values = {"job_name": "dask-worker", **defaults, **configured, **checked}
@@ -181,7 +181,7 @@ class Settings:
             value = {str(k).replace("-", "_"): v for k, v in checks.mapping(value).items()}
         if type(value) is int and name in self._quoted:
             self._warn_of_number(name, value)
-        return checks.one(name, value, self._checks[name])
+        return checks.apply_one(name, value, self._checks[name])
 
     def _hint(self, key: str) -> str:
         """Return what to write instead of a key that dask-jobqueue does not read."""

@@ -13,7 +13,7 @@ from ..backends import registry
 from ..backends.dialect import Dialect
 from ..backends.requests import DRMAA_INDEX, ClusterTag
 from ..config.options import ClusterOptions
-from ..state.jobs import ID
+from ..state.jobs import PLACEHOLDER
 from ..utils import atomic
 
 
@@ -100,9 +100,10 @@ class JobLogs:
     def __init__(self, dialect: Dialect, files: ClusterFiles) -> None:
         self._dialect, self._stem = dialect, files.logs / files.log_name
         #: By file descriptor: the default path of a job's log, and of each node's log.
-        self.of_job = {fd: f"{self._stem}.{ID}job.{end}" for fd, (_, end) in _LOGS.items()}
+        self.of_job = {fd: f"{self._stem}.{PLACEHOLDER}job.{end}" for fd, (_, end) in _LOGS.items()}
         self.of_node = {
-            fd: f"{self._stem}.{ID}job.node{ID}node.{end}" for fd, (_, end) in _LOGS.items()
+            fd: f"{self._stem}.{PLACEHOLDER}job.node{PLACEHOLDER}node.{end}"
+            for fd, (_, end) in _LOGS.items()
         }
         self._script_opens = not (dialect.log_id and dialect.takes_path(str(files.logs)))
 
@@ -138,7 +139,9 @@ class JobLogs:
             else:
                 paths[fd] = _expanded(given, attributes["workingDirectory"])
                 if not self._dialect.opens_logs:
-                    redirects[fd] = paths[fd] = re.sub(f"{ID}(array|index)", f"{ID}job", paths[fd])
+                    redirects[fd] = paths[fd] = re.sub(
+                        f"{PLACEHOLDER}(array|index)", f"{PLACEHOLDER}job", paths[fd]
+                    )
         for fd, (name, _) in _LOGS.items():
             path = "/dev/null" if fd in redirects else attributes[name]
             attributes[name] = path if re.match(r"[\w.-]*:", path) else f":{path}"
@@ -162,5 +165,5 @@ def _expanded(drmaa_path: str, directory: str) -> str:
     path = path.replace("$drmaa_wd_ph$", f"{directory}/")
     for dialect in _dialects():
         for placeholder in dialect.array_placeholders:
-            path = path.replace(placeholder, f"{ID}array")
-    return os.path.join(directory, re.sub(_index_pattern(_dialects()), f"{ID}index", path))
+            path = path.replace(placeholder, f"{PLACEHOLDER}array")
+    return os.path.join(directory, re.sub(_index_pattern(_dialects()), f"{PLACEHOLDER}index", path))

@@ -10,7 +10,7 @@ from .. import causes
 from ..backends import registry
 from ..backends.launchers import Launcher
 from ..config.places import Place
-from ..state.jobs import ID
+from ..state.jobs import PLACEHOLDER
 from . import logs, script
 
 #: The first node's shell writes its process id here. It shares a host with the job's shell.
@@ -92,7 +92,7 @@ def on_one_node(place: Place, node_script: str, log: str) -> list[str]:
 
 def _run(node_script: str, start: list[str], log: str) -> list[str]:
     """Return the lines that ``start`` the nodes, and set ``drmaa_status`` to their highest."""
-    paths = script.with_id(log.replace(f"{ID}node", f"{ID}any"))
+    paths = script.with_id(log.replace(f"{PLACEHOLDER}node", f"{PLACEHOLDER}any"))
     return [
         f'drmaa_command=(/bin/bash "$drmaa_private/{node_script}" "$DRMAA_JOB_ID")',
         *start,

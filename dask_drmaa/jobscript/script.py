@@ -14,7 +14,7 @@ from ..backends.dialect import Dialect
 from ..backends.launchers import Launcher
 from ..config import worker_args
 from ..config.job import JobSpec
-from ..state.jobs import ID
+from ..state.jobs import PLACEHOLDER
 from ..utils import signals
 from . import logs
 
@@ -197,7 +197,11 @@ def _prologue(lines: Sequence[str]) -> list[str]:
 
 def with_id(path: str) -> str:
     """Quote a log path for bash, with variables in place of its placeholders."""
-    ids = {f"{ID}job": '"$DRMAA_JOB_ID"', f"{ID}node": '"$DRMAA_NODE"', f"{ID}any": "*"}
+    ids = {
+        f"{PLACEHOLDER}job": '"$DRMAA_JOB_ID"',
+        f"{PLACEHOLDER}node": '"$DRMAA_NODE"',
+        f"{PLACEHOLDER}any": "*",
+    }
     return "".join(ids.get(part) or quote(part) for part in re.split(f"({'|'.join(ids)})", path))
 
 

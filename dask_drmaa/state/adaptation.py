@@ -9,7 +9,7 @@ from ..backends.jobs import Reason, State
 from ..config.job import Needs, resolve
 from .cluster import ClusterState
 from .job_set import JobSet
-from .policy import Connected, Decision, Policy, Situation, Work
+from .policy import Decision, JobLoad, Policy, PolicyInput, Work
 from .pool import DEFAULT_POOL, AdaptiveSettings, PoolState
 
 #: After this long, a round's view of the scheduler is too old to use.
@@ -25,7 +25,7 @@ class Demand:
     #: The number of tasks that wait for other tasks.
     blocked: int
     #: The load of each job that has workers, by job id.
-    connected: Mapping[str, Connected]
+    connected: Mapping[str, JobLoad]
 
 
 class Round:
@@ -70,12 +70,12 @@ class Round:
 
     def _situation(
         self, pool: PoolState, job_set: JobSet, settings: AdaptiveSettings, now: float
-    ) -> Situation:
+    ) -> PolicyInput:
         """Collect the facts on which the policy decides the size of one job set."""
         demand, work = self._demand, self._work.get(job_set, [])
         minimum, maximum = _bounds(pool, job_set, settings, has_work=bool(work))
         staying = [job for job in job_set.jobs.values() if job.reason is None]
-        return Situation(
+        return PolicyInput(
             work=work,
             blocked=demand.blocked / job_set.spec.slots(()),
             wanted=job_set.wanted,
@@ -113,7 +113,7 @@ def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
 def _routes(state: ClusterState, every_need: Iterable[Needs]) -> dict[Needs, JobSet | None]:
     """Return the job set that grows for each of these needs, or None if no set can."""
     routes = {}
-    for needs, able in state.able(every_need).items():
+    for needs, able in state.capable_sets(every_need).items():
         growing = [
             job_set for job_set in able if state.pools[job_set.pool].grows_for(job_set, needs)
         ]
@@ -147,7 +147,7 @@ def _bounds(
     # Tasks that only an added set can run get a job even at the maximum. Another job is released
     # only once the new one connects, so that the old job's data can move there.
     others = [other for other in pool.sets if other is not job_set]
-    present = sum(len(job.addresses) for other in others for job in other.counted())
+    present = sum(len(job.addresses) for other in others for job in other.active_jobs())
     needed = int(has_work and not is_base and most > 0)
     return minimum, max(room(taken), min(job_set.wanted, room(present)), needed, minimum)
 
@@ -166,7 +166,7 @@ def _room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:
 
     A job with GPUs is not kept just to hold data that fits there.
     """
-    plain = [job for jobs in state.sets if not jobs.spec.specialised for job in jobs.counted()]
+    plain = [job for jobs in state.sets if not jobs.spec.specialised for job in jobs.active_jobs()]
     jobs = [demand.connected[job.job_id] for job in plain if job.addresses]
     return sum(max(0, job.memory / 2 - job.data - job.unmeasured) for job in jobs)
 

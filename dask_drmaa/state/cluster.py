@@ -52,14 +52,14 @@ class ClusterState:
         return [job_set for pool in self.pools.values() for job_set in pool.sets]
 
     @property
-    def most_jobs(self) -> int:
+    def job_limit(self) -> int:
         """The most jobs that may be wanted: ``max_jobs``, or fewer in a small allocation."""
         return self._max_jobs if self.places is None else min(self._max_jobs, len(self.places))
 
     @property
     def room(self) -> int:
         """How many more jobs may be wanted."""
-        return max(0, self.most_jobs - sum(job_set.wanted for job_set in self.sets))
+        return max(0, self.job_limit - sum(job_set.wanted for job_set in self.sets))
 
     def jobs(self) -> list[Job]:
         """Return all jobs that have not ended."""
@@ -79,7 +79,7 @@ class ClusterState:
             job.cause = cause
             found[0].emit(Change.UPDATED, job)
 
-    def able(self, all_needs: Iterable[Needs]) -> dict[Needs, list[JobSet]]:
+    def capable_sets(self, all_needs: Iterable[Needs]) -> dict[Needs, list[JobSet]]:
         """Map the needs of each task to the sets whose jobs could run that task."""
         sets, by_resource = self.sets, defaultdict(list)
         for job_set in sets:
@@ -216,7 +216,7 @@ class ClusterState:
         For a task without needs, a pool with GPUs or other resources wakes only if no other would
         run it.
         """
-        for needs, capable in self.able(all_needs).items():
+        for needs, capable in self.capable_sets(all_needs).items():
             willing = [
                 job_set
                 for job_set in capable

@@ -38,7 +38,7 @@ _ROUTING_SECONDS = 10
 _WALLTIME_TOLERANCE_SECONDS = 3
 
 
-def weigh(
+def apply_poll(
     job_set: JobSet, reports: Iterable[tuple[str, Report | None]], now: float, newest: int = 0
 ) -> None:
     """Update a set's jobs from one poll, and emit the changes.
@@ -55,7 +55,9 @@ def weigh(
         job.array.kind: report for job, report in polled.items() if report and report.unschedulable
     }
     if unschedulable:
-        alike = (job for job in job_set.counted() if job.waits and job.array.kind in unschedulable)
+        alike = (
+            job for job in job_set.active_jobs() if job.waits and job.array.kind in unschedulable
+        )
         polled |= {job: unschedulable[job.array.kind] for job in alike}
     for job, report in polled.items():
         if report:
@@ -179,7 +181,7 @@ def _apply_absence(job_set: JobSet, job: Job, newest: int, now: float) -> Change
         return None
     if job.reason:
         # Our request to cancel the job may keep failing just because the job is gone.
-        is_gone = job.is_due(now) and now > since + _ABSENT_SECONDS_IF_QUEUED
+        is_gone = job.is_terminating(now) and now > since + _ABSENT_SECONDS_IF_QUEUED
         return Change.ENDED if is_gone else None
     # The job is cancelled all the same, in case the polls are wrong.
     job.detail = "no longer in the queue"

@@ -12,7 +12,7 @@ from ..backends.jobs import Reason
 from . import walltime
 from .job_set import JobSet
 from .jobs import Job, Stage
-from .policy import COMFORT, Connected
+from .policy import RELEASE_FRACTION, JobLoad
 from .pool import PoolState
 
 _AWAITS_RENEWAL = Reason.WALLTIME, Stage.AWAITING_SUCCESSOR
@@ -32,7 +32,7 @@ def is_idle(pool: PoolState, job_set: JobSet, now: float) -> bool:
     return now > pool.used_at + limit
 
 
-def rest(job_set: JobSet, connected: Mapping[str, Connected]) -> None:
+def set_cap(job_set: JobSet, connected: Mapping[str, JobLoad]) -> None:
     """Set the cap of an idle set, and warn if a job is renewed only to hold results.
 
     Call this after the set's review and before its next submission. Otherwise the successors that
@@ -40,9 +40,9 @@ def rest(job_set: JobSet, connected: Mapping[str, Connected]) -> None:
     """
     jobs = job_set.jobs.values()
     needed = _jobs_needed({job: connected[job.job_id] for job in jobs if job.addresses})
-    newly_due = [job for job in _awaiting_renewal(job_set) if not job.expired]
+    newly_due = [job for job in _awaiting_renewal(job_set) if not job.renewal_due]
     for job in newly_due:
-        job.expired = True
+        job.renewal_due = True
     if job_set.spec.max_idle is None:
         # The cap falls by one for each job that is due for renewal. So only the last jobs to expire
         # get successors, and the others' results move to them.
@@ -68,12 +68,14 @@ def _awaiting_renewal(job_set: JobSet) -> list[Job]:
     ]
 
 
-def _jobs_needed(jobs: dict[Job, Connected]) -> int:
+def _jobs_needed(jobs: dict[Job, JobLoad]) -> int:
     """Return how many of these jobs it takes to hold their results and actors.
 
     Room in other pools does not count, since their workers may be unable to load those results.
     """
     holders = [load for load in jobs.values() if load.data]
-    filled = sum(load.data / (COMFORT * load.memory) for load in holders)
-    pinned = sum(bool(load.actors or (job.immovable and load.data)) for job, load in jobs.items())
+    filled = sum(load.data / (RELEASE_FRACTION * load.memory) for load in holders)
+    pinned = sum(
+        bool(load.actors or (job.has_stuck_results and load.data)) for job, load in jobs.items()
+    )
     return max(min(max(1, math.ceil(filled)), len(holders)), pinned)

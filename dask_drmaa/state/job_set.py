@@ -47,7 +47,7 @@ def cost_of_losing(job: Job, load: Load) -> tuple[int, ...]:
 
     Held jobs come first, then queued and starting ones, and then running ones by their load.
     """
-    return _COSTS_WITHOUT_WORKERS.get(job.state) or (3, job.immovable, *load(job))
+    return _COSTS_WITHOUT_WORKERS.get(job.state) or (3, job.has_stuck_results, *load(job))
 
 
 class JobSet:
@@ -92,19 +92,19 @@ class JobSet:
         """The number of active jobs to have: as many as are wanted, but no more than the cap."""
         return int(min(self._wanted, self.cap))
 
-    def counted(self) -> list[Job]:
+    def active_jobs(self) -> list[Job]:
         """Return the jobs that have no departure, oldest first. These count towards the target."""
         # list() copies in one step, so other threads can call this while jobs come and go.
         return [job for job in list(self.jobs.values()) if job.departure is None]
 
     def missing(self) -> int:
         """Return how many more jobs it takes to reach the target."""
-        return max(0, self.target - len(self.counted()))
+        return max(0, self.target - len(self.active_jobs()))
 
     def is_paused(self) -> bool:
         """Return whether a pause keeps jobs missing, and no job is starting that could end it."""
         return bool(self.retries.paused_by and self.missing()) and not any(
-            job.state is State.STARTING for job in self.counted()
+            job.state is State.STARTING for job in self.active_jobs()
         )
 
     def is_retrying(self, streak: Streak) -> bool:
@@ -164,27 +164,27 @@ class JobSet:
             if job.connected_at is not None and earlier and earlier.stage is Stage.LEAVING:
                 job.departure = Departure(earlier.reason, deadline=min(earlier.deadline, deadline))
 
-    def abandon(self, detail: str, now: float) -> None:
+    def terminate_all(self, detail: str, now: float) -> None:
         """Have all jobs cancelled at once, without draining. The wanted number stays as it is."""
-        jobs = [job for job in self.jobs.values() if not job.is_due(now)]
+        jobs = [job for job in self.jobs.values() if not job.is_terminating(now)]
         for job in jobs:
             job.departure = Departure(job.reason or Reason.STOPPED, deadline=now)
             job.detail = detail
         self.emit(Change.LEAVING, *jobs)
 
-    def keep(self, job: Job) -> None:
+    def cancel_departure(self, job: Job) -> None:
         """Take back a job whose departure is ``optional`` or ``idle``.
 
         The wanted number or the cap goes up by one, so that the job is not surplus again at once.
         """
         if job.departure and job.departure.idle:
-            job.immovable = self.cap < math.inf
+            job.has_stuck_results = self.cap < math.inf
             self.cap += 1
         else:
             self.resize(self.wanted + 1)
         self._take_back(job)
 
-    def absorb(self, other: "JobSet") -> None:
+    def merge(self, other: "JobSet") -> None:
         """Take over the jobs and the wanted number of another set with the same options."""
         self.resize(self.wanted + other.wanted)
         self.jobs.update(other.jobs)
@@ -213,7 +213,7 @@ class JobSet:
                 if now >= job.connect_by:
                     self._give_up_on(job, now)
                 elif job.addresses:
-                    self.retries.has_lasted(job, now)
+                    self.retries.check_lifetime(job, now)
                     self._watch_walltime(job, walltime.handover(job, wait, longest_task), now)
             elif departure.stage is Stage.ENDING:
                 if now > departure.deadline:
@@ -288,7 +288,7 @@ class JobSet:
     def ask_for_successor(self, job: Job, reason: Reason, now: float) -> None:
         """Stop counting a job, so that a successor is submitted while the job works on."""
         job.departure = Departure(reason, Stage.AWAITING_SUCCESSOR)
-        self.retries.gone(job, now, expired=reason is Reason.WALLTIME)
+        self.retries.job_left(job, now, expired=reason is Reason.WALLTIME)
         self.emit(Change.UPDATED, job)
 
     def leave(self, jobs: Sequence[Job], departure: Departure, now: float) -> None:
@@ -319,7 +319,7 @@ class JobSet:
         if reason is Reason.NEVER_CONNECTED:
             self.retries.failed_start(job, now, refusal)
         elif job.departure is None:  # one that awaits a successor has been counted already
-            self.retries.gone(job, now)
+            self.retries.job_left(job, now)
         job.departure = Departure(reason, deadline=now)
 
     def end(self, jobs: Sequence[Job], now: float) -> None:
@@ -352,7 +352,7 @@ class JobSet:
         if leaving := [job for job in self.to_drain() if job.departure and job.departure.surplus]:
             for job in leaving[: self.missing()]:
                 self._take_back(job)
-        newest_first = self.counted()[::-1]
+        newest_first = self.active_jobs()[::-1]
         if (surplus := len(newest_first) - self.target) > 0:
             cheapest = sorted(newest_first, key=lambda job: cost_of_losing(job, load))[:surplus]
             if idle := self.cap < self.wanted:
@@ -369,7 +369,7 @@ class JobSet:
         A successor has connected when more jobs are working than are wanted.
         """
         if awaiting := [job for job in self.jobs.values() if job.departure and not job.reason]:
-            connected = sum(job.is_complete for job in self.counted() if job.addresses)
+            connected = sum(job.all_nodes_connected for job in self.active_jobs() if job.addresses)
             awaiting.sort(key=lambda job: job.limit_at or 0)
             for job in awaiting[: max(0, len(awaiting) + connected - self.wanted)]:
                 reason = job.departure.reason if job.departure and self.wanted else Reason.STOPPED

@@ -30,7 +30,7 @@ from ..config.places import Place
 
 #: Starts a placeholder in a log path, and is followed by "job", "array", "index" or "node". It is
 #: the NUL character, which no real path can contain.
-ID = "\0"
+PLACEHOLDER = "\0"
 
 
 class JobArray(NamedTuple):
@@ -80,8 +80,10 @@ class JobArray(NamedTuple):
     def log_path(self, pattern: str, job_id: str) -> str:
         """Fill the placeholders in one of the array's log paths for one job."""
         array, index = self.parse_id(job_id)
-        path = pattern.replace(f"{ID}array", array).replace(f"{ID}index", str(index))
-        return path.replace(f"{ID}job", job_id)
+        path = pattern.replace(f"{PLACEHOLDER}array", array).replace(
+            f"{PLACEHOLDER}index", str(index)
+        )
+        return path.replace(f"{PLACEHOLDER}job", job_id)
 
 
 class Stage(Enum):
@@ -246,7 +248,7 @@ class Job(JobStatus):
     connect_by: float = math.inf
     #: For a preempted or cancelled job: when moving its results becomes more urgent than finishing
     #: its running tasks.
-    hurry_at: float = math.inf
+    evacuate_at: float = math.inf
     #: If the latest polls all lack the job: the time of the first of them, and their number.
     absence: tuple[float, int] | None = None
     #: The batch system reports the job as suspended.
@@ -254,18 +256,18 @@ class Job(JobStatus):
     #: One of the job's workers has in fact stopped running, whatever the batch system reports.
     frozen: bool = False
     #: While the pool is idle: the job's successor has fallen due, and the cap allows for that.
-    expired: bool = False
+    renewal_due: bool = False
     #: While the pool is idle: the job was taken back because its results could not move.
-    immovable: bool = False
+    has_stuck_results: bool = False
     #: The numbers, within the job, of the nodes from which a worker has ever connected.
     nodes_up: frozenset[int] = frozenset()
 
     @property
-    def is_complete(self) -> bool:
+    def all_nodes_connected(self) -> bool:
         """Whether a worker has connected from each of the job's nodes."""
         return len(self.nodes_up) >= self.array.nodes
 
-    def is_due(self, now: float) -> bool:
+    def is_terminating(self, now: float) -> bool:
         """Return whether we have cancelled the job, or are about to."""
         return self.terminated or (self.departure is not None and self.departure.deadline <= now)
 

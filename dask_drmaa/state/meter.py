@@ -18,7 +18,7 @@ from .pool import PoolState
 
 
 @dataclass
-class Sums:
+class Totals:
     """The totals over a pool's jobs. Times are in seconds, and memory is in bytes on one node."""
 
     #: The number of jobs that were submitted.
@@ -68,7 +68,7 @@ class Meter:
     """Keeps the totals of each pool, from job events and from the workers' reports."""
 
     def __init__(self) -> None:
-        self._pools: defaultdict[str, Sums] = defaultdict(Sums)
+        self._pools: defaultdict[str, Totals] = defaultdict(Totals)
         #: The status of each job that has started and not ended, by job id.
         self._running: dict[str, JobStatus] = {}
         #: The peak memory of each worker, by job id, node number and worker name.
@@ -118,15 +118,15 @@ class Meter:
 
     def core_hours(self, now: float) -> float:
         """Return the core-hours that the whole cluster has used so far."""
-        return sum(totals.core_seconds for totals in self.sums(now).values()) / 3600
+        return sum(totals.core_seconds for totals in self.totals(now).values()) / 3600
 
     def cores_running(self) -> int:
         """Return the number of cores that are being charged for."""
         return sum(job.size.cores for job in self._running.values())
 
-    def sums(self, now: float) -> defaultdict[str, Sums]:
+    def totals(self, now: float) -> defaultdict[str, Totals]:
         """Return a copy of each pool's totals that includes the jobs and tasks that still run."""
-        pools = defaultdict(Sums, {name: replace(totals) for name, totals in self._pools.items()})
+        pools = defaultdict(Totals, {name: replace(totals) for name, totals in self._pools.items()})
         for job in self._running.values():
             pools[job.array.pool].add_run(job, now)
         for name, seconds in self.tasks.values():
@@ -134,9 +134,9 @@ class Meter:
         return pools
 
 
-def total(pools: Iterable[Sums]) -> Sums:
+def combine(pools: Iterable[Totals]) -> Totals:
     """Combine the totals of several pools, as far as ``figures`` reports them."""
-    whole = Sums()
+    whole = Totals()
     for totals in pools:
         for name in ("jobs", "endings", "core_seconds", "gpu_seconds", "task_seconds", "started",
                      "waited"):  # fmt: skip
@@ -146,7 +146,7 @@ def total(pools: Iterable[Sums]) -> Sums:
     return whole
 
 
-def figures(totals: Sums) -> dict[str, Any]:
+def figures(totals: Totals) -> dict[str, Any]:
     """Return the totals in the form that ``usage()`` and usage.json give them."""
     return {
         "core_hours": totals.core_seconds / 3600,
@@ -172,7 +172,7 @@ _TIGHT_FRACTION = 0.9
 _SHORTEST_RUN_FOR_IDLE_ADVICE = 600
 
 
-def keywords(pool: PoolState, totals: Sums) -> dict[str, Any]:
+def advise(pool: PoolState, totals: Totals) -> dict[str, Any]:
     """Return better values for the job keywords whose requests were far from what was used.
 
     There is no advice before a task has run, or if overrides or native options have set the size of
@@ -196,7 +196,7 @@ def keywords(pool: PoolState, totals: Sums) -> dict[str, Any]:
     return {name: value for name, value in advice.items() if value}
 
 
-def _advise_cores(pool: PoolState, totals: Sums) -> int | None:
+def _advise_cores(pool: PoolState, totals: Totals) -> int | None:
     """Return the cores that were used, if that is at most half of the request.
 
     There is no advice if a variable such as OMP_NUM_THREADS lets one task use several cores.
@@ -207,7 +207,7 @@ def _advise_cores(pool: PoolState, totals: Sums) -> int | None:
     return enough if 2 * enough <= spec.request.cores and not threaded else None
 
 
-def _advise_memory(pool: PoolState, totals: Sums) -> str | None:
+def _advise_memory(pool: PoolState, totals: Totals) -> str | None:
     """Return twice the request if memory was tight, or what would do if that is half or less."""
     spec = pool.base.spec
     enough = spec.processes * max(totals.worker_memory / _SPILL_FRACTION, _LEAST_MEMORY)
@@ -226,7 +226,7 @@ def _round_memory_up(size: float) -> str:
     return f"{halves * 512}MiB" if halves in (1, 3) else f"{math.ceil(halves / 2)}GiB"
 
 
-def _advise_walltime(pool: PoolState, totals: Sums) -> str | None:
+def _advise_walltime(pool: PoolState, totals: Totals) -> str | None:
     """Return about twice the longest run, if that is less than half of the walltime.
 
     A shorter job gets through the queue sooner. The longest run is known only when all jobs have
@@ -239,7 +239,7 @@ def _advise_walltime(pool: PoolState, totals: Sums) -> str | None:
     )
 
 
-def _advise_max_idle(pool: PoolState, totals: Sums) -> str | None:
+def _advise_max_idle(pool: PoolState, totals: Totals) -> str | None:
     """Return a ``max_idle`` for a pool of fixed size that was busy under a tenth of the time."""
     idle = (
         totals.task_seconds < totals.core_seconds / 10

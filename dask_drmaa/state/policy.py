@@ -14,7 +14,7 @@ _FIRST_STEP_WITHOUT_MAXIMUM = 4
 #: Jobs are added when results fill more than this fraction of the workers' memory.
 _GROW_FRACTION = 0.6
 #: A job is released only if the results would fill at most this fraction of the remaining memory.
-COMFORT = 0.5
+RELEASE_FRACTION = 0.5
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Connected:
+class JobLoad:
     """The load on the workers of one connected job."""
 
     job_id: str
@@ -45,7 +45,7 @@ class Connected:
 
 
 @dataclass(frozen=True)
-class Situation:
+class PolicyInput:
     """All that the policy knows about one job set at one moment. Counts are in jobs."""
 
     #: The set's tasks, each group with the number of such tasks that one job runs at a time.
@@ -53,7 +53,7 @@ class Situation:
     #: How many jobs it would take to run at once all the tasks that wait for other tasks.
     blocked: float
     wanted: int
-    connected: Sequence[Connected]
+    connected: Sequence[JobLoad]
     #: The jobs that have started, but have no worker yet.
     starting: int
     #: The expected seconds from submitting a job until its first worker connects.
@@ -101,7 +101,7 @@ class Policy:
             return self._idle_timeout
         return min(max(20, queue_wait), 1800)
 
-    def decide(self, inputs: Situation, now: float) -> Decision | None:
+    def decide(self, inputs: PolicyInput, now: float) -> Decision | None:
         """Return the change to make to the set's size, or None to leave it as it is.
 
         Growth is immediate. Queued jobs that no task could use are given up after ``linger``, and
@@ -131,7 +131,7 @@ class Policy:
             return Decision(keep, "no task waits for the queued jobs") if waited else None
         return self._release_idle(inputs, inputs.wanted - need, now)
 
-    def _jobs_needed(self, inputs: Situation) -> tuple[int, str]:
+    def _jobs_needed(self, inputs: PolicyInput) -> tuple[int, str]:
         """Return the most jobs that the minimum, the tasks or the results need, and why."""
         running = len(inputs.connected)
         for_tasks = self._jobs_for_unseen(inputs) + self._jobs_for_seen(inputs)
@@ -154,7 +154,7 @@ class Policy:
         )
         return int(min(need, inputs.maximum)), reason
 
-    def _jobs_for_unseen(self, inputs: Situation) -> float:
+    def _jobs_for_unseen(self, inputs: PolicyInput) -> float:
         """Return enough jobs to run all unseen tasks at once, up to a limit that grows."""
         unseen = [(work, slots) for work, slots in inputs.work if not work.seen]
         has_maximum = inputs.maximum != math.inf
@@ -163,7 +163,7 @@ class Policy:
             allowed *= 2  # take few steps, since each is a submission
         return min(math.ceil(_jobs_to_run_at_once(unseen)), allowed)
 
-    def _jobs_for_seen(self, inputs: Situation) -> float:
+    def _jobs_for_seen(self, inputs: PolicyInput) -> float:
         """Return how many jobs are worth having for the tasks whose duration is known.
 
         A new job helps only with the work that is left when it has come through the queue.
@@ -177,7 +177,7 @@ class Policy:
             math.ceil(_jobs_to_run_at_once(seen)) * left / seconds, left / self._target_duration
         )
 
-    def _release_idle(self, inputs: Situation, spare: int, now: float) -> Decision | None:
+    def _release_idle(self, inputs: PolicyInput, spare: int, now: float) -> Decision | None:
         """Release up to ``spare`` jobs that have been idle for long enough, the emptiest first.
 
         Stop when the remaining jobs would not have room for the results.
@@ -197,7 +197,10 @@ class Policy:
                 unlimited_jobs -= 1
             else:
                 limited_bytes -= job.memory
-            if not unlimited_jobs and data > COMFORT * limited_bytes + inputs.room_elsewhere:
+            if (
+                not unlimited_jobs
+                and data > RELEASE_FRACTION * limited_bytes + inputs.room_elsewhere
+            ):
                 break
             release.append(job.job_id)
         if not release:

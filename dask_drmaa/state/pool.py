@@ -97,7 +97,7 @@ class PoolState:
             if job_set.cap < math.inf:
                 job_set.cap = math.inf
                 for job in job_set.jobs.values():
-                    job.expired = job.immovable = False
+                    job.renewal_due = job.has_stuck_results = False
 
     def note_time(self, now: float) -> None:
         """Set ``used_at`` to now if the pool was woken since the last call, or has no worker.
@@ -152,6 +152,6 @@ class PoolState:
         costs = [
             (cost_of_losing(job, load), job_set)
             for job_set in self.sets
-            for job in job_set.counted()
+            for job in job_set.active_jobs()
         ]
         return unsubmitted + [job_set for _, job_set in sorted(costs, key=lambda pair: pair[0])]

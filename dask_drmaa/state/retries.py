@@ -25,7 +25,7 @@ SHORT_LIVES = 10
 #: A job has been of use once this long has passed since its first worker connected.
 SHORT_LIFE_SECONDS = 30
 #: The longest wait between two tries, in seconds.
-LONGEST_PAUSE = 240
+LONGEST_WAIT = 240
 
 
 @dataclass
@@ -40,9 +40,9 @@ class Streak:
     #: When the last failure came, whether or not it counted.
     seen: float = -math.inf
     #: For how many seconds after the first failure the tries go on.
-    patience: float = 0
+    retry_seconds: float = 0
 
-    def add(self, tried_at: float, now: float, patience: float) -> bool:
+    def add(self, tried_at: float, now: float, retry_seconds: float) -> bool:
         """Record the failure of a try that began at ``tried_at``, and return whether it counts.
 
         It does not count if that try began before the last counted failure, since the two then
@@ -52,14 +52,14 @@ class Streak:
         if tried_at < self.last:
             return False
         # After a gap this long, no job was wanted in between, so a new streak begins.
-        if tried_at > before + 2 * LONGEST_PAUSE:
+        if tried_at > before + 2 * LONGEST_WAIT:
             self.count, self.since = 0, now
-        self.count, self.last, self.patience = self.count + 1, now, patience
+        self.count, self.last, self.retry_seconds = self.count + 1, now, retry_seconds
         return True
 
-    def is_over(self, tries: int) -> bool:
+    def is_exhausted(self, tries: int) -> bool:
         """Return whether both the number of tries and the time for them are used up."""
-        return self.count >= tries and self.last >= self.since + self.patience
+        return self.count >= tries and self.last >= self.since + self.retry_seconds
 
     def next_try(self) -> float:
         """Return when to try again.
@@ -67,8 +67,8 @@ class Streak:
         The wait is half the time since the first failure, within limits. It is cut short so that
         the last try comes just when the time for tries ends.
         """
-        due = self.last + Backoff(1, LONGEST_PAUSE).pause_after(self.last - self.since)
-        end = self.since + self.patience
+        due = self.last + Backoff(1, LONGEST_WAIT).pause_after(self.last - self.since)
+        end = self.since + self.retry_seconds
         return min(due, end) if end > self.last else due
 
 
@@ -185,22 +185,22 @@ class Retries:
     def connected(self, job: Job) -> None:
         """Note that all nodes of a job have connected, which shows that its kind can start."""
         self._connected_kinds.add(job.array.kind)
-        self.excuse_failed_starts()
+        self.reset_failed_starts()
 
-    def excuse_failed_starts(self) -> None:
+    def reset_failed_starts(self) -> None:
         """End the streak of failed starts, and any pause that it has caused."""
         self.failed_starts = Streak()
-        if not self.short_lives.is_over(SHORT_LIVES):
+        if not self.short_lives.is_exhausted(SHORT_LIVES):
             self._resume(Job)
 
-    def has_lasted(self, job: Job, now: float) -> bool:
+    def check_lifetime(self, job: Job, now: float) -> bool:
         """Return whether a job has outlived ``SHORT_LIFE_SECONDS``, and if so remember its kind."""
         lasted = job.connected_at is not None and now - job.connected_at > SHORT_LIFE_SECONDS
         if lasted:
             self._lasting_kinds.add(job.array.kind)
         return lasted
 
-    def gone(self, job: Job, now: float, expired: bool = False) -> None:
+    def job_left(self, job: Job, now: float, expired: bool = False) -> None:
         """Note that a job needs a replacement for another reason than a failed start.
 
         That counts as a short life, unless the job has been of use or has ``expired``, that is,
@@ -208,11 +208,11 @@ class Retries:
         ``SHORT_LIVES``.
         """
         streak = self.short_lives
-        if self.has_lasted(job, now) or expired:
+        if self.check_lifetime(job, now) or expired:
             self.short_lives = Streak()
             self._resume(Job)
         elif streak.add(job.array.wave_at, now, self._retry_seconds(self._lasting_kinds)):
-            if streak.is_over(SHORT_LIVES):
+            if streak.is_exhausted(SHORT_LIVES):
                 self.paused_by = self.paused_by or job
             elif streak.count >= SHORT_LIVES:
                 self.not_before = streak.next_try()
@@ -235,7 +235,7 @@ class Retries:
         """Add a failure to a streak, put off the next submission, and pause if no try is left."""
         if streak.add(tried_at, now, seconds):
             self.not_before = streak.next_try()
-            if streak.is_over(tries):
+            if streak.is_exhausted(tries):
                 self.paused_by = self.paused_by or cause
 
     def _resume(self, cause_type: type) -> None:

@@ -51,7 +51,7 @@ def handover(job: Job, queue_wait: float, longest_task: float) -> Handover | Non
     return Handover(max(drain_at - lead, earliest), drain_at)
 
 
-def last_call(job: Job) -> float:
+def evacuation_time(job: Job) -> float:
     """Return when moving a job's results becomes more urgent than finishing its running tasks."""
     if job.limit_at is None or job.walltime is None:
         return math.inf

@@ -41,7 +41,7 @@ def connected(
         job_set.last_wait = now - job.array.submitted_at
     if node not in job.nodes_up:
         job.nodes_up |= {node}
-        if job.is_complete:
+        if job.all_nodes_connected:
             job_set.retries.connected(job)
     job_set.emit(Change.CONNECTED, job)
 
@@ -70,7 +70,7 @@ def retiring(job: Job) -> None:
     job.departure = job.departure and job.departure._replace(surplus=False)
 
 
-def silent(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
+def nanny_unreachable(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
     """Note that the nanny of a lost worker does not answer, so that worker will not come back.
 
     A job with no worker left is soon cancelled. One that has others works on until a successor has
@@ -108,12 +108,12 @@ def preempted_or_cancelled(
     Running tasks get the first half of that time, and moving results gets the rest. Close to the
     job's time limit, the reason is taken to be the walltime.
     """
-    job.hurry_at = min(job.hurry_at, now + grace / 2)
-    near_limit = now >= walltime.last_call(job)
+    job.evacuate_at = min(job.evacuate_at, now + grace / 2)
+    near_limit = now >= walltime.evacuation_time(job)
     _replace_at_once(job_set, job, Reason.WALLTIME if near_limit else reason, detail, now)
 
 
-def froze(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
+def suspended_or_frozen(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
     """Replace a job that has a suspended or frozen worker.
 
     A job of several nodes that is not suspended as a whole works on with its other nodes.
@@ -125,14 +125,16 @@ def froze(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
         _replace_at_once(job_set, job, Reason.LOST, how, now)
 
 
-def stalled(job_set: JobSet, seconds: float, now: float) -> None:
+def scheduler_stalled(job_set: JobSet, seconds: float, now: float) -> None:
     """Extend each job's deadline to connect by the time in which the scheduler did not run."""
     for job in job_set.jobs.values():
         job.connect_by += seconds
-    if seconds > job_set.spec.death_timeout and any(not job.addresses for job in job_set.counted()):
+    if seconds > job_set.spec.death_timeout and any(
+        not job.addresses for job in job_set.active_jobs()
+    ):
         job_set.stalled_at = now
         job_set.events.warn(
-            f"The scheduler's process did not run for {units.clock(seconds)}. Any job that has "
+            f"The scheduler's process did not run for {units.hms(seconds)}. Any job that has "
             "given up on it meanwhile is replaced. With a longer death_timeout= it would wait."
         )
 
@@ -157,7 +159,7 @@ def _replace_at_once(job_set: JobSet, job: Job, reason: Reason, detail: str, now
     if job.reason is None:
         if job.departure is None:
             job_set.retries.try_now()
-            job_set.retries.gone(job, now, expired=reason is Reason.WALLTIME)
+            job_set.retries.job_left(job, now, expired=reason is Reason.WALLTIME)
         job.detail = detail
         job_set.leave([job], Departure(reason), now)
     elif job.departure:

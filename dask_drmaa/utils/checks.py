@@ -56,7 +56,7 @@ def apply(
 
 
 @contextlib.contextmanager
-def along_with(
+def also_reporting(
     checks: Mapping[str, Check], values: Mapping[str, Any], advice: Mapping[str, str]
 ) -> Iterator[None]:
     """If the block raises for a bad value, add the mistakes in ``values`` to the same error.
@@ -73,7 +73,7 @@ def along_with(
         raise
 
 
-def one(name: str, value: Any, check: Check) -> Any:
+def apply_one(name: str, value: Any, check: Check) -> Any:
     """Check a single value, and name it in the error as ``apply`` does."""
     return apply({name: check}, {name: value})[name]
 

@@ -77,7 +77,7 @@ def _read_duration(text: str) -> float | None:
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 
 
-def clock(seconds: float) -> str:
+def hms(seconds: float) -> str:
     """Format seconds as H:MM:SS, rounded up."""
     minutes, rest = divmod(math.ceil(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

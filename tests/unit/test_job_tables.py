@@ -9,7 +9,7 @@ from dask_drmaa.control.history import JobRecord
 from dask_drmaa.display.jobs import JobTable, timeline
 from dask_drmaa.display.progress import Wait
 from dask_drmaa.state import workers
-from dask_drmaa.state.evidence import weigh
+from dask_drmaa.state.evidence import apply_poll
 from dask_drmaa.state.jobs import Departure, JobArray, JobStatus
 
 
@@ -38,9 +38,9 @@ def test_a_thousand_jobs_take_few_rows_and_failures_stay_in_view():
 def test_history_is_bounded_and_keeps_failures():
     job_set, history = bare_job_set()
     job_set.submitted(list(map(str, range(1000))), JobArray())
-    weigh(job_set, [("0", Report(State.ENDED, exit_status=1))], 1)
+    apply_poll(job_set, [("0", Report(State.ENDED, exit_status=1))], 1)
     job_set.review(2, no_load)
-    weigh(job_set, [(job_id, Report(State.ENDED)) for job_id in job_set.jobs], 3)
+    apply_poll(job_set, [(job_id, Report(State.ENDED)) for job_id in job_set.jobs], 3)
     assert len(history.jobs()) == 201
     assert history.jobs()["0"].exit_status == 1
 

@@ -89,7 +89,7 @@ class GridEngine(Dialect):
         if job.project:
             yield f"-P {job.project}"
         if job.walltime:
-            yield f"-l h_rt={units.clock(job.walltime)}"
+            yield f"-l h_rt={units.hms(job.walltime)}"
 
         slots = _job_slots(job, given)
         if job.nodes > 1 and "-pe" not in given:

@@ -189,7 +189,7 @@ class GridEngineSession(CommandSession):
         return {
             name.partition("@")[0]: f"{queue.slots} slots"
             + (f", {units.mebibytes(queue.memory)} MiB" if queue.memory else "")
-            + (f", time limit {units.clock(queue.walltime)}" if queue.walltime < math.inf else "")
+            + (f", time limit {units.hms(queue.walltime)}" if queue.walltime < math.inf else "")
             for name, queue in largest
         }
 

@@ -65,7 +65,7 @@ class PBS(Dialect):
         if account := job.account_or_project:
             yield f"-A {account}"
         if job.walltime:
-            yield f"-l walltime={units.clock(job.walltime)}"
+            yield f"-l walltime={units.hms(job.walltime)}"
 
     def walltime(self, options: Options, job: JobRequest) -> float | None:
         return read_clock(setting(options, "-l walltime"))

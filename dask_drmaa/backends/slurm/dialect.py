@@ -126,7 +126,7 @@ class Slurm(Dialect):
         if account := job.account_or_project:
             yield f"--account={account}"
         if job.walltime:
-            yield f"--time={units.clock(math.ceil(job.walltime / 60) * 60)}"
+            yield f"--time={units.hms(math.ceil(job.walltime / 60) * 60)}"
         if job.memory:
             yield f"--mem={units.mebibytes(job.memory)}"
         if job.gpus:

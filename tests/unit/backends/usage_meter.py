@@ -2,7 +2,7 @@
 
 from dask_drmaa.config.options import JobOptions
 from dask_drmaa.state.cluster import ClusterState
-from dask_drmaa.state.evidence import weigh
+from dask_drmaa.state.evidence import apply_poll
 from dask_drmaa.state.jobs import JobArray
 
 
@@ -11,5 +11,5 @@ def meter_sees_lack_of_memory(report):
     state.add_pool("default", JobOptions())
     jobs = state.pools["default"].base
     jobs.submitted(["1"], JobArray(pool="default", memory=2**30))
-    weigh(jobs, [("1", report)], 1)
-    return state.meter.sums(1)["default"].out_of_memory
+    apply_poll(jobs, [("1", report)], 1)
+    return state.meter.totals(1)["default"].out_of_memory

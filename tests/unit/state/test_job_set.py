@@ -31,7 +31,7 @@ def test_stopping_an_expiring_job_or_its_successor_lowers_wanted_by_one(calls):
     for call in calls:
         job_set.stop([job_set.jobs[job_id] for job_id in call.split()], now)
         job_set.review(now, no_load)
-    assert (job_set.wanted, job_set.counted(), third.state) == (1, [third], "running")
+    assert (job_set.wanted, job_set.active_jobs(), third.state) == (1, [third], "running")
     assert (job_set.to_drain(), job_set.to_terminate(now)) == ([job_set.jobs["old"]], ["new"])
 
 
@@ -42,7 +42,7 @@ def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restar
     job_set.resize(1)
     job = submit(job_set, "1.1", connects=restarting)
     workers.disconnected(job_set, job, "tls://1.1", 0)
-    evidence.weigh(job_set, [("1.1", Report(State.RUNNING))], 0)
+    evidence.apply_poll(job_set, [("1.1", Report(State.RUNNING))], 0)
     job_set.resize(0)
     job_set.review(1, no_load)
     assert job_set.to_terminate(40) == ["1.1"]
@@ -52,7 +52,7 @@ def test_a_job_that_connects_while_it_is_terminated_is_replaced(answered, restar
     workers.connected(job_set, job, "tls://1.1", "node", age=1, now=41)
     job_set.resize(1)
     job_set.review(41, no_load)
-    assert (job.state, job_set.counted(), job_set.to_submit(41)) == ("draining", [], 1)
+    assert (job.state, job_set.active_jobs(), job_set.to_submit(41)) == ("draining", [], 1)
 
 
 def test_a_job_that_is_taken_back_still_awaits_its_successor():
@@ -61,9 +61,9 @@ def test_a_job_that_is_taken_back_still_awaits_its_successor():
     job_set.submitted(["1.1"], JobArray(workers=2))
     job = job_set.jobs["1.1"]
     workers.connected(job_set, job, "tls://the-other-is-lost", "node", age=0, now=0)
-    workers.silent(job_set, job, 1)
+    workers.nanny_unreachable(job_set, job, 1)
     job_set.stop([job], 2, by_adaptive=True)
-    job_set.keep(job)
+    job_set.cancel_departure(job)
     assert (job.state, job.reason, job_set.to_submit(3)) == ("running", None, 1)
 
 
@@ -83,9 +83,9 @@ def test_a_cancelled_job_that_exits_cleanly_counts_as_killed(detail, reason):
     job_set, _ = bare_job_set()
     job_set.resize(1)
     job = submit(job_set, "1.1")
-    evidence.weigh(job_set, [("1.1", Report(State.RUNNING, detail=detail, ending=True))], 1)
+    evidence.apply_poll(job_set, [("1.1", Report(State.RUNNING, detail=detail, ending=True))], 1)
     workers.disconnected(job_set, job, "tls://1.1", 2)
-    evidence.weigh(job_set, [("1.1", Report(State.ENDED, exit_status=0))], 3)
+    evidence.apply_poll(job_set, [("1.1", Report(State.ENDED, exit_status=0))], 3)
     assert (job.state, job.reason) == ("ended", reason)
 
 
@@ -93,8 +93,8 @@ def test_a_poll_from_before_a_job_started_does_not_end_it():
     job_set, _ = bare_job_set()
     job_set.resize(1)
     job = submit(job_set, "1.1")
-    evidence.weigh(job_set, [("1.1", unschedulable("PartitionTimeLimit"))], 1)
-    assert (job.state, job_set.counted()) == ("running", [job])
+    evidence.apply_poll(job_set, [("1.1", unschedulable("PartitionTimeLimit"))], 1)
+    assert (job.state, job_set.active_jobs()) == ("running", [job])
 
 
 def test_a_job_that_survives_cancellation_is_cancelled_again_with_a_back_off():
@@ -106,7 +106,7 @@ def test_a_job_that_survives_cancellation_is_cancelled_again_with_a_back_off():
         if job_set.to_terminate(now):
             job_set.terminated(["1.1"], now)
             times.append(now)
-        evidence.weigh(job_set, [("1.1", Report(State.QUEUED))], now)
+        evidence.apply_poll(job_set, [("1.1", Report(State.QUEUED))], now)
     assert (times[:3], len(times) < 30, times[-1] > 3300) == ([0, 11, 22], True, True)
     assert len(history.warnings) == 1
 
@@ -116,14 +116,14 @@ def test_a_job_that_polls_keep_lacking_ends_though_no_cancellation_succeeds():
     job = submit(job_set, "1.1", connects=False)
     job_set.review(0, no_load)
     for now, state in [(1, "queued"), (50, "queued"), (100, "queued"), (150, "ended")]:
-        evidence.weigh(job_set, [("1.1", None)], now)
+        evidence.apply_poll(job_set, [("1.1", None)], now)
         assert job.state == state
 
 
 def test_a_failed_job_that_an_old_poll_brings_back_keeps_its_record():
     job_set, history = bare_job_set()
     submit(job_set, "1.1", connects=False)
-    evidence.weigh(job_set, [("1.1", Report(State.ENDED, exit_status=127))], 1)
+    evidence.apply_poll(job_set, [("1.1", Report(State.ENDED, exit_status=127))], 1)
     job_set.add_orphans(["1.1"], JobArray(), 2)
-    evidence.weigh(job_set, [("1.1", Report(State.ENDED))], 3)
+    evidence.apply_poll(job_set, [("1.1", Report(State.ENDED))], 3)
     assert history.jobs()["1.1"].exit_status == 127

@@ -93,7 +93,7 @@ class JobSetMachine(RuleBasedStateMachine):
         job_id = self.pick(self.alive(State.RUNNING), number)
         self.disconnect(job_id)
         if not nanny_answers and job_id in self.job_set.jobs:
-            workers.silent(self.job_set, self.job_set.jobs[job_id], self.now)
+            workers.nanny_unreachable(self.job_set, self.job_set.jobs[job_id], self.now)
 
     @precondition(lambda self: self.alive())
     @rule(number=indices, status=st.sampled_from([None, 0, 1, 137]), cancelled=st.booleans())
@@ -128,12 +128,12 @@ class JobSetMachine(RuleBasedStateMachine):
     def freeze_or_preempt(self, number, freezes):
         job = self.pick([job for job in self.job_set.jobs.values() if job.addresses], number)
         if freezes:
-            workers.froze(self.job_set, job, self.now)
+            workers.suspended_or_frozen(self.job_set, job, self.now)
         else:
             workers.preempted_or_cancelled(
                 self.job_set, job, Reason.KILLED, "preempted", 25, self.now
             )
-        assert job not in self.job_set.counted()
+        assert job not in self.job_set.active_jobs()
 
     # The reconciler
 
@@ -143,7 +143,7 @@ class JobSetMachine(RuleBasedStateMachine):
         self.now += seconds
         job_set = self.job_set
         job_set.review(self.now, no_load)
-        assert len(job_set.counted()) <= job_set.wanted
+        assert len(job_set.active_jobs()) <= job_set.wanted
         for job in job_set.to_drain() if drains else ():
             self.end(job.job_id, exit_status=0)
         if not self.reachable:
@@ -152,7 +152,7 @@ class JobSetMachine(RuleBasedStateMachine):
         self.being_cancelled.update(job_ids if self.cancels else ())
         job_set.terminated(job_ids, self.now)
         if count := job_set.to_submit(self.now):
-            assert len(job_set.counted()) + count <= job_set.wanted
+            assert len(job_set.active_jobs()) + count <= job_set.wanted
             self.submit(count)
         self.poll(self.truth if self.stale_listing is None else self.stale_listing)
 
@@ -167,11 +167,11 @@ class JobSetMachine(RuleBasedStateMachine):
             for job_id, job in job_set.jobs.items()
             if job_id not in listing and not job.absence
         }
-        counted = safe.intersection(job.job_id for job in job_set.counted())
+        counted = safe.intersection(job.job_id for job in job_set.active_jobs())
         reports = [(job_id, listing.get(job_id)) for job_id in job_set.jobs]
-        evidence.weigh(job_set, reports, self.now, newest=len(listing))
+        evidence.apply_poll(job_set, reports, self.now, newest=len(listing))
         assert safe <= job_set.jobs.keys()
-        assert counted <= {job.job_id for job in job_set.counted()}
+        assert counted <= {job.job_id for job in job_set.active_jobs()}
         if orphans:
             job_set.add_orphans(orphans, JobArray(), self.now)
             self.records.update(self.history.live)
@@ -200,7 +200,9 @@ class JobSetMachine(RuleBasedStateMachine):
 
     @invariant()
     def no_terminated_job_counts(self):
-        assert not self.asked_to_cancel.intersection(job.job_id for job in self.job_set.counted())
+        assert not self.asked_to_cancel.intersection(
+            job.job_id for job in self.job_set.active_jobs()
+        )
 
     @invariant()
     def events_keep_the_records_up_to_date(self):

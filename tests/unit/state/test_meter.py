@@ -12,10 +12,10 @@ from dask_drmaa.control import usage
 from dask_drmaa.errors import SubmissionError
 from dask_drmaa.state import idleness, meter, workers
 from dask_drmaa.state.cluster import ClusterState
-from dask_drmaa.state.evidence import weigh
+from dask_drmaa.state.evidence import apply_poll
 from dask_drmaa.state.jobs import JobArray
-from dask_drmaa.state.meter import Sums
-from dask_drmaa.state.policy import Connected
+from dask_drmaa.state.meter import Totals
+from dask_drmaa.state.policy import JobLoad
 from dask_drmaa.state.pool import AdaptiveSettings
 
 GIB = 2**30
@@ -34,9 +34,9 @@ def test_ended_jobs_are_counted_without_being_stored():
     for wave in range(5):
         ids, began = [f"{wave}.{n}" for n in range(1000)], 1000 * wave
         pool.base.submitted(ids, JobArray(pool="default", size=Size(4, 1), submitted_at=began))
-        weigh(pool.base, [(job_id, Report(State.RUNNING)) for job_id in ids[:900]], began + 10)
+        apply_poll(pool.base, [(job_id, Report(State.RUNNING)) for job_id in ids[:900]], began + 10)
         state.meter.note_memory(ids[0], 0, "a", GIB)
-        weigh(pool.base, [(job_id, Report(State.ENDED)) for job_id in ids], began + 46)
+        apply_poll(pool.base, [(job_id, Report(State.ENDED)) for job_id in ids], began + 46)
         sizes.append(len(pickle.dumps(state.meter)))
     report = usage.report(state)
     assert (report["core_hours"], report["gpu_hours"], report["mean_queue_wait"]) == (180, 45, 10)
@@ -62,18 +62,18 @@ def test_advice_comes_only_where_the_request_was_far_off(seen, expected):
     _, pool = state_with(cores=8, processes=2, memory="16GiB", walltime="2h")
     fitting = {"jobs": 1, "worker_tasks": 4, "worker_memory": 4 * GIB, "memory": 16 * GIB}
     fitting["requests"] = {(Size(8), 16 * GIB)}
-    totals = Sums(
+    totals = Totals(
         **{**fitting, "core_seconds": 999, "task_seconds": 500, "longest_run": 999, **seen}
     )
-    assert meter.keywords(pool, totals) == expected
+    assert meter.advise(pool, totals) == expected
     options.parse({"processes": 2, "cores": 8, **expected})  # the advice must be valid keywords
 
 
 def test_advice_lowers_job_cpu_and_job_mem_along_with_cores_and_memory():
     _, pool = state_with(cores=4, job_cpu=8, memory="4GiB", job_mem="16GiB")
-    totals = Sums(jobs=1, worker_tasks=1, memory=16 * GIB, requests={(Size(8), 16 * GIB)})
+    totals = Totals(jobs=1, worker_tasks=1, memory=16 * GIB, requests={(Size(8), 16 * GIB)})
     expected = {"cores": 1, "job_cpu": 1, "memory": "512MiB", "job_mem": "512MiB"}
-    assert meter.keywords(pool, totals) == expected
+    assert meter.advise(pool, totals) == expected
 
 
 @pytest.mark.parametrize(
@@ -96,15 +96,15 @@ def test_jobs_are_renewed_only_for_tasks_or_results_or_until_max_idle(
     job_set.submitted([f"1.{n}" for n in range(10)], JobArray(walltime=7200))
     for job in job_set.jobs.values():
         workers.connected(job_set, job, job.job_id, "node", age=0, now=0)
-    connected = {job_id: Connected(job_id, False, data, 100) for job_id in job_set.jobs}
+    connected = {job_id: JobLoad(job_id, False, data, 100) for job_id in job_set.jobs}
     for now in range(0, 7200, 10):
         job_set.review(now, no_load)
         if busy:
             pool.wake()
         pool.note_time(now)
         if idleness.is_idle(pool, job_set, now):
-            idleness.rest(job_set, connected)
-        assert now > 6000 or len(job_set.counted()) == 10
+            idleness.set_cap(job_set, connected)
+        assert now > 6000 or len(job_set.active_jobs()) == 10
     assert (job_set.missing(), job_set.wanted) == (renewed, 10)
     pool.wake()
     assert (job_set.missing(), job_set.cap) == (10, math.inf)

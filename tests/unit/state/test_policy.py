@@ -10,14 +10,14 @@ import pytest
 
 from dask_drmaa.state import walltime
 from dask_drmaa.state.jobs import Job, JobArray
-from dask_drmaa.state.policy import Connected, Policy, Situation, Work
+from dask_drmaa.state.policy import JobLoad, Policy, PolicyInput, Work
 
 QUEUE_WAITS = [2, 60, 3 * 3600]
 
 
 @functools.cache  # building ten thousand of these at each step would take most of a test's time
 def empty_job(job_id, busy):
-    return Connected(job_id, busy, data=0, memory=1e9)
+    return JobLoad(job_id, busy, data=0, memory=1e9)
 
 
 class Simulation:
@@ -63,7 +63,7 @@ class Simulation:
         while self.ends and self.ends[0] <= self.now:
             heapq.heappop(self.ends)
             self.seen = True
-        if decision := self.policy.decide(self.situation(), self.now):
+        if decision := self.policy.decide(self.policy_input(), self.now):
             for job_id in decision.release:
                 assert self.free_at.pop(job_id) <= self.now
             if (more := decision.wanted - self.jobs) > 0:
@@ -75,13 +75,13 @@ class Simulation:
         assert self.jobs <= self.bounds[1]
         self.now += self.tick
 
-    def situation(self):
+    def policy_input(self):
         """Return what the controller would tell the policy."""
         so_far = self.now - (self.ends[0] - self.seconds) if self.ends else 0
         work = Work(self.waiting + len(self.ends), self.seconds if self.seen else so_far, self.seen)
         connected = [empty_job(job_id, end > self.now) for job_id, end in self.free_at.items()]
         wait = max(self.seen_wait, self.now - self.queue[0] if self.queue else 0)
-        return Situation([(work, 1)], 0, self.jobs, connected, 0, wait, *self.bounds)
+        return PolicyInput([(work, 1)], 0, self.jobs, connected, 0, wait, *self.bounds)
 
     def compute(self, tasks):
         """Submit this many tasks, and return the seconds until all are done."""
@@ -183,8 +183,8 @@ def test_jobs_are_kept_between_bursts_of_tasks():
 
 def idle_jobs(*data):
     """Return the policy's input for idle jobs that hold these bytes, of 100 each."""
-    connected = [Connected(str(number), False, size, 100) for number, size in enumerate(data)]
-    return Situation([], 0, len(data), connected, 0, 1)
+    connected = [JobLoad(str(number), False, size, 100) for number, size in enumerate(data)]
+    return PolicyInput([], 0, len(data), connected, 0, 1)
 
 
 def test_full_memory_adds_jobs():
@@ -207,7 +207,7 @@ def test_handovers_fit_any_walltime_and_are_spread_out(limit, wait):
     jobs = [Job(JobArray(walltime=limit), started_at=0, job_id=f"7.{n}") for n in range(1, 9)]
     plans = [walltime.handover(job, wait, longest_task=0) for job in jobs]
     for job, plan in zip(jobs, plans, strict=True):
-        assert limit / 4 <= plan.request_at < plan.drain_at < walltime.last_call(job) < limit
+        assert limit / 4 <= plan.request_at < plan.drain_at < walltime.evacuation_time(job) < limit
         assert plan.drain_at >= max(0.6 * limit, limit - 3600)
         assert plan.drain_at - plan.request_at >= min(wait, limit / 4)
     assert len({plan.drain_at for plan in plans}) == len({plan.request_at for plan in plans}) == 8

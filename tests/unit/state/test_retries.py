@@ -27,7 +27,7 @@ class Site:
             self.now += 1
             job_set.review(self.now, no_load)
             ended = Report(State.ENDED, exit_status=1)
-            evidence.weigh(
+            evidence.apply_poll(
                 job_set, [(job_id, ended) for job_id in job_set.jobs if bad(job_id)], self.now
             )
             if count := job_set.to_submit(self.now):
@@ -44,7 +44,7 @@ class Site:
         [job] = self.job_set.jobs.values()
         workers.connected(self.job_set, job, "tls://a", "node", 0, self.now)
         workers.disconnected(self.job_set, job, "tls://a", self.now)
-        evidence.weigh(self.job_set, [(job.job_id, Report(State.ENDED))], self.now)
+        evidence.apply_poll(self.job_set, [(job.job_id, Report(State.ENDED))], self.now)
         self.tries.clear()
 
 
@@ -95,7 +95,7 @@ def test_a_job_limit_is_waited_out_for_any_time_and_costs_few_requests():
 def test_one_unschedulable_job_ends_all_queued_jobs_of_its_kind():
     site = Site(100, arrays=False)
     site.run(200)
-    evidence.weigh(site.job_set, [("1", unschedulable("ncpus"))], site.now)
+    evidence.apply_poll(site.job_set, [("1", unschedulable("ncpus"))], site.now)
     assert (len(site.job_set.to_terminate(site.now)), site.job_set.is_paused()) == (100, True)
 
 
@@ -108,7 +108,7 @@ def test_jobs_that_never_start_pause_the_pool_also_under_a_job_limit():
         failing = [
             job_id for job_id, job in job_set.jobs.items() if now > job.array.submitted_at + 60
         ]
-        evidence.weigh(
+        evidence.apply_poll(
             job_set, [(job_id, Report(State.ENDED, exit_status=1)) for job_id in failing], now
         )
         if (count := job_set.to_submit(now)) + len(job_set.jobs) > 2:
