@@ -13,4 +13,4 @@ COPY --chown=tester . .
 RUN python3 -m venv ../venv && ../venv/bin/pip install --no-cache-dir '.[test]'
 ENV PATH=/home/tester/venv/bin:$PATH
 
-ENTRYPOINT ["pytest", "-p", "no:cacheprovider", "--numprocesses=4", "--systems=gridengine,slurm,htcondor,local"]
+ENTRYPOINT ["pytest", "-p", "no:cacheprovider", "--numprocesses=4", "--systems=gridengine,slurm,htcondor,local,toy"]

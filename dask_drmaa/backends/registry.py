@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from ..errors import BatchSystemError, LibraryLoadError
+from ..errors import BatchSystemError, LibraryLoadError, UnreachableError
 from ..utils import checks
 from . import gridengine, htcondor, local, lsf, pbs, slurm
 from .dialect import Dialect
 from .requests import Site
-from .system import BatchSystem
+from .system import Allocation, BatchSystem
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -150,3 +150,26 @@ def site_environment() -> dict[str, str]:
     names = [name for system in all_systems() for name in system.variables.site]
     names += ["DRMAA_LIBRARY_PATH", "PATH", "LD_LIBRARY_PATH"]
     return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def read_allocation() -> Allocation:
+    """Return the job's nodes, what it has on each, and when it ends. This call may block."""
+    titles = []
+    for system in all_systems():
+        if not system.read_allocation:
+            continue
+        titles.append(system.title)
+        if os.environ.get(variable := system.variables.in_allocation):
+            try:
+                return system.read_allocation(os.environ)
+            except (KeyError, OSError, ValueError, UnreachableError) as error:
+                what = f"{error} is missing" if isinstance(error, KeyError) else error
+                raise UnreachableError(
+                    f"Cannot find out what the job that has set ${variable} was granted: {what}"
+                ) from None
+    raise BatchSystemError(
+        'backend="allocation" uses the nodes of the job that it runs in, and this process is not '
+        f"in a job of {', '.join(titles[:-1])} or {titles[-1]}. Run it in a batch script or under "
+        "salloc. To submit jobs, leave out backend=; to use only this machine, pass "
+        'backend="local".'
+    )

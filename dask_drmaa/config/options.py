@@ -13,8 +13,9 @@ from typing import Annotated, Any, get_type_hints
 
 from distributed import Scheduler, Security
 
-from ..backends import allocation, registry
+from ..backends import registry
 from ..backends.requests import JobRequest
+from ..backends.system import Allocation
 from ..utils import checks, units
 from . import hints, places, template, worker_args
 
@@ -123,15 +124,6 @@ def _scheduler_job(value: Any) -> dict[str, Any] | None:
     return dict(value)
 
 
-def _backend(value: Any) -> Any:
-    """Check a backend's name. The registry is asked only now, since it may scan for plug-ins."""
-    return checks.one_of("auto", *registry.backend_names())(value)
-
-
-def _dialect(value: Any) -> Any:
-    return checks.one_of(*registry.drmaa_dialect_names())(value)
-
-
 #: The keywords that a scheduler's job inherits from the workers' jobs.
 INHERITED = ("queue", "account", "project", "parallel_environment", "memory_resource", "env",
              "login_shell", "job_script_prologue", "python", "start_timeout")  # fmt: skip
@@ -146,8 +138,8 @@ class ClusterOptions:
 
     n_workers: Annotated[int, checks.count] = 0
     name: Annotated[str | None, checks.text] = None
-    backend: Annotated[str, _backend] = "auto"
-    dialect: Annotated[str | None, _dialect] = None
+    backend: Annotated[str, registry.check_backend] = "auto"
+    dialect: Annotated[str | None, registry.check_dialect] = None
     security: Annotated[Security | bool, _security] = True
     scheduler_options: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
     log_directory: Annotated[str, checks.path] = "dask-logs"
@@ -171,7 +163,7 @@ class ClusterOptions:
     #: A sentence to add to the error when a submission fails.
     submit_advice: str = ""
     #: With ``backend="allocation"``: the job that this process runs in, and the places in it.
-    granted: allocation.Allocation | None = None
+    granted: Allocation | None = None
     room: tuple[places.Place, ...] | None = None
     #: A random text that tells this cluster's jobs and directories from those of other clusters.
     token: str = field(default_factory=lambda: secrets.token_hex(4))
@@ -204,7 +196,7 @@ def parse(keywords: Mapping[str, Any]) -> tuple[ClusterOptions, JobOptions]:
     if values.get("backend") == "allocation":
         if "scheduler_job" in values:
             raise ValueError('Bad scheduler_job: backend="allocation" submits no job.')
-        room, values = places.divide(granted := allocation.read(), values)
+        room, values = places.divide(granted := registry.read_allocation(), values)
         values = _without_none({**values, "granted": granted, "room": tuple(room)})
     job_values = {name: values.pop(name) for name in JOB_CHECKS if name in values}
     return ClusterOptions(**values), JobOptions(**job_values)

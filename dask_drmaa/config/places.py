@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ..backends.allocation import Allocation, Node
 from ..backends.launchers import Launcher
 from ..backends.requests import share_of
+from ..backends.system import Allocation, Node
 from ..utils import units
 
 #: The keywords that default to what the allocation was granted.

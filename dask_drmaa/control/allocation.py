@@ -6,8 +6,9 @@ import time
 from collections import Counter
 from time import monotonic
 
-from ..backends import allocation
+from ..backends import registry
 from ..backends.jobs import Reason
+from ..backends.system import Allocation, AllocationEndedError
 from ..errors import UnreachableError
 from ..state import walltime
 from ..state.cluster import ClusterState
@@ -24,7 +25,7 @@ _USUAL_SECONDS, _SOONEST_SECONDS = 300, 5
 class AllocationMonitor:
     """Keeps jobs off nodes that fail or are lost, and warns before the allocation ends."""
 
-    def __init__(self, state: ClusterState, granted: allocation.Allocation) -> None:
+    def __init__(self, state: ClusterState, granted: Allocation) -> None:
         self._state, self._granted, self._places = state, granted, list(state.places or ())
         self._read_at, self._needs_reading = monotonic(), False
         #: By host: failed starts in a row, and until when no job is placed there.
@@ -75,8 +76,8 @@ class AllocationMonitor:
         """Ask the batch system for the allocation's nodes and time limit again."""
         self._read_at, self._needs_reading = monotonic(), False
         try:
-            self._granted = await asyncio.to_thread(allocation.read)
-        except allocation.AllocationEndedError as error:
+            self._granted = await asyncio.to_thread(registry.read_allocation)
+        except AllocationEndedError as error:
             self._places, self._state.unused_hosts[""] = [], str(error)
             self._state.events.warn(str(error))
         except UnreachableError:

@@ -23,7 +23,7 @@ from ..state.events import EventStream, Listener, ScalingEvent
 from ..state.jobs import Job
 from . import backlog, usage
 from .interface import DEFAULT_POOL, AdaptiveSettings, Snapshot
-from .notifier import Notifier
+from .monitor import Notifier
 from .runtime import Runtime
 
 _T = TypeVar("_T")

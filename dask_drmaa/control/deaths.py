@@ -14,7 +14,7 @@ from distributed.scheduler import TaskState, WorkerState
 from .. import causes
 from ..backends.jobs import State
 from ..causes import Cause, Kind
-from ..dask_ext import tasks, versions
+from ..dask_ext import internals, tasks
 from ..dask_ext.scheduler import DeathReport, Scheduler
 from ..dask_ext.worker import DIED, SPILL_FAILED, UNREADABLE
 from ..state.cluster import ClusterState
@@ -22,7 +22,7 @@ from ..state.events import QUIET_SECONDS
 from ..state.jobs import Job
 from . import failures
 from .history import JobRecord
-from .presence import host_of, job_of
+from .liveness import host_of, job_of
 
 #: How long a task's error is held back, for a nanny or the batch system to report the cause.
 _CAUSE_SECONDS = 15
@@ -187,7 +187,9 @@ def _out_of_memory(worker: WorkerState) -> Cause:
 
 
 def _version_mismatch(worker: WorkerState) -> str:
-    return versions.mismatch(worker.versions.get("packages", {}), versions.installed())
+    return internals.version_mismatch(
+        worker.versions.get("packages", {}), internals.installed_versions()
+    )
 
 
 async def _log_of(job: Job, worker: WorkerState) -> str:

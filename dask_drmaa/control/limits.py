@@ -16,7 +16,7 @@ from ..state.cluster import ClusterState
 from ..utils import units
 from . import backlog
 from .backlog import needs_of
-from .presence import job_of
+from .liveness import job_of
 
 _WARNING_SHARE = 0.8
 _STIMULUS = "drmaa-budget"

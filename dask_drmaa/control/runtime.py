@@ -18,7 +18,7 @@ from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import Ledger
 from ..config.job import resolve
 from ..config.options import ClusterOptions
-from ..dask_ext import client, credentials, network, open_files, tls
+from ..dask_ext import client, credentials, network, tls
 from ..dask_ext.retirement import Retirement
 from ..dask_ext.scheduler import Hooks
 from ..errors import ClosedError
@@ -34,12 +34,10 @@ from .allocation import AllocationMonitor
 from .backlog import TaskCounter
 from .deaths import Deaths, UnreadableTasks
 from .drain import Drain
-from .frozen import FrozenJobs, StallDetector
 from .limits import Limits
-from .monitor import Monitor
-from .notifier import Notifier
+from .liveness import FrozenJobs, StallDetector, WorkerTracker
+from .monitor import Monitor, Notifier
 from .poller import Poller
-from .presence import WorkerTracker
 from .scaler import Scaler, WaitingScatters
 from .submitter import KeeperCalls, Submitter
 from .task_warnings import EditedModules, Interruptions
@@ -65,7 +63,7 @@ class Runtime:
         """Open the session with the batch system, and start the scheduler and the loops."""
         state, cleanup = self._state, self._cleanup
         tls.install()
-        open_files.raise_limit()
+        network.raise_open_files_limit()
         ledger = Ledger(options.backend, options.dialect, files.tag)
         self._keeper = KeeperClient(ledger, options.batch_timeout)
         cleanup.callback(files.remove)
@@ -92,8 +90,8 @@ class Runtime:
         self.local_address, self.builder.address = await network.listen(
             self.scheduler, options.scheduler_options, spec.interface
         )
-        warn = partial(state.events.warn, quiet_seconds=open_files.SHORTAGE_SECONDS)
-        self.open_files = open_files.OpenFiles(self.scheduler, warn)
+        warn = partial(state.events.warn, quiet_seconds=network.SHORTAGE_SECONDS)
+        self.open_files = network.OpenFiles(self.scheduler, warn)
         cleanup.callback(self.open_files.remove)
         addresses = self.local_address, self.builder.address, self.scheduler.address
         cleanup.enter_context(credentials.lent_to_clients(security, *addresses))

@@ -1,14 +1,19 @@
-"""The members of Dask that we override, or use although they are private.
+"""What we need of the installed Dask: certain members, and the same version on the nodes.
 
-Dask may rename any of them in any release. They are checked when a cluster or a job starts, so that
-a missing one is a clear error then, and not a failed hand-over hours later. A test compares these
-lists with the source of this package.
+``MEMBERS`` and ``ATTRIBUTES`` name all that we override, or use although it is private. Dask may
+rename any of those in any release. They are checked when a cluster or a job starts, so that a
+missing one is a clear error then, and not a failed hand-over hours later. A test compares the lists
+with the source of this package.
 """
 
 import contextlib
+import functools
+from collections.abc import Mapping
 from operator import attrgetter
+from typing import Any
 
 import distributed
+from distributed.versions import get_versions
 
 from .. import __version__
 
@@ -66,3 +71,32 @@ def _has(owner: object, path: str) -> bool:
         attrgetter(path)(owner)
         return True
     return False
+
+
+#: These must match in the driver and on the nodes, or they cannot read each other's messages.
+_PACKAGES = ("python", "dask", "distributed")
+
+
+@functools.cache
+def installed_versions() -> dict[str, str]:
+    """Return this process's versions."""
+    return _relevant(get_versions()["packages"])
+
+
+def version_mismatch(node: Mapping[str, Any], driver: Mapping[str, Any]) -> str:
+    """Return advice on the versions that differ, or an empty string if none does."""
+    node, driver = _relevant(node), _relevant(driver)
+    names = [name for name in _PACKAGES if node[name] != driver[name]]
+    if not names:
+        return ""
+    there, here = (", ".join(f"{name} {side[name]}" for name in names) for side in (node, driver))
+    return (
+        f"The node has {there}, and the driver {here}. Install the same versions, or name "
+        "another Python in python=."
+    )
+
+
+def _relevant(packages: Mapping[str, Any]) -> dict[str, str]:
+    """Select from Dask's list of versions. Python's patch level does not matter."""
+    found = {name: str(packages.get(name)) for name in _PACKAGES}
+    return {**found, "python": ".".join(found["python"].split(".")[:2])}

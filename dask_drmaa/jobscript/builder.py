@@ -17,10 +17,10 @@ from ..backends.requests import DRMAA_INDEX, NATIVE_ARGUMENTS, Submission
 from ..config import defaults, template, worker_args
 from ..config.job import JobSpec
 from ..config.places import Place
-from ..dask_ext import versions
+from ..dask_ext import internals
 from ..state.jobs import JobArray
 from ..utils import modules
-from . import launch, script
+from . import script
 from .files import ClusterFiles, JobLogs
 
 #: These work only if they are set when Python starts. Each Dask thread has a core, so libraries
@@ -161,14 +161,14 @@ class JobBuilder:
         """Put ``body`` in a script for each node. Return the lines that launch it, and its text."""
         launcher = self._launcher(spec)
         lacking = spec.place and not launcher.passes_environment
-        variables = _add(files, "environment.sh", launch.environment()) if lacking else ""
+        variables = _add(files, "environment.sh", script.environment()) if lacking else ""
         private = str(self.files.private)
-        opening = launch.node_opening(launcher, private, logs, spec.place, variables)
+        opening = script.node_opening(launcher, private, logs, spec.place, variables)
         text = script.whole(spec, launcher, opening, body)
         name = _add(files, "node.sh", os.fsencode(text))
         if spec.place:
-            return launch.on_one_node(spec.place, name, logs[2]), text
-        return launch.on_every_node(launcher, spec.nodes, name, logs[2]), text
+            return script.on_one_node(spec.place, name, logs[2]), text
+        return script.on_every_node(launcher, spec.nodes, name, logs[2]), text
 
     def _own_program(
         self, spec: JobSpec, path: str, settings: dict[str, Any], files: dict[str, bytes]
@@ -199,7 +199,7 @@ def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dic
     return {
         "env": {**env, **spec.env},
         "path": [given + first, last],
-        "versions": versions.installed(),
+        "versions": internals.installed_versions(),
     }
 
 

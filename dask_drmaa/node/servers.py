@@ -19,7 +19,7 @@ from distributed.utils import import_term
 from .. import causes
 from ..backends.requests import share_of, spare_address_space
 from ..config import worker_args
-from ..dask_ext import internals, versions
+from ..dask_ext import internals
 from ..dask_ext.nanny import JobNanny
 from ..errors import connection_advice
 from ..utils import processes, signals, units
@@ -141,7 +141,9 @@ def _report_failed_start(error: Exception, address: str, scratch: str) -> int:
     while cause.__cause__ and not isinstance(cause.__cause__, asyncio.CancelledError):
         cause = cause.__cause__
     kind = causes.Kind.START_FAILED
-    advice = versions.mismatch(versions.installed(), dask.config.get("drmaa-job.versions"))
+    advice = internals.version_mismatch(
+        internals.installed_versions(), dask.config.get("drmaa-job.versions")
+    )
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
         kind, advice = causes.scratch_full(os.path.dirname(scratch), os.strerror(cause.errno))
     elif isinstance(error.__cause__ or error, asyncio.TimeoutError | OSError):

@@ -4,6 +4,7 @@ import re
 
 from helpers import bare_job_set, no_load
 
+from dask_drmaa.backends.gridengine.dialect import GridEngine
 from dask_drmaa.backends.jobs import Reason, Report, State
 from dask_drmaa.control.history import JobRecord
 from dask_drmaa.display.jobs import JobTable, timeline
@@ -14,7 +15,9 @@ from dask_drmaa.state.jobs import Departure, JobArray, JobStatus
 
 
 def record(job_id, pool, *status, **more):
-    return JobRecord(job_id, JobStatus(JobArray(pool=pool), *status, **more))
+    return JobRecord(
+        job_id, JobStatus(JobArray(pool=pool, id_format=GridEngine.id_format), *status, **more)
+    )
 
 
 def test_a_thousand_jobs_take_few_rows_and_failures_stay_in_view():

@@ -14,7 +14,7 @@ from cells import wait_until
 from helpers import arrays, gated, is_alive, keeper_of, keepers, names, states, stays
 
 from dask_drmaa import SubmissionError, UnreachableError
-from dask_drmaa.control.presence import WorkerTracker
+from dask_drmaa.control.liveness import WorkerTracker
 
 pytestmark = pytest.mark.on("gridengine", "slurms", "pbses")
 

@@ -9,12 +9,12 @@ from cells import wait_until
 from helpers import ON_LOOPBACK
 
 from dask_drmaa import BatchSystemError, DRMAACluster
-from dask_drmaa.backends import allocation
-from dask_drmaa.backends.allocation import Allocation, Node
+from dask_drmaa.backends import registry
 from dask_drmaa.backends.gridengine.dialect import SiteConfig
 from dask_drmaa.backends.registry import DIALECTS
 from dask_drmaa.backends.requests import Site
 from dask_drmaa.backends.slurm.dialect import Srun
+from dask_drmaa.backends.system import Allocation, Node
 from dask_drmaa.config import options, places
 from dask_drmaa.jobscript import logs
 
@@ -116,12 +116,12 @@ JobId=7 ArrayJobId=7 JobName=scan StartTime=noon
         "SLURMD_NODENAME": "b",
     }.items():
         monkeypatch.setenv(name, value)
-    granted = allocation.read()
+    granted = registry.read_allocation()
     wide = [("a", 8, 4 * GIB, 3, False), ("b", 8, 4 * GIB, 3, True)]
     assert (granted.nodes, granted.ends) == ([*wide, ("c", 3, None, 0, False)], 700)
     Path("shown").write_text(shown.replace("RUNNING", "TIMEOUT"))
     with pytest.raises(BatchSystemError, match="job 7, has ended"):
-        allocation.read()
+        registry.read_allocation()
 
 
 def test_an_allocation_of_lsf_on_stubs(commands, monkeypatch):
@@ -131,7 +131,7 @@ def test_an_allocation_of_lsf_on_stubs(commands, monkeypatch):
     env = {"MCPU_HOSTS": "n1 1 n2 2 n1 2", "JOBID": "5", "DJOB_HOSTFILE": "hosts"}
     for name, value in env.items():
         monkeypatch.setenv(f"LSB_{name}", value)
-    assert allocation.read().ends == os.path.getmtime("hosts") + 7200
+    assert registry.read_allocation().ends == os.path.getmtime("hosts") + 7200
     with DRMAACluster(backend="allocation", nanny=False, scheduler_options=ON_LOOPBACK) as cluster:
         wait_until(lambda: len(cluster.observed) == 2)
         assert [worker["nthreads"] for worker in cluster.controller.workers().values()] == [2, 2]
