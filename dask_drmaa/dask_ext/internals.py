@@ -32,7 +32,7 @@ MEMBERS = {
     "Client": "_close _handle_cancelled_keys _instances _shutdown _wait_for_workers",
     "client": "_maybe_call_security_loader",
     "core.AsyncTaskGroup": "call_later",
-    "deploy.Cluster": "_close _start _update_worker_status _wait_for_workers _widget close sync",
+    "deploy.Cluster": "_close _repr_html_ _start _update_worker_status _wait_for_workers _widget",
     "scheduler": "WorkerStatusPlugin",
     "scheduler.WorkerState": "_memory_unmanaged_old",
     "shuffle._core": "barrier_key",

@@ -96,7 +96,7 @@ def test_the_switch_interval_stays_as_it_was_set(pair, interval, request):
 def test_an_interval_that_a_task_sets_during_a_transfer_stays(request):
     usual = sys.getswitchinterval()
     request.addfinalizer(lambda: sys.setswitchinterval(usual))
-    with tls._impatient():
+    with tls._short_switch_interval():
         sys.setswitchinterval(0.02)
     assert sys.getswitchinterval() == pytest.approx(0.02)
 
@@ -106,7 +106,7 @@ def test_a_child_forked_during_a_transfer_starts_as_usual():
     usual, began = sys.getswitchinterval(), threading.Event()
 
     def transfer():
-        with tls._impatient():
+        with tls._short_switch_interval():
             began.set()
             time.sleep(0.2)
 

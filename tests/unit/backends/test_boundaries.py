@@ -15,11 +15,10 @@ VARIABLE = (
 )
 #: What each of these files may mention all the same.
 EXCEPTIONS = {
-    "__init__.py": {"sge"},  # the module of SGECluster
     "backends/registry.py": {f"import {name}" for name in f"{OWN_PACKAGES}|local".split("|")},
-    "cli/demo.py": {"local"},  # falls back to this machine
+    "cli/foreground.py": {"local"},  # the demo falls back to this machine
     "config/hints.py": set(NAME.split("|")),  # recognises keys of dask-jobqueue's configuration
-    "sge.py": {"gridengine"},  # SGECluster names its dialect
+    "cluster.py": {"gridengine"},  # SGECluster names its dialect
 }
 
 
