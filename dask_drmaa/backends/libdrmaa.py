@@ -141,10 +141,10 @@ class DrmaaSession(Session):
             with self._library_if_free() as free:
                 reports = self._states_one_by_one(job_ids) if free else {}
             return PollResult(reports, {})
-        listing = self._lister.poll(job_ids, tag)
+        result = self._lister.poll(job_ids, tag)
         if not self._lister.reports_endings:
-            self._add_endings(listing.reports, job_ids)
-        return listing
+            self._add_endings(result.reports, job_ids)
+        return result
 
     def _add_endings(self, reports: dict[str, Report], job_ids: Sequence[str]) -> None:
         """Add to ``reports`` how the library says that jobs ended which have left the queue."""

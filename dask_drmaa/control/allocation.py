@@ -103,7 +103,7 @@ class AllocationMonitor:
         if self._unused_until.get(host) == math.inf:
             return
         self._unused_until[host], self._state.unused_hosts[host] = monotonic() + seconds, why
-        for each in self._state.sets:
-            each.retries.reset_failed_starts()
+        for job_set in self._state.sets:
+            job_set.retries.reset_failed_starts()
         again = f" It is tried again every {units.hms(seconds)}." if seconds < math.inf else ""
         self._state.events.warn(f"{why}\nThe other nodes work on.{again}", (host, seconds))

@@ -33,14 +33,14 @@ def demand(scheduler: Scheduler, state: ClusterState, work: list[tuple[Needs, Wo
 def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> JobLoad:
     workers = [scheduler.workers[address] for address in job.addresses]
     # If a worker pauses with no data, adding more like it would not help.
-    full = [each for each in workers if each.nbytes and each.status == Status.paused]
+    full = [worker for worker in workers if worker.nbytes and worker.status == Status.paused]
     return JobLoad(
         job.job_id,
-        busy=any(each.processing or each.address in pinned for each in workers),
-        data=sum(each.nbytes for each in workers),
-        memory=sum(each.memory_limit or math.inf for each in workers),
-        unmeasured=sum(each.memory_limit - each.nbytes for each in full),
-        actors=sum(len(each.actors) for each in workers),
+        busy=any(worker.processing or worker.address in pinned for worker in workers),
+        data=sum(worker.nbytes for worker in workers),
+        memory=sum(worker.memory_limit or math.inf for worker in workers),
+        unmeasured=sum(worker.memory_limit - worker.nbytes for worker in full),
+        actors=sum(len(worker.actors) for worker in workers),
     )
 
 
@@ -52,17 +52,17 @@ def longest_task(scheduler: Scheduler) -> float:
 def load(scheduler: Scheduler, job: Job) -> tuple[int, ...]:
     """Return the job's number of actors, number of assigned tasks, and bytes of data."""
     workers = [scheduler.workers[address] for address in job.addresses]
-    loads = [(len(each.actors), len(each.processing), each.nbytes) for each in workers]
+    loads = [(len(worker.actors), len(worker.processing), worker.nbytes) for worker in workers]
     return tuple(map(sum, zip((0, 0, 0), *loads, strict=True)))
 
 
 def _needed_by_extensions(scheduler: Scheduler) -> set[str]:
     """Return the workers that must stay even when idle, as for a shuffle or an actor."""
-    free = [each for each in scheduler.workers.values() if not each.actors]
+    free = [worker for worker in scheduler.workers.values() if not worker.actors]
     for plugin in scheduler.plugins.values():
         if choose := getattr(plugin, "valid_workers_downscaling", None):
             free = choose(scheduler, free)
-    return set(scheduler.workers) - {each.address for each in free}
+    return set(scheduler.workers) - {worker.address for worker in free}
 
 
 def steal_now(scheduler: Scheduler) -> None:
@@ -73,15 +73,17 @@ def steal_now(scheduler: Scheduler) -> None:
 
 def all_paused(scheduler: Scheduler) -> bool:
     """Return whether tasks wait while every worker has paused for lack of memory."""
-    paused = [each for each in scheduler.workers.values() if each.status == Status.paused]
-    waiting = scheduler.queued or scheduler.unrunnable or any(each.processing for each in paused)
+    paused = [worker for worker in scheduler.workers.values() if worker.status == Status.paused]
+    waiting = (
+        scheduler.queued or scheduler.unrunnable or any(worker.processing for worker in paused)
+    )
     return bool(paused and waiting and not scheduler.running)
 
 
 def actors(scheduler: Scheduler, job: Job) -> list[str]:
     """Return the keys of the actors that live in the job."""
     workers = [scheduler.workers[address] for address in job.addresses]
-    return sorted(str(task.key) for each in workers for task in each.actors)
+    return sorted(str(task.key) for worker in workers for task in worker.actors)
 
 
 def joblib_runs_locally(scheduler: Scheduler) -> bool:
@@ -143,13 +145,16 @@ class TaskCounter:
             needs.add(())
         awaited = {places for _, _, places in kinds if places}
         present = {*scheduler.workers, *scheduler.aliases, *scheduler.host_info} if awaited else ()
-        return needs, {each for each in awaited if each.isdisjoint(present)}
+        return needs, {places for places in awaited if places.isdisjoint(present)}
 
     async def _refresh(self) -> None:
         """Count again if the last count is old, or if a tenth of the tasks has come or gone."""
         async with self._counting:
             scheduler, workers = self._scheduler, self._scheduler.workers.values()
-            queued, assigned = len(scheduler.queued), sum(len(each.processing) for each in workers)
+            queued, assigned = (
+                len(scheduler.queued),
+                sum(len(worker.processing) for worker in workers),
+            )
             sizes = len(scheduler.unrunnable), assigned, queued
             change = sum(abs(now - then) for now, then in zip(sizes, self._sizes, strict=True))
             if monotonic() < self._valid_until and change <= sum(sizes) / 10:
@@ -189,27 +194,27 @@ async def _fail(
     awaited = further = {task for client in clients for task in client.wants_what}
     while further:
         inputs: set[TaskState] = set()
-        async for turn in _in_batches(further):
-            inputs.update(each for task in turn for each in task.waiting_on or ())
+        async for batch in _in_batches(further):
+            inputs.update(needed for task in batch for needed in task.waiting_on or ())
         further = inputs - awaited
         awaited |= further
-    async for turn in _in_batches(awaited):
-        for task in turn:
+    async for batch in _in_batches(awaited):
+        for task in batch:
             if chosen(task):
                 tasks.fail(scheduler, task, error)
 
 
 async def _count(many: Iterable[TaskState]) -> Counter[_Kind]:
     counts: Counter[_Kind] = Counter()
-    async for turn in _in_batches(many):
-        counts.update(map(_kind, turn))
+    async for batch in _in_batches(many):
+        counts.update(map(_kind, batch))
     return counts
 
 
 async def _in_batches(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState]]:
     remaining = iter(list(many))
-    while turn := list(islice(remaining, _BATCH)):
-        yield turn
+    while batch := list(islice(remaining, _BATCH)):
+        yield batch
         await asyncio.sleep(0)
 
 

@@ -154,7 +154,9 @@ class Controller:
             return usage.report(self._state)
 
     def workers(self) -> dict[str, dict[str, Any]]:
-        return {each.address: each.identity() for each in list(self.scheduler.workers.values())}
+        return {
+            worker.address: worker.identity() for worker in list(self.scheduler.workers.values())
+        }
 
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
         self.require_open()

@@ -87,7 +87,7 @@ class Deaths(distributed.SchedulerPlugin):
     def _find(self, matches: Callable[[WorkerState], bool]) -> list[_Death]:
         """Look among the workers that are connected or were recently lost."""
         workers = {*self._scheduler.workers.values(), *self._deaths}
-        return [death for each in filter(matches, workers) if (death := self._death_of(each))]
+        return [death for worker in filter(matches, workers) if (death := self._death_of(worker))]
 
     def _death_of(self, worker: WorkerState) -> _Death | None:
         if worker not in self._deaths and (job := job_of(worker, self._state)):
@@ -150,7 +150,7 @@ class UnreadableTasks(distributed.SchedulerPlugin):
         tried = self._tried.setdefault(task, set())
         tried.add(self._kind_and_host(reader))
         if len(tried) <= scheduler.allowed_failures and (others := self._untried(task)):
-            restore = tasks.restrict(task, [each.address for each in others])
+            restore = tasks.restrict(task, [worker.address for worker in others])
             scheduler.reschedule(key, worker, "drmaa-unreadable")
             restore()
             return
@@ -167,9 +167,11 @@ class UnreadableTasks(distributed.SchedulerPlugin):
         """Return workers of another kind of job, which may have another Python, or else hosts."""
         tried, valid = self._tried[task], self._scheduler.valid_workers(task)
         allowed = self._scheduler.running if valid is None else valid
-        untried = [each for each in allowed if self._kind_and_host(each) not in tried]
+        untried = [worker for worker in allowed if self._kind_and_host(worker) not in tried]
         kinds = {kind for kind, _ in tried}
-        return [each for each in untried if self._kind_and_host(each)[0] not in kinds] or untried
+        return [
+            worker for worker in untried if self._kind_and_host(worker)[0] not in kinds
+        ] or untried
 
     def _kind_and_host(self, worker: WorkerState) -> tuple[int, str]:
         job = job_of(worker, self._state)

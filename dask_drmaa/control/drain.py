@@ -39,13 +39,8 @@ class Drain:
         interruptions: Interruptions,
         retirement: Retirement,
     ) -> None:
-        self._job, self._scheduler, self._state, self._interruptions = (
-            job,
-            scheduler,
-            state,
-            interruptions,
-        )
-        self._retirement = retirement
+        self._job, self._scheduler, self._state = job, scheduler, state
+        self._interruptions, self._retirement = interruptions, retirement
         self._began = monotonic()
         self._retry_at = self._began
         self._tasks_exempted = False
@@ -60,8 +55,8 @@ class Drain:
                 self._warn("stays until its shuffle ends. close() would end it now, and then")
             await asyncio.sleep(0.25)
         while self._job.reason and self._job.addresses:
-            for each in self._workers:
-                retirement.stop_assigning(self._scheduler, each)
+            for worker in self._workers:
+                retirement.stop_assigning(self._scheduler, worker)
             # A job that is out of time loses its tasks anyway, as soon as another worker is up.
             if not self._job.frozen and not (self._out_of_time() and self._scheduler.running):
                 reschedule = partial(retirement.reschedule_unstarted, self._scheduler)
@@ -69,8 +64,8 @@ class Drain:
             if self._job.reason and not (self._job.frozen and self._has_recipient()):
                 await self._step()
             await asyncio.sleep(self._pause())
-        for each in self._workers:  # the job is wanted again
-            retirement.resume_assigning(self._scheduler, each)
+        for worker in self._workers:  # the job is wanted again
+            retirement.resume_assigning(self._scheduler, worker)
 
     def _pause(self) -> float:
         """Return the seconds until the next step. Steps come quickly at first, and in a hurry."""
@@ -104,7 +99,7 @@ class Drain:
     async def _step(self) -> None:
         """Retire the workers if they are ready. Otherwise keep the job, warn, or give up."""
         job, out_of_time = self._job, self._out_of_time()
-        has_tasks = any(each.processing for each in self._workers)
+        has_tasks = any(worker.processing for worker in self._workers)
         busy = self._keeps_actors() or has_tasks
         has_peer = bool(self._scheduler.running)
         if (out_of_time or not busy) and (has_peer or not self._count_unreplicated()):
@@ -125,7 +120,7 @@ class Drain:
         elif job.reason is Reason.WALLTIME:
             jobs = () if has_peer or out_of_time else self._state.jobs()
             # A worker that has just connected takes a moment more to be of use.
-            coming = any(each.state in (State.STARTING, State.RUNNING) for each in jobs)
+            coming = any(other.state in (State.STARTING, State.RUNNING) for other in jobs)
             if not (has_peer or coming):
                 self._warn("is near its walltime, and no other worker is up. Unless one starts,")
         elif job.evacuate_at < math.inf and self._has_recipient():
@@ -149,7 +144,7 @@ class Drain:
         """Keep Dask from blaming the running tasks if the job is killed. They may yet finish."""
         self._tasks_exempted = True
         self._interrupt()
-        for task in [task for each in self._workers for task in each.processing]:
+        for task in [task for worker in self._workers for task in worker.processing]:
             task.suspicious -= 1
 
     async def _retire(self) -> None:
@@ -158,8 +153,8 @@ class Drain:
         A worker tries for ever to fetch a result that cannot be pickled, and reports nothing.
         """
         workers.retiring(self._job)
-        for each in self._workers:
-            retirement.end_actors(self._scheduler, each)
+        for worker in self._workers:
+            retirement.end_actors(self._scheduler, worker)
         retire = self._retirement.retire(self._job.addresses, all_or_none=self._is_optional())
         retiring = asyncio.ensure_future(retire)
         try:
@@ -185,7 +180,9 @@ class Drain:
     def _has_recipient(self) -> bool:
         """Return whether another job stays or is coming, which could take over the data."""
         staying = any(job.reason is None for job in self._state.jobs())
-        return staying or any(s.missing() and not s.retries.paused_by for s in self._state.sets)
+        return staying or any(
+            job_set.missing() and not job_set.retries.paused_by for job_set in self._state.sets
+        )
 
     def _is_optional(self) -> bool:
         """Return whether the job may stay if its work cannot move, since no user has stopped it."""
@@ -212,12 +209,16 @@ class Drain:
     def _count_unreplicated(self) -> int:
         """Return how many results would be lost if the job ended now."""
         return len(
-            {task for each in self._workers for task in unreplicated_results(self._scheduler, each)}
+            {
+                task
+                for worker in self._workers
+                for task in unreplicated_results(self._scheduler, worker)
+            }
         )
 
     def _warn(self, situation: str) -> None:
         """Warn of what may be lost. ``situation`` is the middle of the sentence."""
-        tasks = sum(len(each.processing) for each in self._workers)
+        tasks = sum(len(worker.processing) for worker in self._workers)
         self._state.events.warn(
             f"Job {self._job.job_id} {situation} {self._count_unreplicated()} result(s) and "
             f"{tasks} running task(s) will be lost.",

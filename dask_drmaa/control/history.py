@@ -35,7 +35,7 @@ class JobRecord:
         """The path of the error log, also if the site's options have put it somewhere else."""
         array = self.status.array
         path, link = (
-            array.log_path(each, self.job_id) for each in (array.stderr, array.stderr_link)
+            array.log_path(pattern, self.job_id) for pattern in (array.stderr, array.stderr_link)
         )
         moved = path == link or not os.path.isfile(path)
         return os.readlink(link) if moved and os.path.islink(link) else path

@@ -83,7 +83,7 @@ class Limits:
 
     async def wake_for_waiting_tasks(self) -> None:
         """Bring back the jobs of idle pools that could run the waiting tasks."""
-        if any(each.target < each.wanted for each in self._state.sets):
+        if any(job_set.target < job_set.wanted for job_set in self._state.sets):
             self._state.wake_for(*{needs for needs, _ in await self._counter.work()})
 
     def shrink_idle_pools(self, now: float) -> None:
@@ -94,12 +94,12 @@ class Limits:
         state.wake_for(*every_need)
         for pool in state.pools.values():
             pool.note_time(now)
-            idle += [each for each in pool.sets if idleness.is_idle(pool, each, now)]
+            idle += [job_set for job_set in pool.sets if idleness.is_idle(pool, job_set, now)]
         if idle:
             connected = backlog.demand(self._scheduler, state, []).connected
-            for each in idle:
-                if not self._scheduler.broadcasts or each.spec.max_idle is None:
-                    idleness.set_cap(each, connected)
+            for job_set in idle:
+                if not self._scheduler.broadcasts or job_set.spec.max_idle is None:
+                    idleness.set_cap(job_set, connected)
 
     # The limit
 
@@ -130,8 +130,8 @@ class Limits:
     async def _end_all(self) -> None:
         """End all jobs. Tasks fail first, or their errors would mention only lost workers."""
         state, scheduler = self._state, self._scheduler
-        for each in state.sets:
-            each.terminate_all("max_core_hours", monotonic())
+        for job_set in state.sets:
+            job_set.terminate_all("max_core_hours", monotonic())
         await backlog.fail_unfinished(scheduler, state.budget_error())
         addresses = [address for job in state.jobs() for address in job.addresses]
         # Removed workers exit, so the jobs end even if the batch system does not answer.

@@ -173,11 +173,16 @@ class FrozenJobs:
 
     async def run(self) -> None:
         self._since = {at: since for at, since in self._since.items() if self._is_silent(at)}
-        jobs = [(s, job) for s in self._state.sets for job in s.jobs.values() if job.addresses]
+        jobs = [
+            (job_set, job)
+            for job_set in self._state.sets
+            for job in job_set.jobs.values()
+            if job.addresses
+        ]
         for _, job in jobs:
             job.frozen = not self._since.keys().isdisjoint(job.addresses)
         silent = [(*pair, at) for pair in jobs for at in pair[1].addresses if self._is_silent(at)]
-        await asyncio.gather(*(self._examine(*each) for each in silent))
+        await asyncio.gather(*(self._examine(*entry) for entry in silent))
 
     def _is_silent(self, address: str) -> bool:
         self._stalls.discount_stall()

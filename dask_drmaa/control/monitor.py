@@ -1,5 +1,6 @@
 """Make sure that nobody waits in silence: warn of trouble, and fail tasks that can never run."""
 
+import math
 import os
 import socket
 import time
@@ -52,7 +53,7 @@ class Monitor:
         self._unpaused_at = self._full_at = monotonic()
         self._reported: dict[JobSet, object] = {}
         #: By the topic of its warning: a job that has failed, what is done about that, and
-        #: whether that still condition.
+        #: whether that is still being done.
         self._failed: dict[Hashable, tuple[JobRecord, str, Condition | None]] = {}
         #: The topics of the trouble that this round has found so far, and that the last one found.
         self._found: set[Hashable] = set()
@@ -69,12 +70,15 @@ class Monitor:
         if (running := len(self._scheduler.running)) >= awaited:
             return running
         self._state.require_budget()
-        widest, places = max(each.spec.workers for each in self._state.sets), self._state.places
+        widest, places = (
+            max(job_set.spec.workers for job_set in self._state.sets),
+            self._state.places,
+        )
         if places is not None and awaited > widest * len(places):
             raise WorkerStartError(f"{awaited} workers cannot come. {self._state.describe_room()}")
-        paused = [each for each in self._state.sets if each.is_paused()]
+        paused = [job_set for job_set in self._state.sets if job_set.is_paused()]
         wanted = sum(pool.wanted("workers") for pool in self._state.pools.values())
-        lacking = sum(each.missing() * each.spec.workers for each in paused)
+        lacking = sum(job_set.missing() * job_set.spec.workers for job_set in paused)
         if paused and wanted - lacking < awaited:
             raise (await failures.why_paused(paused[0].retries, self._builder)).error()
         if wanted < awaited and waited > _HINT_SECONDS:
@@ -91,7 +95,10 @@ class Monitor:
         sets = self._state.sets
         if waited > _LONG_WAIT_SECONDS:
             self._hint((), sets, waited)
-        return any(s.missing() or not all(job.addresses for job in s.active_jobs()) for s in sets)
+        return any(
+            job_set.missing() or not all(job.addresses for job in job_set.active_jobs())
+            for job_set in sets
+        )
 
     async def run(self) -> None:
         """Run one round of all checks."""
@@ -125,15 +132,15 @@ class Monitor:
             # or for each streak of them if such jobs have worked.
             streak, next_step = event.status.connected_at and array.number, ""
             condition: Condition | None = None
-            for each in self._state.pools[job.pool].sets:
-                starts = each.retries.failed_starts
-                if streak or each.spec.kind != array.kind:
+            for job_set in self._state.pools[job.pool].sets:
+                starts = job_set.retries.failed_starts
+                if streak or job_set.spec.kind != array.kind:
                     continue
-                if isinstance(each.retries.paused_by, SubmissionError):
+                if isinstance(job_set.retries.paused_by, SubmissionError):
                     return  # it could never have started, as the warning of the pause says
                 if starts.retry_seconds:
                     streak, next_step = starts.since, f"\n{failures.trying_again(starts)}"
-                    condition = partial(each.is_retrying, starts)
+                    condition = partial(job_set.is_retrying, starts)
             topic = job.pool, job.reason, job.exit_status, streak
             self._failed.setdefault(topic, (job, next_step, condition))
 
@@ -151,15 +158,20 @@ class Monitor:
 
     async def _report_paused_sets(self) -> None:
         """Warn once of each pause in submission, with its cause."""
-        paused = {each: each.retries.paused_by for each in self._state.sets if each.is_paused()}
-        for each, paused_by in paused.items():
-            if self._reported.get(each) is not paused_by and each.is_paused():
-                pause = await failures.why_paused(each.retries, self._builder)
+        paused = {
+            job_set: job_set.retries.paused_by
+            for job_set in self._state.sets
+            if job_set.is_paused()
+        }
+        for job_set, paused_by in paused.items():
+            if self._reported.get(job_set) is not paused_by and job_set.is_paused():
+                pause = await failures.why_paused(job_set.retries, self._builder)
                 self._warn(
-                    f"In pool {each.pool!r}: {pause.text}",
+                    f"In pool {job_set.pool!r}: {pause.text}",
                     paused_by,
                     pause.remedy,
-                    condition=each.is_paused,
+                    condition=job_set.is_paused,
+                    quiet_seconds=math.inf,  # each pause has a topic of its own
                     is_pause=True,
                 )
         self._reported = dict(paused)
@@ -172,17 +184,17 @@ class Monitor:
         self._unrunnable_since = {
             needs: self._unrunnable_since.get(needs, now) for needs in unrunnable
         }
-        for needs, able in self._state.capable_sets(unrunnable).items():
+        for needs, capable in self._state.capable_sets(unrunnable).items():
             since = self._unrunnable_since[needs]
-            paused = [each for each in able if each.is_paused()]
+            paused = [job_set for job_set in capable if job_set.is_paused()]
             if self._state.places == [] and not self._state.jobs():
                 error: Exception = WorkerStartError(self._state.describe_room())
                 await fail_unrunnable(self._scheduler, error, needs)
-            elif paused and not any(self._may_deliver(each, needs) for each in able):
+            elif paused and not any(self._may_deliver(job_set, needs) for job_set in capable):
                 error = (await failures.why_paused(paused[0].retries, self._builder)).error()
                 await fail_unrunnable(self._scheduler, error, needs)
             elif now > since + _HINT_SECONDS:
-                self._hint(needs, able, now - since)
+                self._hint(needs, capable, now - since)
 
     def _report_missing_workers(self, awaited: set[frozenset[str]]) -> None:
         """Warn of tasks that are restricted to workers which are neither here nor coming."""
@@ -201,9 +213,8 @@ class Monitor:
             self._unpaused_at = monotonic()
         elif monotonic() > self._unpaused_at + _PAUSE_SECONDS:
             text = "Tasks are waiting, but every worker has paused because its memory is nearly"
-            if cause := next(
-                filter(None, map(spill_failure, self._scheduler.workers.values())), None
-            ):
+            causes = map(spill_failure, self._scheduler.workers.values())
+            if cause := next(filter(None, causes), None):
                 self._warn_while_found(f"{text} full. {cause}")
             else:
                 self._warn_while_found(
@@ -228,13 +239,13 @@ class Monitor:
         stays = any(job.reason is None for job in job_set.jobs.values())
         return stays or self._state.pools[job_set.pool].would_submit(job_set, needs)
 
-    def _hint(self, needs: Needs, able: list[JobSet], waited: float) -> None:
-        """Say why tasks with these needs wait. ``able`` are the sets that could run them."""
+    def _hint(self, needs: Needs, capable: list[JobSet], waited: float) -> None:
+        """Say why tasks with these needs wait. ``capable`` are the sets that could run them."""
         asked = ", ".join(f"{name}={amount:g}" for name, amount in needs)
         tasks = f"Tasks that need {asked}" if needs else "Tasks"
-        waiting = [job for each in able for job in each.jobs.values() if job.waits]
-        asked_for = any(each.wanted or each.jobs for each in able)
-        if not able:
+        waiting = [job for job_set in capable for job in job_set.jobs.values() if job.waits]
+        asked_for = any(job_set.wanted or job_set.jobs for job_set in capable)
+        if not capable:
             self._warn_while_found(
                 f"{tasks} cannot run: no pool's workers have that.",
                 topic=("unserved", *sorted(name for name, _ in needs)),
@@ -247,7 +258,7 @@ class Monitor:
                 remedy=" Scale those down first, or have their pool adapt().",
             )
         elif not asked_for and monotonic() > self._full_at + _HINT_SECONDS:  # adapting takes time
-            owner = f"the pool {able[0].pool!r}" if needs else "the cluster"
+            owner = f"the pool {capable[0].pool!r}" if needs else "the cluster"
             self._warn_while_found(
                 f"{tasks} are waiting, but no job that could run them has been asked for.",
                 remedy=f" Call scale(n) or adapt() on {owner}.",
@@ -264,7 +275,7 @@ class Monitor:
 
 
 class Notifier:
-    """Gives each such client every current warning once, however late it has connected."""
+    """Sends each current warning once to each client in another process, however late it comes."""
 
     def __init__(self, scheduler: Scheduler, events: EventStream) -> None:
         self._scheduler, self._events = scheduler, events
@@ -280,11 +291,9 @@ class Notifier:
 
     async def run(self) -> None:
         """Clear the warnings that are over, and send the current ones."""
-        scheduler, warnings = self._scheduler, self._events.review(time.monotonic())
-        skipped, subscribers = (
-            tuple(self.skipped_suffixes),
-            scheduler.subscribers(client.WARNING_TOPIC),
-        )
+        scheduler, warnings = self._scheduler, self._events.review(monotonic())
+        skipped = tuple(self.skipped_suffixes)
+        subscribers = scheduler.subscribers(client.WARNING_TOPIC)
         remote = {id for id in scheduler.user_clients() if not id.endswith(skipped)}
         self._sent = {id: self._sent.get(id, set()) for id in remote - client.local_ids()}
         for client_id, sent in self._sent.items():

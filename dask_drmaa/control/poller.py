@@ -63,7 +63,7 @@ class Poller:
 
     def has_jobs(self) -> bool:
         """Return whether any job is in the queue, or is being submitted."""
-        return self._submitter.busy or any(each.jobs for each in self._state.sets)
+        return self._submitter.busy or any(job_set.jobs for job_set in self._state.sets)
 
     async def run(self) -> bool:
         """Make the requests that are due, and return whether there was any."""
@@ -74,7 +74,7 @@ class Poller:
     async def _terminate(self) -> bool:
         """Cancel the jobs whose deadline has passed."""
         now, sets = monotonic(), self._state.sets
-        job_ids = [job_id for each in sets for job_id in each.to_terminate(now)]
+        job_ids = [job_id for job_set in sets for job_id in job_set.to_terminate(now)]
         if not job_ids or now < self._cancellations.due:
             return False
         try:
@@ -85,9 +85,9 @@ class Poller:
         self._cancellations.restart()
         if any(not found[1].terminated for found in map(self._state.find, job_ids) if found):
             self.poll_soon()
-        for each in self._state.sets:
+        for job_set in self._state.sets:
             # Without a search of the queue, thousands of jobs could not be confirmed one by one.
-            each.terminated(job_ids, monotonic(), confirmed=not self._searchable)
+            job_set.terminated(job_ids, monotonic(), confirmed=not self._searchable)
         return True
 
     async def _poll(self) -> bool:
@@ -132,10 +132,10 @@ class Poller:
         """Update the job sets in batches. ``newest`` is the latest array that the poll shows."""
         for start in range(0, len(job_ids), _JOBS_PER_BATCH):
             batch = slice(start, start + _JOBS_PER_BATCH)
-            for each in self._state.sets:
+            for job_set in self._state.sets:
                 pairs = zip(job_ids[batch], reports[batch], strict=True)
                 known = (pair for pair in pairs if pair[1] or self._searchable)
-                evidence.apply_poll(each, known, monotonic(), newest)
+                evidence.apply_poll(job_set, known, monotonic(), newest)
             await asyncio.sleep(0)  # so that the scheduler is not held up
         if not self._searchable and None in reports and len(reports) <= 100:
             self.poll_soon()  # the rest have not been asked about yet

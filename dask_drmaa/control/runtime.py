@@ -221,7 +221,7 @@ class Runtime:
 
     async def close(self) -> None:
         """Close the scheduler, and wait until every job has left the queue."""
-        for task in (*(each.task for each in self._observers), *self._drains.values()):
+        for task in (*(loop.task for loop in self._observers), *self._drains.values()):
             task.cancel()
         state, scheduler, began = self._state, self.scheduler, monotonic()
         state.stop_all(began + _GRACE_SECONDS, began)
@@ -232,7 +232,9 @@ class Runtime:
                 # A nanny that loses the scheduler while it registers hangs until it is killed.
                 await self._wait_while(scheduler.nannies_are_registering, 2.5)
             else:  # closing the scheduler first would only delay the cancellation
-                await self._wait_while(lambda: any(s.to_terminate(began) for s in state.sets), 0.5)
+                await self._wait_while(
+                    lambda: any(job_set.to_terminate(began) for job_set in state.sets), 0.5
+                )
             # Dask raises this at its last step, if a connection to a silent worker times out then.
             with suppress(RuntimeError):
                 await scheduler.close()
@@ -260,8 +262,8 @@ class Runtime:
             self._state.end_all(monotonic())
 
     def _cancel_tasks(self) -> list[asyncio.Task[None]]:
-        tickers = self._reconciling, self._submitting, self._polling, *self._observers
-        tasks = [*(each.task for each in tickers), *self._drains.values()]
+        loops = self._reconciling, self._submitting, self._polling, *self._observers
+        tasks = [*(loop.task for loop in loops), *self._drains.values()]
         with suppress(RuntimeError):  # the loop has closed, and they will never run
             for task in tasks:
                 task.cancel()

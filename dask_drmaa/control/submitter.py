@@ -141,13 +141,17 @@ class Submitter:
     async def run(self) -> bool:
         """Make one submission for each set that needs one, and return whether there was any."""
         may_submit = self._state.may_submit
-        sets = [each for each in self._state.sets if each.to_submit(monotonic()) and may_submit()]
+        sets = [
+            job_set
+            for job_set in self._state.sets
+            if job_set.to_submit(monotonic()) and may_submit()
+        ]
         for job_set in sets:
             if not self.busy and may_submit():
                 await self._submit(job_set)
         if self._state.over_budget:
             self.fail_waiters(self._state.budget_error())
-        for job_set in [each for each in self._waiters if not each.missing()]:
+        for job_set in [job_set for job_set in self._waiters if not job_set.missing()]:
             self._answer(job_set)
         if monotonic() > self._files_due and any(job.waits for job in self._state.jobs()):
             self._files_due = monotonic() + _FILES_SECONDS

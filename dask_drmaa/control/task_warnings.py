@@ -139,5 +139,5 @@ class Interruptions(SchedulerPlugin):
 
     def _fail(self, task: TaskState, error: Exception) -> None:
         # A barrier that has been passed is in memory.
-        for each in list(task.waiters or ()) if task.state == "memory" else [task]:
-            tasks.fail(self._scheduler, each, error)
+        for failing in list(task.waiters or ()) if task.state == "memory" else [task]:
+            tasks.fail(self._scheduler, failing, error)

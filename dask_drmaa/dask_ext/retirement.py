@@ -88,8 +88,8 @@ class Retirement:
         running, incoming = self._scheduler.running, self._incoming
         if worker.resources:  # such as GPUs, without which its results may not load
             pool = worker.extra.get("pool")
-            running = {each for each in running if each.extra.get("pool") == pool} or running
-        heap = [(_memory(each) + incoming[each], each.address, each) for each in running]
+            running = {worker for worker in running if worker.extra.get("pool") == pool} or running
+        heap = [(_memory(worker) + incoming[worker], worker.address, worker) for worker in running]
         heapq.heapify(heap)
         moves: _Moves = {}
         for task in unreplicated_results(self._scheduler, worker):

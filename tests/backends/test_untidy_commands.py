@@ -35,7 +35,7 @@ def calls_of(name):
 
 @pytest.mark.on("batch")
 @pytest.mark.parametrize("lies", ["n % 3 == 0", "n % 3 != 0"])
-def test_absence_from_a_listing_ends_nothing(system, commands, warned, lies):
+def test_absence_from_a_poll_ends_nothing(system, commands, warned, lies):
     for name, empty in EMPTY.items():
         lie = f"[[ $1 != @(--version|-Bf) ]] && (( {lies} ))"  # PBS asks these two at the start
         commands(name, f'{COUNT}if {lie}; then echo "{empty}"; else exec $real "$@"; fi')
@@ -47,7 +47,7 @@ def test_absence_from_a_listing_ends_nothing(system, commands, warned, lies):
     assert not system.queue()
 
 
-def test_a_cached_listing_doubles_no_job(system, commands):
+def test_a_cached_poll_doubles_no_job(system, commands):
     commands("squeue", f'{COUNT}[ -e fresh ] && exec $real "$@"; true')
     cluster = system.cluster(template=HOLD, n_workers=2)
     wait_until(lambda: calls_of("squeue") >= 7)
@@ -74,9 +74,7 @@ def test_a_cancellation_is_repeated_until_the_jobs_are_gone(system, commands, wo
 
 
 @pytest.mark.parametrize(("lost", "status"), [(3, 1), (1, 0)])
-def test_a_cancellation_is_repeated_although_no_listing_shows_the_jobs(
-    system, commands, lost, status
-):
+def test_a_cancellation_is_repeated_although_no_poll_shows_the_jobs(system, commands, lost, status):
     commands("squeue", "true")
     commands("scancel", f'{COUNT}(( n > {lost} )) && exec $real "$@"; echo Busy; exit {status}')
     with system.cluster(template=HOLD) as cluster:
@@ -103,7 +101,7 @@ def test_jobs_behind_an_odd_answer_are_adopted(system, commands, warned, answer,
     assert (len(cluster.jobs), warned(), keepers()) == (2, [], [])
 
 
-def test_jobs_behind_a_wrappers_refusal_are_swept_up_when_a_listing_shows_them(system, commands):
+def test_jobs_behind_a_wrappers_refusal_are_swept_up_when_a_poll_shows_them(system, commands):
     commands("sbatch", ODD_ANSWERS["denied"])
     commands("squeue", '[ -e fresh ] && exec $real "$@"; true')
     with system.cluster(template=HOLD) as cluster, pytest.raises(BatchSystemError, match="hook"):
@@ -113,7 +111,7 @@ def test_jobs_behind_a_wrappers_refusal_are_swept_up_when_a_listing_shows_them(s
     wait_until(lambda: not system.queue())
 
 
-def test_a_listing_in_another_format_is_no_empty_queue(system, commands, warned):
+def test_a_poll_in_another_format_is_no_empty_queue(system, commands, warned):
     commands("squeue", '[ -e mended ] && exec $real "$@"; exec $real -h')
     cluster = system.cluster(template=HOLD, n_workers=2)
     wait_until(lambda: warned("cannot be read"))
@@ -243,7 +241,7 @@ def settled(schedule):
     schedule.due = 0 if schedule.due == float("inf") else schedule.due
 
 
-def test_listings_that_look_for_submissions_put_off_no_later_one(system, monkeypatch):
+def test_polls_that_look_for_submissions_put_off_no_later_one(system, monkeypatch):
     monkeypatch.setattr("dask_drmaa.control.poller._EARLY_LISTINGS", 0)
     cluster = system.cluster(template=HOLD)
     for _ in range(5):

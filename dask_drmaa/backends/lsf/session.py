@@ -62,18 +62,18 @@ class LSFSession(CommandSession):
     # Polling
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
-        known, listing = self.id_format.arrays(job_ids), PollResult({}, {})
+        known, result = self.id_format.arrays(job_ids), PollResult({}, {})
         for record in _bjobs():
             array, index = record["JOBID"].partition("[")[0], record.get("JOBINDEX") or "0"
             # lsf-drmaa cannot give a description, and the user's or the site's may replace ours.
             directory = re.escape(str(tag.private_directory))
             script = re.search(rf"{directory}/[\w.-]+", record.get("COMMAND", ""))
             if found := tag.find(record.get("JOB_DESCRIPTION", "")) or (script and script[0]):
-                listing.tags[array] = found
+                result.tags[array] = found
             elif array not in known:
                 continue
-            listing.reports[array if index == "0" else f"{array}[{index}]"] = _report(record)
-        return listing
+            result.reports[array if index == "0" else f"{array}[{index}]"] = _report(record)
+        return result
 
 
 def memory_unit() -> int | None:

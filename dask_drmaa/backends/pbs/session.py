@@ -98,14 +98,14 @@ class PBSSession(CommandSession):
         if answer is not None and self._status(gone) is not None:
             gone = []  # the answer may have been cut short
 
-        listing, self._started = PollResult({}, {}), set()
-        listing.reports.update((id, FORGOTTEN) for array in gone for id in known.get(array, ()))
+        result, self._started = PollResult({}, {}), set()
+        result.reports.update((id, FORGOTTEN) for array in gone for id in known.get(array, ()))
         with_queues = functools.cache(self.with_queues)
         for array, record in [(array, found[array]) for array in arrays if array in found]:
             if found_tag := tag.find(
                 record.get("argument_list", "") + record.get("Variable_List", "")
             ):
-                listing.tags[array] = found_tag
+                result.tags[array] = found_tag
             elif array not in known:
                 self._foreign.add(array)
                 continue
@@ -114,13 +114,13 @@ class PBSSession(CommandSession):
             waiting = _subjobs(array, indices(record.get("array_indices_remaining", "")))
             if "[]" in array and record["job_state"] == "F":  # a finished array keeps its last list
                 waiting = []
-            listing.reports.update(dict.fromkeys(waiting, report))
+            result.reports.update(dict.fromkeys(waiting, report))
             if "[]" in array:
                 self._started |= _started(array, record, known.get(array, set()), set(waiting))
 
         found |= self._status(_ranges(self._started - found.keys())) or {}
-        listing.reports.update((id, _report(found[id])) for id in self._started & found.keys())
-        return listing
+        result.reports.update((id, _report(found[id])) for id in self._started & found.keys())
+        return result
 
     def _status(self, job_ids: Sequence[str]) -> dict[str, _Record] | None:
         """Return the records of those jobs that PBS still has, or None if it says it has none."""

@@ -133,13 +133,13 @@ class SlurmSession(CommandSession):
     # Polling
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
-        known, listing = self.id_format.arrays(job_ids), PollResult({}, {})
+        known, result = self.id_format.arrays(job_ids), PollResult({}, {})
         with_queues, most_nodes = functools.cache(self.with_queues), functools.cache(_most_nodes)
         for array, tasks, row in _squeue(known):
             # A comment of the user's or the site's may have replaced our tag.
             our_script = row.Command.startswith(f"{tag.private_directory}/")
             if found_tag := tag.find(row.Comment) or (row.Command if our_script else ""):
-                listing.tags[array] = found_tag
+                result.tags[array] = found_tag
             elif array not in known:
                 continue
             report = _report(row)
@@ -150,8 +150,8 @@ class SlurmSession(CommandSession):
             if report.unschedulable:
                 report = unschedulable(with_queues(report.detail))
             ids = [f"{array}_{index}" for index in indices(tasks)] or [array]
-            listing.reports.update(dict.fromkeys(ids, report))
-        return listing
+            result.reports.update(dict.fromkeys(ids, report))
+        return result
 
     def queues(self) -> dict[str, str]:
         nodes = ask("sinfo", "-he", "-OPartitionName:|,CPUs:|,Memory:|,Time:|,Gres:|").splitlines()

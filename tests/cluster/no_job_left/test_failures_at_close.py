@@ -154,7 +154,7 @@ def test_a_close_without_a_controller_says_what_remains(system, warned, monkeypa
 
 
 @pytest.mark.on("gridengine", "slurm")
-def test_a_close_waits_for_listings_that_are_only_slow(system, commands, warned):
+def test_a_close_waits_for_polls_that_are_only_slow(system, commands, warned):
     for name in ("qstat", "squeue"):
         commands(name, '[ ! -e slow ] || sleep 2.2; exec $real "$@"')
     cluster = system.cluster()

@@ -1,4 +1,4 @@
-"""Dask's own Adaptive and its subclasses drive a cluster, and are never taken for a person."""
+"""Dask's own Adaptive and its subclasses drive a cluster, and are never taken for the user."""
 
 import asyncio
 import weakref
@@ -67,7 +67,7 @@ def test_a_subclass_with_its_own_adapt_adapts_and_keeps_data(system, way):
 
 
 @pytest.mark.parametrize("way", ["adapt()", "by hand"])
-def test_a_policy_does_not_end_a_pause(system, way):
+def test_an_adaptive_does_not_end_a_pause(system, way):
     cluster = system.cluster(job_script_prologue="exit 3")
     adaptive = start(cluster, way, Blunt, minimum=1)
     with pytest.raises(WorkerStartError, match="exit status 3"):
@@ -78,7 +78,7 @@ def test_a_policy_does_not_end_a_pause(system, way):
 
 @pytest.mark.parametrize("way", ["adapt()", "by hand"])
 @pytest.mark.parametrize("kind", [distributed.Adaptive, Blunt, Choosy])
-def test_on_an_asynchronous_cluster_a_policy_keeps_data_and_a_person_does_not(system, way, kind):
+def test_on_an_asynchronous_cluster_an_adaptive_keeps_data_and_a_user_does_not(system, way, kind):
     async def main():
         async with (
             DRMAACluster(asynchronous=True) as cluster,
@@ -108,7 +108,7 @@ def test_on_an_asynchronous_cluster_a_policy_keeps_data_and_a_person_does_not(sy
 
 @pytest.mark.on("local", "gridengine", "slurm")
 @pytest.mark.parametrize("call", ["scale", "scale_down"])
-def test_a_policy_that_agrees_with_a_person_does_not_undo_the_choice(system, call):
+def test_an_adaptive_that_agrees_with_a_user_does_not_undo_the_choice(system, call):
     class Echo(distributed.Adaptive):
         async def adapt(self):
             getattr(cluster, call)(0 if call == "scale" else list(cluster.observed))
@@ -131,7 +131,7 @@ def test_a_scale_from_a_callback_ends_adaptation(system):
     wait_until(lambda: adaptive.state == "stopped")
 
 
-def test_a_scale_from_a_callback_is_a_persons(system, warned):
+def test_a_scale_from_a_callback_is_the_users(system, warned):
     cluster, client = system.running(1)
     data = client.scatter(7)
     cluster.loop.add_callback(cluster.scale, 0)
