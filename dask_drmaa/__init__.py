@@ -46,7 +46,8 @@ if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any na
     def __getattr__(name):
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
+        with import_module(".dask_ext.internals", __name__).checking_imports():
+            return getattr(import_module(f".{_LAZY[name]}", __name__), name)
 
     def __dir__():
         return [*__all__, "__version__"]

@@ -43,9 +43,7 @@ class Adaptive(distributed.Adaptive):
         self._controller: Control = cluster.controller
         self._controller.check(self._pool.name, {}, workers=values.get("minimum", 0))
         self._idle_timeout = values.pop("idle_timeout", None)
-        self._log_filter = cluster.log_filter
-        with self._log_filter.applied():
-            super().__init__(cluster, **{"interval": _INTERVAL, **values})
+        super().__init__(cluster, **{"interval": _INTERVAL, **values})
         self._pool.follow(self, self._settings())
 
     async def adapt(self) -> None:
@@ -69,8 +67,7 @@ class Adaptive(distributed.Adaptive):
             Why it is stopped, for Dask's log.
         """
         if self.state in ("starting", "running"):
-            with self._log_filter.applied():
-                super().stop(reason)
+            super().stop(reason)
             self._pool.notice_stop()
 
 

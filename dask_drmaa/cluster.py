@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ from .display.overview import add_jobs_page
 from .display.progress import Wait
 from .display.usage import Usage
 from .display.view import ClusterView
-from .pool import Pool
+from .pool import Pool, postponable
 from .utils import checks, output, units
 
 _Self = TypeVar("_Self", bound="DRMAACluster")
@@ -53,13 +53,15 @@ class DRMAACluster(BaseCluster):
 
     Every keyword is optional. Those from ``nodes`` to ``max_idle`` are the job keywords, which
     describe one job. Defaults can be set under ``drmaa:`` in Dask's configuration. A timeout is a
-    number of seconds, or text such as ``"5m"``. docs/options.md has the details.
+    number of seconds, or text such as ``"5m"``. The manual's page "Options and API" has more.
     """
 
     #: Defaults of a subclass, which win over the configuration but not over the caller's keywords.
     _fixed: ClassVar[Mapping[str, Any]] = {}
     _fits_large_tasks: ClassVar[bool] = False
     _handle_request: _HandleRequest | None = None
+    #: What a subclass's __init__ has asked of an asynchronous handle that has yet to attach.
+    _calls_at_start: Sequence[Callable[[], object]] = ()
 
     def __init__(
         self,
@@ -120,8 +122,8 @@ class DRMAACluster(BaseCluster):
     ) -> _Self:
         """Return a handle on a detached cluster that is running.
 
-        A subclass's ``__init__`` runs too, unless it requires arguments. The keywords that it
-        passes on are ignored, since the cluster keeps those that it was started with.
+        A subclass's ``__init__`` runs too, unless it requires arguments. The cluster keeps its
+        keywords and its size, whatever that ``__init__`` passes on or asks for.
 
         Parameters
         ----------
@@ -143,7 +145,7 @@ class DRMAACluster(BaseCluster):
         handle = object.__new__(cls)
         handle._handle_request = request
         keywords = dict(request.keywords or {})
-        # A subclass gets these only if its signature names them. Ours reads them from the request.
+        # A subclass gets these only if its signature names them. DRMAACluster uses the request.
         optional = {
             "name": request.name,
             "asynchronous": request.asynchronous,
@@ -158,6 +160,7 @@ class DRMAACluster(BaseCluster):
             if request.keywords is not None or _accepts(signature, handle, **named):
                 kind.__init__(handle, **named, **keywords)
                 break
+        handle.postponed_calls = None
         return handle
 
     def _make_controller(self, keywords: dict[str, Any]) -> Controller | RemoteController:
@@ -169,13 +172,20 @@ class DRMAACluster(BaseCluster):
                     kind = type(self).__name__
                     raise TypeError(f"{name}= is for a cluster from {kind}.detached().")
             return Controller(*self._options(keywords))
+        # A subclass's __init__ may go on to scale, which must not resize a running cluster.
+        self.postponed_calls = []
         if request.keywords is None:
             return RemoteController(records.read(request.name))
         if "scheduler_job" in request.keywords:
             keywords["scheduler_job"] = request.keywords["scheduler_job"]
-        options = self._options({**keywords, "name": request.name})
+        options, job = self._options({**keywords, "name": request.name})
         # The caller's keywords identify the cluster, since a subclass's may differ on each call.
-        return RemoteController(launch.ensure(*options, request.keywords))
+        record = launch.ensure(options, job, request.keywords)
+        if record.token == options.token and request.asynchronous:
+            self._calls_at_start = self.postponed_calls
+        elif record.token == options.token:
+            self.postponed_calls = None
+        return RemoteController(record)
 
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
         """Check the keywords, and combine them with the class's and the configured defaults."""
@@ -184,6 +194,8 @@ class DRMAACluster(BaseCluster):
 
     async def _start(self) -> None:
         await super()._start()
+        for call in self._calls_at_start:
+            call()
         if isinstance(self.controller, Controller):
             add_jobs_page(self.scheduler, self._repr_html_)
             for other in [cluster for cluster in _local_clusters if cluster.history.live]:
@@ -207,8 +219,7 @@ class DRMAACluster(BaseCluster):
         if isinstance(self.controller, RemoteController):
             self.history.live.clear()  # a closed handle would never learn that these jobs end
         for adaptive in filter(None, (pool.adaptive for pool in self._pools.values())):
-            with self.log_filter.applied():
-                distributed.Adaptive.stop(adaptive)  # ours would stop a detached cluster's adapting
+            distributed.Adaptive.stop(adaptive)  # ours would stop a detached cluster's adapting
         super()._release()  # this ends silence_logs=, so it must follow whatever may log
         self._view.refresh()
 
@@ -231,6 +242,7 @@ class DRMAACluster(BaseCluster):
         """
         return self.default_pool.scale(n, jobs=jobs, cores=cores, memory=memory)
 
+    @postponable
     def scale_up(self, n: int) -> None:
         """Grow the cluster to ``n`` workers, unless it already wants that many.
 
@@ -252,6 +264,7 @@ class DRMAACluster(BaseCluster):
         """
         self.controller.stop(_listed(workers), called_by_adaptive())
 
+    @postponable
     def start_workers(self, n: int = 1, **overrides: Any) -> Any:
         """Submit ``n`` more jobs as one array, and return the list of their ids.
 
@@ -312,9 +325,13 @@ class DRMAACluster(BaseCluster):
             The job keywords or template attributes that differ from the cluster's.
         """
         checks.apply_one("name", name or "", checks.name)
+        self._add_pool(name, overrides)
+        return self._pools.setdefault(name, Pool(name, self, self.controller, self.history))
+
+    @postponable
+    def _add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
         self.controller.check(DEFAULT_POOL, overrides)
         self.controller.add_pool(name, overrides)
-        return self.pools[name]
 
     def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
         """Wait until enough workers are running, or raise the reason why they cannot start.
@@ -367,6 +384,7 @@ class DRMAACluster(BaseCluster):
         return self.controller.snapshot().max_core_hours
 
     @max_core_hours.setter
+    @postponable
     def max_core_hours(self, hours: float | None) -> None:
         self.controller.limit_spending(
             checks.apply_one("max_core_hours", hours, CHECKS["max_core_hours"])

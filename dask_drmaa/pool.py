@@ -1,9 +1,11 @@
 """The public interface of a pool: a fixed size, or an ``Adaptive`` that chooses the size."""
 
 import contextlib
+import functools
 import itertools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import distributed
 from distributed.utils import NoOpAwaitable
@@ -16,12 +18,30 @@ from .dask_ext.cluster import BaseCluster, called_by_adaptive
 from .display.jobs import JobTable
 from .utils import checks, units
 
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _AMOUNTS: dict[str, checks.Check] = {
     "n": checks.count,
     "jobs": checks.count,
     "cores": checks.count,
     "memory": lambda value: 0 if value == 0 else units.size(value),
 }
+
+
+def postponable(method: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Make a method of a cluster or a pool only note its call, while ``postponed_calls`` is a list.
+
+    It is one while a subclass's ``__init__`` makes a handle that must not, or cannot yet, scale.
+    """
+
+    @functools.wraps(method)
+    def call(*arguments: _P.args, **keywords: _P.kwargs) -> Any:
+        owner: Any = arguments[0]
+        if owner.postponed_calls is None:
+            return method(*arguments, **keywords)
+        return owner.postponed_calls.append(functools.partial(method, *arguments, **keywords))
+
+    return call
 
 
 class Pool:
@@ -58,6 +78,7 @@ class Pool:
         jobs = self._history.live.copy().values()
         return JobTable({job.job_id: job for job in jobs if job.pool == self.name})
 
+    @postponable
     @reference.with_parameters(reference.SCALE)
     def scale(
         self,
@@ -85,6 +106,7 @@ class Pool:
             self._adaptive_keywords = {}
         return NoOpAwaitable() if self._cluster.asynchronous else None
 
+    @postponable
     @reference.with_parameters(reference.ADAPT)
     def adapt(
         self, Adaptive: type[distributed.Adaptive] = adaptive.Adaptive, **keywords: Any
@@ -106,15 +128,19 @@ class Pool:
             policy = Adaptive(self._cluster, pool=self, **keywords)
         elif self.name == DEFAULT_POOL:
             self._controller.check(self.name, {})
-            with self._cluster.log_filter.applied():
-                policy = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
+            policy = Adaptive(self._cluster, **{"worker_key": _job_of, **keywords})
             self.follow(policy, None)
         else:
             raise TypeError("Only a subclass of dask_drmaa.Adaptive can adapt an added pool.")
         self._adaptive_keywords = keywords
         return policy
 
-    # Not part of the API: our Adaptive calls these.
+    # Not part of the API: the cluster and our Adaptive use these.
+
+    @property
+    def postponed_calls(self) -> list[Callable[[], object]] | None:
+        """The cluster's list of that name."""
+        return self._cluster.postponed_calls
 
     def follow(self, policy: distributed.Adaptive, settings: AdaptiveSettings | None) -> None:
         """Let ``policy`` choose the pool's size from now on, and stop the previous Adaptive."""
@@ -130,8 +156,7 @@ class Pool:
     def _replace_adaptive(self, new: distributed.Adaptive | None) -> None:
         old, self.adaptive = self.adaptive, new
         if old:
-            with self._cluster.log_filter.applied():
-                old.stop()
+            old.stop()
 
     def _bounds_in_workers(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """Convert bounds such as ``maximum_cores`` to ``minimum`` and ``maximum``, in workers."""

@@ -23,7 +23,7 @@ from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, U
 from . import registry
 from .jobs import VANISHED, PollResult, Reason, Report, State
 from .requests import ClusterTag, Site, Submission
-from .session import CommandSession, Session, ask
+from .session import CommandSession, Session, check_output
 from .system import Library
 
 #: The most jobs to ask about or cancel in one call, where each takes a request of its own.
@@ -222,29 +222,29 @@ class DrmaaSession(Session):
 
     # Cancelling
 
-    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+    def terminate(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
         self._missed.update(job_ids)
-        if self._lister and (len(whole) > _ONE_BY_ONE or not self._quirks.cancels_any_job):
-            self._lister.terminate(job_ids, whole)
+        if self._lister and (len(whole_arrays) > _ONE_BY_ONE or not self._quirks.cancels_any_job):
+            self._lister.terminate(job_ids, whole_arrays)
             return
         with self._library_if_free() as free:
             if free:
-                self._control(job_ids, whole)
+                self._control(job_ids, whole_arrays)
             elif self._lister:
-                self._lister.terminate(job_ids, whole)
+                self._lister.terminate(job_ids, whole_arrays)
             else:
-                ask(self.dialect.cancel_command, *job_ids)
+                check_output(self.dialect.cancel_command, *job_ids)
 
-    def _control(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+    def _control(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
         """Cancel jobs through the library, and through the commands where that fails or is slow."""
         arrays = {job_id: self.id_format.parse(job_id).array for job_id in job_ids}
-        parts = [job_id for job_id in job_ids if arrays[job_id] not in whole]
+        parts = [job_id for job_id in job_ids if arrays[job_id] not in whole_arrays]
         if self._lister and len(parts) > _ONE_BY_ONE:
             # Grid Engine's library accepts a range of tasks but ends only the first.
             self._lister.terminate(parts, ())
             parts = []
         failure = None
-        for target in (*sorted(set(arrays.values()).intersection(whole)), *parts):
+        for target in (*sorted(set(arrays.values()).intersection(whole_arrays)), *parts):
             try:
                 self._session.control(target, "terminate")
             except self._errors.DrmaaException as error:

@@ -92,7 +92,7 @@ class LocalSession(Session):
         except OSError:
             return False
 
-    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+    def terminate(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
         ours = [job_id for job_id in job_ids if job_id in self._processes or self._is_alive(job_id)]
         for number in self.stop_signals:
             for job_id in ours:

@@ -41,8 +41,8 @@ class Session:
         """Report on these jobs and, where the site is searchable, on all others with the tag."""
         raise NotImplementedError
 
-    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
-        """Cancel jobs, some of which may have ended. The arrays in ``whole`` may go entirely."""
+    def terminate(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
+        """Cancel jobs, some of which may have ended. ``whole_arrays`` may go entirely."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -84,16 +84,16 @@ class CommandSession(Session):
         if job_ids := self.submitted_ids(output.stdout, submission):
             return job_ids
         if output.returncode <= 0 or re.search(self.no_answer, output.stderr):
-            raise unanswered(output)
+            raise command_error(output)
         error = self.refusal(output.stderr or output.stdout)
         known = error.retryable or error.too_large or re.search(self.refused, output.stderr)
         error.may_have_arrived = not known
         raise error
 
-    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
-        command = self.dialect.cancel_command
-        if self.cancel_failed(output := run(command, *self.cancel_targets(job_ids, whole))):
-            raise unanswered(output)
+    def terminate(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
+        command = self.dialect.cancel_command.split()
+        if self.cancel_failed(output := run(*command, *self.cancel_targets(job_ids, whole_arrays))):
+            raise command_error(output)
 
     def options(self, submission: Submission) -> list[str]:
         """Return the whole request, as arguments of the submit command."""
@@ -126,7 +126,7 @@ class CommandSession(Session):
         """Return the job ids in the submit command's output, or [] if it shows none."""
         raise NotImplementedError
 
-    def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
+    def cancel_targets(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> list[str]:
         """Return the arguments with which the cancel command ends these jobs."""
         raise NotImplementedError
 
@@ -199,17 +199,17 @@ def _kill_with_children(pid: int) -> None:
             process.kill()
 
 
-def ask(*command: str, **env: str) -> str:
+def check_output(*command: str, **env: str) -> str:
     """Return a command's output, or raise ``UnreachableError`` if the command fails."""
     output = run(*command, **env)
     if output.returncode:
-        raise unanswered(output)
+        raise command_error(output)
     return output.stdout
 
 
 def ask_with_path(directory: str, script: str) -> str:
     """Like ``ask``, for a line of bash, with a directory that a job's PATH may lack."""
-    return ask("/bin/bash", "-c", f"PATH={directory}:$PATH; {script}")
+    return check_output("/bin/bash", "-c", f"PATH={directory}:$PATH; {script}")
 
 
 def visible_gpus() -> int:
@@ -217,7 +217,7 @@ def visible_gpus() -> int:
     return len(re.findall(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")))
 
 
-def unanswered(output: Output) -> UnreachableError:
+def command_error(output: Output) -> UnreachableError:
     """Return the error for a command that failed."""
     words = " ".join((output.stderr or output.stdout).split())[:500]
     return UnreachableError(f"{output.args[0]} failed: {words or f'status {output.returncode}'}")
@@ -231,12 +231,12 @@ def task_ids(array: str, pattern: str, submission: Submission) -> list[str]:
 
 
 def listed_ranges(
-    spans: Mapping[str, list[tuple[int, int]]], whole: Collection[str], pattern: str
+    spans: Mapping[str, list[tuple[int, int]]], whole_arrays: Collection[str], pattern: str
 ) -> list[str]:
     """Return one word for each array. ``pattern`` is formatted with it and a list like 1-3,7-7."""
     return [
         pattern.format(array, ",".join(f"{first}-{last}" for first, last in runs))
-        if runs and array not in whole
+        if runs and array not in whole_arrays
         else array
         for array, runs in spans.items()
     ]

@@ -54,7 +54,8 @@ _ADVICE = {
     "preexec_commands": "use job_script_prologue=",
     "ip": "use host in scheduler_options=",
     "hostname": "use contact_address in scheduler_options=",
-    "diagnostics_port": 'use dashboard_address="127.0.0.1:PORT"',
+    "diagnostics_port": 'use dashboard_address="127.0.0.1:PORT", or for no dashboard '
+    'scheduler_options={"dashboard": False}',
     "cpus": "use cores=",
     "memory_fraction": (
         'use resources={"memory": bytes} for the tasks\' share, and --memory-limit in '

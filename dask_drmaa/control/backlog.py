@@ -26,11 +26,11 @@ def demand(scheduler: Scheduler, state: ClusterState, work: list[tuple[Needs, Wo
     """Return what adaptive scaling needs to know of the tasks and of each connected job."""
     blocked = sum(group.states["waiting"] for group in scheduler.task_groups.values())
     pinned = _needed_by_extensions(scheduler)
-    jobs = {job.job_id: _connected(scheduler, job, pinned) for job in state.jobs() if job.addresses}
+    jobs = {job.job_id: _load_of(scheduler, job, pinned) for job in state.jobs() if job.addresses}
     return Demand(work, blocked, jobs)
 
 
-def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> JobLoad:
+def _load_of(scheduler: Scheduler, job: Job, pinned: set[str]) -> JobLoad:
     workers = [scheduler.workers[address] for address in job.addresses]
     # If a worker pauses with no data, adding more like it would not help.
     full = [worker for worker in workers if worker.nbytes and worker.status == Status.paused]
@@ -39,6 +39,7 @@ def _connected(scheduler: Scheduler, job: Job, pinned: set[str]) -> JobLoad:
         busy=any(worker.processing or worker.address in pinned for worker in workers),
         data=sum(worker.nbytes for worker in workers),
         memory=sum(worker.memory_limit or math.inf for worker in workers),
+        # A paused worker is full, however few bytes Dask has counted for its results.
         unmeasured=sum(worker.memory_limit - worker.nbytes for worker in full),
         actors=sum(len(worker.actors) for worker in workers),
     )

@@ -15,7 +15,7 @@ from .. import causes
 from ..backends.jobs import State
 from ..causes import Cause, Kind
 from ..dask_ext import internals, tasks
-from ..dask_ext.scheduler import DeathReport, Scheduler
+from ..dask_ext.scheduler import DeathReport, Scheduler, reschedule, run_soon
 from ..dask_ext.worker import DIED, SPILL_FAILED, UNREADABLE
 from ..state.cluster import ClusterState
 from ..state.events import QUIET_SECONDS
@@ -110,7 +110,7 @@ class Deaths(distributed.SchedulerPlugin):
             self._state.events.warn(f"{text} Its log is {log}", topic=(job.array.pool, cause))
 
         if not self._state.closed:
-            self._scheduler.run_soon(warn)
+            run_soon(self._scheduler, warn)
 
     async def _report(self, death: _Death) -> str:
         """Say where and why the worker died, as soon as that is known."""
@@ -135,7 +135,7 @@ class UnreadableTasks(distributed.SchedulerPlugin):
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic == UNREADABLE:
-            self._scheduler.run_soon(self._retry_or_fail, **msg)
+            run_soon(self._scheduler, self._retry_or_fail, **msg)
 
     async def _retry_or_fail(self, key: Any, worker: str, error: str, lacks_module: bool) -> None:
         scheduler, reader = self._scheduler, self._scheduler.workers.get(worker)
@@ -151,7 +151,7 @@ class UnreadableTasks(distributed.SchedulerPlugin):
         tried.add(self._kind_and_host(reader))
         if len(tried) <= scheduler.allowed_failures and (others := self._untried(task)):
             restore = tasks.restrict(task, [worker.address for worker in others])
-            scheduler.reschedule(key, worker, "drmaa-unreadable")
+            reschedule(scheduler, key, worker, "drmaa-unreadable")
             restore()
             return
         where = f"job {job.job_id} on {host_of(reader)}" if job else worker
@@ -204,6 +204,7 @@ def _end_of_job(death: _Death) -> str:
     if not job.reason:
         return "It closed its connection, and gave no reason."
     ending = f"The whole job ended: {'; '.join(filter(None, [job.reason, job.detail]))}."
+    # Only the batch system's own verdict counts. Any other cause may be an earlier worker's.
     if job.cause == causes.OVER_MEMORY_LIMIT:
         return f"{ending} {_out_of_memory(death.worker)}"
     if status:

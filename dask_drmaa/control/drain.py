@@ -14,7 +14,7 @@ from distributed.scheduler import WorkerState
 from ..backends.jobs import Reason, State
 from ..dask_ext import retirement
 from ..dask_ext.retirement import Retirement, unreplicated_results
-from ..dask_ext.scheduler import Scheduler
+from ..dask_ext.scheduler import Scheduler, shuffles_on
 from ..state import walltime, workers
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
@@ -73,7 +73,7 @@ class Drain:
 
     def _waits_for_shuffle(self) -> bool:
         """Return whether to let a shuffle finish first. It cannot while a worker drains."""
-        in_shuffle = bool(self._scheduler.shuffles_on(self._job.addresses))
+        in_shuffle = bool(shuffles_on(self._scheduler, self._job.addresses))
         return (
             in_shuffle and self._has_recipient() and not (self._out_of_time() or self._job.frozen)
         )
@@ -84,7 +84,7 @@ class Drain:
         A job that the user has stopped by its id does not stay.
         """
         job, actors = self._job, len(backlog.actors(self._scheduler, self._job))
-        if not (actors and job.departure) or self._is_optional():
+        if not (actors and job.departure) or self._may_stay():
             return bool(actors)
         text = f"Job {job.job_id} has {actors} actor(s), which cannot move to another job"
         stays = job.reason is not Reason.STOPPED or (
@@ -114,7 +114,7 @@ class Drain:
         if not job.addresses:
             return
 
-        if self._is_optional():
+        if self._may_stay():
             if not (has_tasks and has_peer) and (found := self._state.find(job.job_id)):
                 found[0].cancel_departure(job)
         elif job.reason is Reason.WALLTIME:
@@ -130,7 +130,7 @@ class Drain:
             if self._has_waited_long():
                 why = "" if has_peer else ", since other workers are paused or not yet up"
                 self._warn(f"is still draining{why}. close() would end it now, and then")
-        elif self._has_waited_long() or not (busy or has_peer or self._may_be_taken_back()):
+        elif self._has_waited_long() or not (busy or has_peer or self._user_may_scale_up()):
             self._warn("is stopped with nowhere to hand over to, so")
             for address in job.addresses:
                 await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
@@ -155,7 +155,7 @@ class Drain:
         workers.retiring(self._job)
         for worker in self._workers:
             retirement.end_actors(self._scheduler, worker)
-        retire = self._retirement.retire(self._job.addresses, all_or_none=self._is_optional())
+        retire = self._retirement.retire(self._job.addresses, all_or_none=self._may_stay())
         retiring = asyncio.ensure_future(retire)
         try:
             left, moved_at = self._count_unreplicated(), monotonic()
@@ -167,7 +167,7 @@ class Drain:
                     return
                 if monotonic() < moved_at + PATIENCE_SECONDS:
                     continue
-                if self._is_optional():
+                if self._may_stay():
                     return
                 self._warn(
                     f"has moved no result in {PATIENCE_SECONDS} s. If they cannot be pickled, "
@@ -184,7 +184,7 @@ class Drain:
             job_set.missing() and not job_set.retries.paused_by for job_set in self._state.sets
         )
 
-    def _is_optional(self) -> bool:
+    def _may_stay(self) -> bool:
         """Return whether the job may stay if its work cannot move, since no user has stopped it."""
         departure = self._job.departure
         return bool(departure and (departure.optional or departure.idle))
@@ -194,7 +194,7 @@ class Drain:
         departure, found = self._job.departure, self._state.find(self._job.job_id)
         return bool(departure and departure.idle and found and found[0].cap == math.inf)
 
-    def _may_be_taken_back(self) -> bool:
+    def _user_may_scale_up(self) -> bool:
         """Return whether the user may still undo the ``scale()`` that made the job surplus."""
         surplus = bool(self._job.departure and self._job.departure.surplus)
         return surplus and monotonic() < self._began + _TAKE_BACK_SECONDS

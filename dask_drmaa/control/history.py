@@ -21,7 +21,7 @@ class JobRecord:
     host = property(attrgetter("status.host"))
     exit_status = property(attrgetter("status.exit_status"))
     reason = property(attrgetter("status.reason"))
-    detail = property(attrgetter("status.details"))
+    detail = property(attrgetter("status.detail_with_cause"))
 
     def __init__(self, job_id: str, status: JobStatus) -> None:
         self.job_id, self.status = job_id, status

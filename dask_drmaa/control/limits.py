@@ -98,7 +98,7 @@ class Limits:
         if idle:
             connected = backlog.demand(self._scheduler, state, []).connected
             for job_set in idle:
-                if not self._scheduler.broadcasts or job_set.spec.max_idle is None:
+                if not self._scheduler.drmaa_broadcasts or job_set.spec.max_idle is None:
                     idleness.set_cap(job_set, connected)
 
     # The limit

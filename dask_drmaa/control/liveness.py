@@ -19,7 +19,7 @@ from distributed.scheduler import TaskState, WorkerState
 from ..dask_ext import retirement
 from ..dask_ext.nanny import worker_is_stopped
 from ..dask_ext.retirement import stop_assigning
-from ..dask_ext.scheduler import NO_ANSWER, Scheduler
+from ..dask_ext.scheduler import NO_ANSWER, Scheduler, run_on
 from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
@@ -230,7 +230,9 @@ class FrozenJobs:
             for _ in range(2):
                 with contextlib.suppress(*NO_ANSWER):
                     return bool(
-                        await self._scheduler.run_on(worker.nanny, worker_is_stopped, NANNY_SECONDS)
+                        await run_on(
+                            self._scheduler, worker.nanny, worker_is_stopped, NANNY_SECONDS
+                        )
                     )
         return True
 

@@ -11,7 +11,7 @@ from time import monotonic
 from ..backends.jobs import Reason
 from ..config.job import Needs
 from ..dask_ext import client
-from ..dask_ext.scheduler import Scheduler
+from ..dask_ext.scheduler import Scheduler, subscribers_of, user_clients
 from ..errors import SubmissionError, WorkerStartError
 from ..jobscript.builder import JobBuilder
 from ..state import walltime
@@ -293,8 +293,8 @@ class Notifier:
         """Clear the warnings that are over, and send the current ones."""
         scheduler, warnings = self._scheduler, self._events.review(monotonic())
         skipped = tuple(self.skipped_suffixes)
-        subscribers = scheduler.subscribers(client.WARNING_TOPIC)
-        remote = {id for id in scheduler.user_clients() if not id.endswith(skipped)}
+        subscribers = subscribers_of(scheduler, client.WARNING_TOPIC)
+        remote = {id for id in user_clients(scheduler) if not id.endswith(skipped)}
         self._sent = {id: self._sent.get(id, set()) for id in remote - client.local_ids()}
         for client_id, sent in self._sent.items():
             if client_id not in subscribers and f"-{client.NAME_SUFFIX}-" in client_id:

@@ -20,7 +20,7 @@ from ..config.job import resolve
 from ..config.options import ClusterOptions
 from ..dask_ext import client, credentials, network, tls
 from ..dask_ext.retirement import Retirement
-from ..dask_ext.scheduler import Hooks
+from ..dask_ext.scheduler import Hooks, announce_removals, nannies_are_registering
 from ..errors import ClosedError
 from ..jobscript.builder import JobBuilder
 from ..jobscript.files import ClusterFiles
@@ -122,7 +122,7 @@ class Runtime:
         for plugin in (self._tracker, self._edits, self._interruptions, deaths, unreadable):
             scheduler.add_plugin(plugin, name=f"drmaa-{type(plugin).__name__.lower()}")
         self._limits = Limits(scheduler, state, counter)
-        scheduler.hooks = Hooks(
+        scheduler.drmaa_hooks = Hooks(
             before_ttl_check=self._stalls.discount_stall,
             worker_lost=deaths.worker_lost,
             before_scatter=scatters.before_scatter,
@@ -147,7 +147,7 @@ class Runtime:
             PeriodicTask(self.notifier.run, 0.5),
             PeriodicTask(FrozenJobs(self.scheduler, state, self._stalls).run, 3),
             PeriodicTask(self._edits.run, 2),
-            PeriodicTask(self.scheduler.announce_removals, 0.25),
+            PeriodicTask(partial(announce_removals, self.scheduler), 0.25),
             PeriodicTask(partial(failures.find_failed_nodes, state), 1),
         ]
         if options.granted:
@@ -230,7 +230,7 @@ class Runtime:
         try:
             if scheduler.workers:
                 # A nanny that loses the scheduler while it registers hangs until it is killed.
-                await self._wait_while(scheduler.nannies_are_registering, 2.5)
+                await self._wait_while(partial(nannies_are_registering, scheduler), 2.5)
             else:  # closing the scheduler first would only delay the cancellation
                 await self._wait_while(
                     lambda: any(job_set.to_terminate(began) for job_set in state.sets), 0.5

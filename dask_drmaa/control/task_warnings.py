@@ -12,7 +12,7 @@ from distributed import SchedulerPlugin
 from distributed.scheduler import TaskState
 
 from ..dask_ext import tasks
-from ..dask_ext.scheduler import Scheduler
+from ..dask_ext.scheduler import Scheduler, shuffles_on, user_clients
 from ..dask_ext.worker import IMPORTED, SIGNALLED
 from ..errors import BatchSystemError
 from ..state.events import EventStream
@@ -70,7 +70,7 @@ class UnattendedFailures(SchedulerPlugin):
         if finish != "erred" or start != "processing":
             return
         task = self._scheduler.tasks.get(key)
-        if task and not (self._scheduler.user_clients() and (task.who_wants or task.dependents)):
+        if task and not (user_clients(self._scheduler) and (task.who_wants or task.dependents)):
             error = task.exception_text or "its worker has died."
             self._events.warn(
                 f"The task {key!r} has failed, and no client is waiting for it: {error:.500}",
@@ -117,7 +117,7 @@ class Interruptions(SchedulerPlugin):
 
     def interrupt(self, job: Job) -> None:
         """Count the tasks and shuffles that a job abandons as its walltime ends."""
-        for barrier in self._scheduler.shuffles_on(job.addresses):
+        for barrier in shuffles_on(self._scheduler, job.addresses):
             self._count(job, barrier, "a shuffle", _SHUFFLE_ADVICE)
         for worker in map(self._scheduler.workers.__getitem__, job.addresses):
             for task in list(worker.processing):
@@ -138,6 +138,6 @@ class Interruptions(SchedulerPlugin):
             self._fail(task, BatchSystemError(f"{text}. That makes {TRIES} times. {advice}"))
 
     def _fail(self, task: TaskState, error: Exception) -> None:
-        # A barrier that has been passed is in memory.
+        # A shuffle's barrier that has finished cannot fail, so its dependents do.
         for failing in list(task.waiters or ()) if task.state == "memory" else [task]:
             tasks.fail(self._scheduler, failing, error)

@@ -18,7 +18,7 @@ from . import credentials, internals, tls
 
 #: Clients from ``connect()`` get our warnings on this topic.
 WARNING_TOPIC = "drmaa-warning"
-#: Ends the name of such a client, which subscribes only a moment after it has connected.
+#: Marks such a client by its name, so that its warnings can wait until it has subscribed.
 NAME_SUFFIX = "drmaa.connect"
 _FILE_FORMAT = 1
 
@@ -27,10 +27,10 @@ class Client(distributed.Client):
     """What ``connect()`` returns. Dask begins a client's id with this class's name."""
 
     async def _wait_for_workers(self, n_workers: int, timeout: float | None = None) -> None:
-        await _raising_cause(self, n_workers, super()._wait_for_workers(n_workers, timeout))
+        await _wait_or_raise(self, n_workers, super()._wait_for_workers(n_workers, timeout))
 
     async def _close(self, fast: bool = False) -> None:
-        """Also stop the sender's timer, which prints an error if it goes off as the loop stops."""
+        """Close, and stop BatchedSend's timer. It prints an error if it fires as the loop stops."""
         await super()._close(fast)
         if self.scheduler_comm is not None:
             await self.scheduler_comm.close()
@@ -46,12 +46,12 @@ def patch_plain_clients() -> None:
     usual = distributed.Client._wait_for_workers
 
     async def wait(client: Any, n_workers: int, timeout: float | None = None) -> None:
-        await _raising_cause(client, n_workers, usual(client, n_workers, timeout))
+        await _wait_or_raise(client, n_workers, usual(client, n_workers, timeout))
 
     distributed.Client._wait_for_workers = wait  # type: ignore[assignment,method-assign]
 
 
-async def _raising_cause(client: Any, n_workers: int, wait: Awaitable[None]) -> None:
+async def _wait_or_raise(client: Any, n_workers: int, wait: Awaitable[None]) -> None:
     """Run Dask's ``wait``, which only counts workers, and ask our scheduler if they can come."""
     if "dask_drmaa" not in client._scheduler_identity:
         return await wait

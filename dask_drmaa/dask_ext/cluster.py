@@ -24,7 +24,7 @@ from .scheduler import Scheduler
 _Self = TypeVar("_Self", bound="BaseCluster")
 
 
-class Service(Protocol):
+class Lifecycle(Protocol):
     """What a cluster starts and closes: a controller, or a link to one in another process."""
 
     name: str
@@ -43,23 +43,28 @@ class Service(Protocol):
 class BaseCluster(Cluster):
     """Implements the start and the close, which Dask's ``Cluster`` leaves to its subclasses."""
 
-    def __init__(self, service: Service, asynchronous: bool, loop: Any) -> None:
-        self._service, self.security = service, service.security
+    #: Calls that change the cluster's size are collected here instead of made, unless it is None.
+    postponed_calls: list[Callable[[], object]] | None = None
+
+    def __init__(self, lifecycle: Lifecycle, asynchronous: bool, loop: Any) -> None:
+        self._lifecycle, self.security = lifecycle, lifecycle.security
         internals.check()
         client.patch_plain_clients()
         self._owns_loop = loop is None and not asynchronous
-        self.log_filter = LogFilter(service.silence_logs)
+        self._log_filter = LogFilter(
+            lifecycle.silence_logs, lambda: getattr(_calling_adaptive(), "cluster", None) is self
+        )
         self._asynchronous, self._pid = asynchronous, os.getpid()
         self._close_requested = asyncio.Event()
         self._starting: asyncio.Task[None] | None = None
-        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=service.name)  # type: ignore[no-untyped-call]
+        super().__init__(asynchronous=asynchronous, loop=loop, quiet=True, name=lifecycle.name)  # type: ignore[no-untyped-call]
         internals.check(self)
         if not asynchronous:
             self._loop_runner.start()
         self._loop = self._loop_runner.loop
         if not asynchronous:
             try:
-                threads.run(self._loop.asyncio_loop, self._started)
+                threads.run(self._loop.asyncio_loop, self._ensure_started)
             except BaseException:
                 self.close()
                 raise
@@ -70,15 +75,16 @@ class BaseCluster(Cluster):
     @property
     def scheduler(self) -> Scheduler:
         """The Dask scheduler. A handle on a detached cluster has none."""
-        return self._service.scheduler
+        return self._lifecycle.scheduler
 
     @property
     def loop(self) -> Any:
+        """The Tornado event loop on which the cluster runs."""
         threads.require_process(self._pid)
         return self._loop
 
     def sync(self, func: Any, *args: Any, asynchronous: bool | None = None, **kwargs: Any) -> Any:
-        """Run ``func`` on the cluster's loop. Unlike Dask's, it raises if that loop has stopped."""
+        """Run ``func`` on the cluster's event loop, or raise if that loop has stopped."""
         loop = self.loop.asyncio_loop
         start = functools.partial(super().sync, func, *args, asynchronous=True, **kwargs)
         awaited = self.asynchronous if asynchronous is None else asynchronous
@@ -87,17 +93,17 @@ class BaseCluster(Cluster):
     # Starting
 
     def __await__(self: _Self) -> Generator[Any, None, _Self]:
-        return self._started().__await__()
+        return self._ensure_started().__await__()
 
-    async def _started(self: _Self) -> _Self:
+    async def _ensure_started(self: _Self) -> _Self:
         """Start the cluster if nobody has, and return it when it runs."""
         if self._starting is None:
             if self._close_requested.is_set():
                 raise ClosedError
-            self.log_filter.install()
+            self._log_filter.install()
             if self._owns_loop:
-                self.log_filter.apply_to_thread()
-            with self.log_filter.applied():
+                self._log_filter.apply_to_thread()
+            with self._log_filter.applied():
                 self._starting = asyncio.ensure_future(self._start())
                 # This task waits from now on, so that the end of asyncio.run() cancels it too.
                 self._closing = asyncio.ensure_future(self._close_on_request())
@@ -105,7 +111,7 @@ class BaseCluster(Cluster):
             atexit.register(self._close_at_exit)
         try:
             if not self._starting.done():
-                await asyncio.wait([self._starting])  # which, if cancelled, lets the start go on
+                await asyncio.wait([self._starting])  # cancelling this wait spares the start
             if self._starting.cancelled():
                 raise ClosedError
             self._starting.result()
@@ -117,7 +123,7 @@ class BaseCluster(Cluster):
 
     async def _start(self) -> None:
         self.status = Status.starting
-        address = await self._service.start(self._close_requested.set)
+        address = await self._lifecycle.start(self._close_requested.set)
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(address, connection_args=arguments)
         await super()._start()  # type: ignore[no-untyped-call]
@@ -152,11 +158,11 @@ class BaseCluster(Cluster):
         if self.asynchronous:
             return self._shutdown()
         self.close()
-        return self._service.shutdown()
+        return self._lifecycle.shutdown()
 
     async def _shutdown(self) -> None:
         await self._close()
-        await asyncio.to_thread(self._service.shutdown)
+        await asyncio.to_thread(self._lifecycle.shutdown)
 
     async def _close(self) -> None:
         """Ask for the close, and wait for it. Any number of callers may do so at once."""
@@ -174,9 +180,9 @@ class BaseCluster(Cluster):
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
         self.status = Status.closing
-        self.log_filter.begin_closing()
+        self._log_filter.begin_closing()
         try:
-            await self._service.close()
+            await self._lifecycle.close()
         finally:
             await super()._close()  # type: ignore[no-untyped-call]
             self._release()
@@ -184,8 +190,8 @@ class BaseCluster(Cluster):
     def _release(self) -> None:
         """Do the part of the close that needs no event loop."""
         atexit.unregister(self._close_at_exit)
-        self._service.release()
-        self.log_filter.remove()
+        self._lifecycle.release()
+        self._log_filter.remove()
         self.status = Status.closed
 
     def _close_at_exit(self) -> None:
@@ -200,7 +206,7 @@ class BaseCluster(Cluster):
 
     def _refresh_scheduler_info(self) -> None:
         """Update Dask's lagging copy of the workers, for a caller that has waited for them."""
-        self.scheduler_info["workers"].update(self._service.workers())
+        self.scheduler_info["workers"].update(self._lifecycle.workers())
 
 
 # Dask calls the same methods of a cluster as users do, and passes nothing that tells the two apart.
@@ -212,8 +218,13 @@ def called_by_adaptive() -> bool:
 
     Unlike a user's, its ``scale()`` must not end adaptation or a pause, nor lose data.
     """
+    return _calling_adaptive() is not None
+
+
+def _calling_adaptive() -> Adaptive | None:
     methods = (frame for frame in _callers() if frame.f_code.co_varnames[:1] == ("self",))
-    return any(isinstance(frame.f_locals.get("self"), Adaptive) for frame in methods)
+    owners = (frame.f_locals.get("self") for frame in methods)
+    return next((owner for owner in owners if isinstance(owner, Adaptive)), None)
 
 
 def _called_by_client_shutdown() -> bool:

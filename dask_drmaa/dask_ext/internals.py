@@ -8,14 +8,16 @@ with the source of this package.
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import distributed
 from distributed.versions import get_versions
 
 from .. import __version__
+
+_T = TypeVar("_T")
 
 #: The oldest and the newest release of distributed that the tests have passed with.
 OLDEST, NEWEST = "2024.12.1", "2026.11.0"
@@ -23,7 +25,7 @@ OLDEST, NEWEST = "2024.12.1", "2026.11.0"
 #: Methods, functions and classes, by where they are below ``distributed``.
 MEMBERS = {
     "Scheduler": """
-        _reschedule _task_to_msg broadcast check_worker_ttl get_ncores_running get_worker_logs
+        _reschedule _task_to_msg broadcast check_worker_ttl get_ncores_running
         handle_request_refresh_who_has identity remove_worker scatter send_all
         subscribe_worker_status worker_send
     """,
@@ -59,11 +61,26 @@ def check(instance: object = None) -> None:
         if isinstance(instance, attrgetter(owner)(distributed)):
             missing += [f"{owner}.{name}" for name in names.split() if not _has(instance, name)]
     if missing:
-        raise ImportError(
-            f"distributed {distributed.__version__} lacks {', '.join(missing)}, which dask_drmaa "
-            f"{__version__} needs. The versions that work are {OLDEST} to {NEWEST}. Upgrade "
-            f"dask_drmaa, or run: pip install 'distributed>={OLDEST},<={NEWEST}'"
-        )
+        raise _incompatible(f"lacks {', '.join(missing)}, which dask_drmaa {__version__} needs")
+
+
+@contextlib.contextmanager
+def checking_imports() -> Iterator[None]:
+    """Check the listed members, and explain a failure to import any other name from Dask."""
+    check()
+    try:
+        yield
+    except ImportError as error:
+        if not str(error.name).startswith(("dask.", "distributed")):
+            raise
+        raise _incompatible(f"does not work with dask_drmaa {__version__} ({error})") from None
+
+
+def _incompatible(what: str) -> ImportError:
+    return ImportError(
+        f"distributed {distributed.__version__} {what}. The versions that work are {OLDEST} to "
+        f"{NEWEST}. Upgrade dask_drmaa, or run: pip install 'distributed>={OLDEST},<={NEWEST}'"
+    )
 
 
 def _has(owner: object, path: str) -> bool:
@@ -100,3 +117,11 @@ def _relevant(packages: Mapping[str, Any]) -> dict[str, str]:
     """Select from Dask's list of versions. Python's patch level does not matter."""
     found = {name: str(packages.get(name)) for name in _PACKAGES}
     return {**found, "python": ".".join(found["python"].split(".")[:2])}
+
+
+@functools.cache
+def combine(ours: type[_T], users_class: type) -> type[_T]:
+    """Return a class with the overrides of both. Ours run first, and call the user's."""
+    if issubclass(ours, users_class):
+        return ours
+    return type(users_class.__name__, (ours, users_class), {"__module__": users_class.__module__})

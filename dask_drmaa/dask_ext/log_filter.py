@@ -5,7 +5,7 @@ import contextvars
 import logging
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 #: A worker's last heartbeat often crosses its retirement, and a job may end while it connects. We
 #: have our own warning for a real loss.
@@ -29,8 +29,9 @@ class LogFilter(logging.Filter):
     Dask's own way changes the levels of its handlers, which silences every cluster in the process.
     """
 
-    def __init__(self, level: int) -> None:
-        self._level = level
+    def __init__(self, level: int, in_own_adaptive: Callable[[], bool] = lambda: False) -> None:
+        """``in_own_adaptive`` returns whether an Adaptive of this cluster is the caller."""
+        self._level, self._in_own_adaptive = level, in_own_adaptive
         self._thread: int | None = None
         self._handlers = list(logging.getLogger("distributed").handlers)
 
@@ -54,10 +55,13 @@ class LogFilter(logging.Filter):
 
     def begin_closing(self) -> None:
         """Drop errors too, since a closing scheduler logs each result as lost."""
-        self._level = self._level and logging.CRITICAL
+        if self._level:
+            self._level = logging.CRITICAL
 
     def covers(self, record: logging.LogRecord) -> bool:
         """Return whether the record that is being logged comes from this filter's cluster."""
+        if record.name.startswith("distributed.deploy.adaptive"):  # from any thread or task
+            return self._in_own_adaptive()
         return current() is self if current() else record.thread == self._thread
 
     def filter(self, record: logging.LogRecord) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import inspect
 import logging
 import math
@@ -24,7 +25,7 @@ from distributed.utils import format_dashboard_link, get_ip_interface, parse_por
 from tornado.web import RequestHandler
 
 from ..errors import suggestion
-from . import credentials, log_filter
+from . import credentials, internals, log_filter
 from .scheduler import Scheduler
 
 _EVERYWHERE = ("0.0.0.0", "::", "")
@@ -56,18 +57,24 @@ def check(options: Mapping[str, Any], security: Security) -> None:
         )
 
 
-def make_scheduler(
-    users_class: type[distributed.Scheduler], options: Mapping[str, Any], security: Security
-) -> Scheduler:
-    """Make a scheduler from ``scheduler_options``. It does not yet listen for workers."""
+def make_scheduler(users_class: Any, options: Mapping[str, Any], security: Security) -> Scheduler:
+    """Make a scheduler from ``scheduler_options``. It does not yet listen for workers.
+
+    ``users_class`` is a subclass of Dask's scheduler, or a ``functools.partial`` of one.
+    """
     keywords = {"protocol": _protocol(options, security), "dashboard": True, **options}
     keywords.pop("contact_address", None)
     if keywords.get("dashboard_address") is None:
         keywords["dashboard_address"] = f"127.0.0.1:{8787 if _is_free(8787) else 0}"
     if keywords.get("port"):
         keywords["port"] = _first_free(keywords["port"])
+    arguments: tuple[Any, ...] = ()
+    if isinstance(users_class, functools.partial):
+        arguments, keywords = users_class.args, {**users_class.keywords, **keywords}
+        users_class = users_class.func
+    kind: type[Scheduler] = internals.combine(Scheduler, users_class)
     with _explaining_errors(options):
-        return Scheduler.combined_with(users_class)(security=security, **keywords)
+        return kind(*arguments, security=security, **keywords)
 
 
 async def listen(
@@ -132,7 +139,7 @@ def dashboard_link(scheduler: Scheduler) -> str:
 
 def add_page(scheduler: Scheduler, name: str, handler: type[RequestHandler]) -> None:
     """Add a page to the dashboard, and to its menu if Bokeh serves one."""
-    application, prefix = scheduler.http_application, scheduler.http_prefix
+    application, prefix = scheduler.http_application, scheduler.drmaa_http_prefix
     application.add_handlers(".*", [(re.escape(f"{prefix}/{name}"), handler)])
     for bokeh in application.applications:
         with contextlib.suppress(AttributeError, KeyError):  # the page does without its entry

@@ -16,7 +16,15 @@ from time import monotonic
 from distributed import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from .scheduler import BATCH_SECONDS, NO_ANSWER, WORKERS_PER_BATCH, Scheduler
+from .scheduler import (
+    BATCH_SECONDS,
+    NO_ANSWER,
+    WORKERS_PER_BATCH,
+    Scheduler,
+    replica_lock,
+    reschedule,
+    run_on,
+)
 from .worker import unstarted_tasks
 
 #: Dask's own stimulus begins with this too.
@@ -47,7 +55,7 @@ class Retirement:
 
         A worker whose results have nowhere to go stays, and with ``all_or_none`` so do the others.
         """
-        async with self._scheduler.replica_lock(STIMULUS):  # keeps out rebalance()
+        async with replica_lock(self._scheduler, STIMULUS):  # keeps out rebalance()
             if all_or_none and len(addresses) > 1:
                 emptying = (self._retire(address, remove=False) for address in addresses)
                 if not all(await asyncio.gather(*emptying)):
@@ -142,7 +150,7 @@ def resume_assigning(scheduler: Scheduler, worker: WorkerState) -> None:
     only_here = [result for result in worker.has_what if result.who_has == {worker}]
     for task in {task for result in only_here for task in result.waiters or ()}:
         if task.processing_on and task.processing_on is not worker:
-            scheduler.reschedule(task.key, task.processing_on.address, stimulus_id=_DRAIN_STIMULUS)
+            reschedule(scheduler, task.key, task.processing_on.address, stimulus_id=_DRAIN_STIMULUS)
 
 
 def _set_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
@@ -157,9 +165,9 @@ async def reschedule_unstarted(scheduler: Scheduler, worker: WorkerState) -> Non
     if not worker.processing:
         return
     with contextlib.suppress(*NO_ANSWER):  # the next round asks again
-        for key in await scheduler.run_on(worker.address, unstarted_tasks, 5) or ():
+        for key in await run_on(scheduler, worker.address, unstarted_tasks, 5) or ():
             if key in scheduler.tasks:
-                scheduler.reschedule(key, worker.address, stimulus_id=_DRAIN_STIMULUS)
+                reschedule(scheduler, key, worker.address, stimulus_id=_DRAIN_STIMULUS)
 
 
 def end_actors(scheduler: Scheduler, worker: WorkerState) -> None:

@@ -1,7 +1,6 @@
 """Dask's scheduler, for workers that come and go all the time.
 
-The overrides here are mechanism. Wherever they need a decision, they call one of the ``Hooks``,
-which the controller provides.
+These overrides make no decisions. For those they call the ``Hooks``, which the controller provides.
 """
 
 import asyncio
@@ -23,14 +22,8 @@ from ..errors import BatchSystemError
 from . import internals, tasks
 from .worker import GuardedTask
 
-internals.check()
-
 #: What a call to a dying process can raise. ValueError is Tornado's, for a reset just before TLS.
 NO_ANSWER = (OSError, RuntimeError, ValueError, asyncio.TimeoutError)
-#: Whether clients accept a reason for cancelled futures. Older ones refuse the whole message.
-CANCELS_WITH_CAUSE = (
-    "msg" in inspect.signature(distributed.Client._handle_cancelled_keys).parameters
-)
 #: Work on many workers is done in batches of this size, with this pause for the event loop.
 WORKERS_PER_BATCH, BATCH_SECONDS = 20, 0.04
 
@@ -55,31 +48,32 @@ class Hooks(NamedTuple):
     before_scatter: Callable[[Comm, float], Awaitable[None]]
     #: Called each time that a client which scatters directly to workers asks for them.
     before_direct_scatter: Callable[[], Awaitable[None]]
-    #: Gets how many workers a client has awaited for how long. Raises if they cannot come.
+    #: Called with the workers that a client wants and the seconds waited. Raises if none can come.
     check_wait: Callable[[int, float], Awaitable[object]]
-    #: Gets a job's id and the signal that it got. Returns the seconds it has for handing over.
+    #: Called with a job's id and the signal that it got. Returns its seconds for handing over.
     job_signalled: Callable[[str, str], float]
 
 
 class Scheduler(distributed.Scheduler):
     """A scheduler that explains lost workers, waits for queued ones, and removes them cheaply."""
 
-    hooks: Hooks
+    # The user's own scheduler class shares these names, hence the prefix.
+    drmaa_hooks: Hooks
 
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
         prefix = (keywords.get("http_prefix") or "").strip("/")
         #: What the paths of the dashboard's pages begin with. Dask does not keep it.
-        self.http_prefix = prefix and f"/{prefix}"
+        self.drmaa_http_prefix = prefix and f"/{prefix}"
         #: Calls to all workers, such as those of ``client.run``, that are under way.
-        self.broadcasts = 0
+        self.drmaa_broadcasts = 0
         #: By address: retired workers that have been told to close, and whether they have.
         self._closing_workers: dict[str, asyncio.Event] = {}
         #: By address: the messages about removed workers that the others have yet to get.
         self._removal_notices: dict[str, dict[str, Any]] = {}
         self._removed_workers: deque[str] = deque()
-        #: By the asyncio task that removes a lost worker: the keys that it cancels, by client.
+        #: Maps each asyncio task that removes a lost worker to {client: cancelled keys}.
         self._held_cancellations: dict[object, dict[str, list[Any]]] = {}
-        super().__init__(**keywords)
+        super().__init__(*arguments, **keywords)
         try:
             internals.check(self)
         except ImportError:
@@ -87,18 +81,11 @@ class Scheduler(distributed.Scheduler):
             raise
         self._ongoing_background_tasks = _BackgroundTasks()
         self.handlers.update(
-            scatter=_raising_in_client(self.scatter),
-            ncores_running=_raising_in_client(self._offer_workers),
-            drmaa_check_wait=_raising_in_client(self._check_wait),
-            drmaa_signal=lambda job_id, signal: self.hooks.job_signalled(job_id, signal),
+            scatter=_forwarding_errors(self.scatter),
+            ncores_running=_forwarding_errors(self._offer_workers),
+            drmaa_check_wait=_forwarding_errors(self._check_wait),
+            drmaa_signal=lambda job_id, signal: self.drmaa_hooks.job_signalled(job_id, signal),
         )
-
-    @classmethod
-    def combined_with(cls, users_class: type[distributed.Scheduler]) -> type["Scheduler"]:
-        """Return a class with the overrides of both. Ours run first, and call the user's."""
-        if issubclass(cls, users_class):
-            return cls
-        return type(users_class.__name__, (cls, users_class), {})
 
     def identity(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         """Add our version, by which a client knows that it can call ``drmaa_check_wait``."""
@@ -117,7 +104,7 @@ class Scheduler(distributed.Scheduler):
             self.close_worker(address)
             # If the caller were cancelled, nobody else would remove the worker.
             return await asyncio.shield(self._remove_when_closed(address, **keywords))
-        if worker and not expected and (report := self.hooks.worker_lost(worker)):
+        if worker and not expected and (report := self.drmaa_hooks.worker_lost(worker)):
             return await self._remove_lost(worker, report, **keywords)
         return await self._remove_now(address, expected=expected, **keywords)
 
@@ -136,8 +123,16 @@ class Scheduler(distributed.Scheduler):
         """
         for task in worker.processing:
             if task.suspicious >= self.allowed_failures:
-                unpark = tasks.restrict(task, [tasks.NOWHERE])
-                self.run_soon(self._fail_killed, task, task.suspicious + 1, worker, report, unpark)
+                lift_restriction = tasks.restrict(task, [tasks.NOWHERE])
+                run_soon(
+                    self,
+                    self._fail_killed,
+                    task,
+                    task.suspicious + 1,
+                    worker,
+                    report,
+                    lift_restriction,
+                )
                 task.suspicious = self.allowed_failures - 1
         cancelled = self._held_cancellations[asyncio.current_task()] = {}
         try:
@@ -145,7 +140,7 @@ class Scheduler(distributed.Scheduler):
         finally:
             del self._held_cancellations[asyncio.current_task()]
             if cancelled:
-                self.run_soon(self._cancel_with_cause, cancelled, report)
+                run_soon(self, self._cancel_with_cause, cancelled, report)
 
     async def _fail_killed(
         self,
@@ -153,18 +148,18 @@ class Scheduler(distributed.Scheduler):
         tries: int,
         worker: WorkerState,
         report: DeathReport,
-        unpark: Callable[[], None],
+        lift_restriction: Callable[[], None],
     ) -> None:
         deaths = f"{tries} worker(s) died while running the task {task.key!r}."
         error = tasks.killed_worker(task, worker, tries, f"{deaths}\nThe last {await report()}")
-        unpark()
+        lift_restriction()
         tasks.fail(self, task, error)
 
     async def _cancel_with_cause(
         self, cancelled: dict[str, list[Any]], report: DeathReport
     ) -> None:
         message = f"The only worker that had the data has died. It {await report()}"
-        cause = {"reason": "lost scattered data", "msg": message} if CANCELS_WITH_CAUSE else {}
+        cause = {"reason": "lost scattered data", "msg": message} if clients_accept_cause() else {}
         for client, keys in cancelled.items():
             lost = [key for key in keys if key not in self.tasks]  # others were scattered again
             self.client_send(client, {"op": "cancelled-keys", "keys": lost, **cause})
@@ -197,37 +192,23 @@ class Scheduler(distributed.Scheduler):
         else:
             super().worker_send(worker, msg)
 
-    async def announce_removals(self) -> None:
-        """Tell each worker, in one write, of all that have been removed since the last call."""
-        notices, self._removal_notices = self._removal_notices, {}
-        waiting = list(self.workers) if notices else []
-        while waiting:
-            batch, waiting = waiting[:WORKERS_PER_BATCH], waiting[WORKERS_PER_BATCH:]
-            # A new worker may have taken the port of an old one.
-            messages = [notices[address] for address in notices if address not in self.workers]
-            self.send_all({}, dict.fromkeys(batch, messages))
-            await asyncio.sleep(BATCH_SECONDS)
-
     def handle_request_refresh_who_has(self, keys: Any, worker: str, stimulus_id: str) -> None:
         """Ignore the request of a worker that has just been removed, where Dask would raise."""
         if worker in self.workers:
             super().handle_request_refresh_who_has(keys, worker, stimulus_id)
 
-    async def get_worker_logs(self, n: Any = None, workers: Any = None, nanny: bool = False) -> Any:
-        """Leave out a worker that has begun to close, where Dask would raise."""
-        message = {"op": "get_logs", "n": n}
-        return await self.broadcast(msg=message, workers=workers, nanny=nanny, on_error="ignore")
-
     async def check_worker_ttl(self) -> None:
-        self.hooks.before_ttl_check()
+        self.drmaa_hooks.before_ttl_check()
         await super().check_worker_ttl()
 
     # Requests of clients
 
     async def scatter(self, comm: Any = None, timeout: float = 2, **request: Any) -> Any:  # type: ignore[override]
         """Wait for a queued job, where Dask would give up. Try again if a worker leaves."""
+        if "comm" in inspect.signature(super().scatter).parameters:
+            request["comm"] = comm
         for tries_left in reversed(range(_SCATTER_TRIES)):
-            await self.hooks.before_scatter(comm, timeout)
+            await self.drmaa_hooks.before_scatter(comm, timeout)
             targets = set(self.running)
             try:
                 return await super().scatter(timeout=timeout, **request)
@@ -239,19 +220,21 @@ class Scheduler(distributed.Scheduler):
 
     async def _offer_workers(self, workers: Any = None) -> Any:
         """Answer a client that scatters directly. It asks until there are workers."""
-        await self.hooks.before_direct_scatter()
+        await self.drmaa_hooks.before_direct_scatter()
         return self.get_ncores_running(workers)
 
     async def _check_wait(self, awaited: int, waited: float) -> object:
-        return await self.hooks.check_wait(awaited, waited)
+        return await self.drmaa_hooks.check_wait(awaited, waited)
 
-    async def broadcast(self, **request: Any) -> Any:
+    async def broadcast(self, *, msg: dict[str, Any], **request: Any) -> Any:
         """Count the call, so that a pool is not taken for idle during ``client.run``."""
-        self.broadcasts += 1
+        if msg.get("op") == "get_logs":  # Dask would raise for a worker that has begun to close
+            request["on_error"] = "ignore"
+        self.drmaa_broadcasts += 1
         try:
-            return await super().broadcast(**request)
+            return await super().broadcast(msg=msg, **request)
         finally:
-            self.broadcasts -= 1
+            self.drmaa_broadcasts -= 1
 
     def subscribe_worker_status(self, comm: Comm) -> Any:
         """Let several cluster objects follow the workers. Dask would tell only the latest."""
@@ -273,51 +256,6 @@ class Scheduler(distributed.Scheduler):
             message["run_spec"].data = GuardedTask(message["run_spec"].data)
         return message
 
-    # For the controller
-
-    def run_soon(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> None:
-        """Run a coroutine function in the background, until the scheduler closes."""
-        self._ongoing_background_tasks.call_soon(function, *arguments, **keywords)
-
-    async def run_on(self, address: str, function: Callable[..., Any], seconds: float) -> Any:
-        """Call ``function`` in the worker or nanny at ``address``, as ``client.run`` would.
-
-        Returns None if the function fails, and raises one of ``NO_ANSWER`` if no answer comes.
-        """
-        async with rpc(address, connection_args=self.connection_args) as server:
-            reply = await asyncio.wait_for(server.run(function=pickle.dumps(function)), seconds)
-        return reply.get("result")
-
-    def reschedule(self, key: Any, worker: str, stimulus_id: str) -> None:
-        """Take a task from ``worker``, if it is still there, and schedule it again."""
-        self._reschedule(key, worker, stimulus_id=stimulus_id)
-
-    def replica_lock(self, holder: str) -> Any:
-        """Return the lock that keeps ``rebalance()`` out while results are being moved."""
-        return self._replica_lock(holder)
-
-    def nannies_are_registering(self) -> bool:
-        return bool(self._starting_nannies)
-
-    def user_clients(self) -> list[str]:
-        """Return the ids of the connected clients, other than those that tasks have started."""
-        return [client for client in self.client_comms if not client.startswith("Client-worker-")]
-
-    def subscribers(self, topic: str) -> Collection[str]:
-        return self._broker._topics[topic].subscribers
-
-    def is_in_use(self) -> bool:
-        """Return whether there is any client, task or result."""
-        return bool(self.tasks or self.extensions["publish"].datasets or self.user_clients())
-
-    def shuffles_on(self, addresses: Collection[str]) -> list[TaskState]:
-        """Return the barrier task of each shuffle that would start again without these workers."""
-        return [
-            self.tasks[distributed.shuffle._core.barrier_key(shuffle.id)]
-            for shuffle in self.extensions["shuffle"].active_shuffles.values()
-            if not shuffle.participating_workers.isdisjoint(addresses)
-        ]
-
 
 class _BackgroundTasks(distributed.core.AsyncTaskGroup):
     def call_later(self, delay: float, function: Any, /, *arguments: Any, **keywords: Any) -> None:
@@ -326,7 +264,12 @@ class _BackgroundTasks(distributed.core.AsyncTaskGroup):
             super().call_later(delay, function, *arguments, **keywords)
 
 
-def _raising_in_client(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+def clients_accept_cause() -> bool:
+    """Return whether clients take a reason for cancelled futures. Older ones refuse the message."""
+    return "msg" in inspect.signature(distributed.Client._handle_cancelled_keys).parameters
+
+
+def _forwarding_errors(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     """Send the reason why no worker comes to the client, without logging it as our own fault."""
 
     @functools.wraps(handler)
@@ -337,3 +280,77 @@ def _raising_in_client(handler: Callable[..., Awaitable[Any]]) -> Callable[..., 
             return error_message(error, status="uncaught-error")
 
     return handle
+
+
+# What the controller does with a scheduler. These are functions, so that they hide no method of the
+# user's own scheduler class.
+
+
+def run_soon(
+    scheduler: Scheduler, function: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> None:
+    """Run a coroutine function in the background, until the scheduler closes."""
+    scheduler._ongoing_background_tasks.call_soon(function, *arguments, **keywords)
+
+
+async def run_on(
+    scheduler: Scheduler, address: str, function: Callable[..., Any], seconds: float
+) -> Any:
+    """Call ``function`` in the worker or nanny at ``address``, as ``client.run`` would.
+
+    Returns None if the function fails, and raises one of ``NO_ANSWER`` if no answer comes.
+    """
+    async with rpc(address, connection_args=scheduler.connection_args) as server:
+        reply = await asyncio.wait_for(server.run(function=pickle.dumps(function)), seconds)
+    return reply.get("result")
+
+
+def reschedule(scheduler: Scheduler, key: Any, worker: str, stimulus_id: str) -> None:
+    """Take a task from ``worker``, if it is still there, and schedule it again."""
+    scheduler._reschedule(key, worker, stimulus_id=stimulus_id)
+
+
+def replica_lock(scheduler: Scheduler, holder: str) -> Any:
+    """Return the lock that keeps ``rebalance()`` out while results are being moved."""
+    return scheduler._replica_lock(holder)
+
+
+def nannies_are_registering(scheduler: Scheduler) -> bool:
+    return bool(scheduler._starting_nannies)
+
+
+def user_clients(scheduler: Scheduler) -> list[str]:
+    """Return the ids of the connected clients, other than those that tasks have started."""
+    return [client for client in scheduler.client_comms if not client.startswith("Client-worker-")]
+
+
+def subscribers_of(scheduler: Scheduler, topic: str) -> Collection[str]:
+    return scheduler._broker._topics[topic].subscribers
+
+
+def is_in_use(scheduler: Scheduler) -> bool:
+    """Return whether there is any client, task or result."""
+    return bool(
+        scheduler.tasks or scheduler.extensions["publish"].datasets or user_clients(scheduler)
+    )
+
+
+def shuffles_on(scheduler: Scheduler, addresses: Collection[str]) -> list[TaskState]:
+    """Return the barrier task of each shuffle that would start again without these workers."""
+    return [
+        scheduler.tasks[distributed.shuffle._core.barrier_key(shuffle.id)]
+        for shuffle in scheduler.extensions["shuffle"].active_shuffles.values()
+        if not shuffle.participating_workers.isdisjoint(addresses)
+    ]
+
+
+async def announce_removals(scheduler: Scheduler) -> None:
+    """Tell each worker, in one write, of all that have been removed since the last call."""
+    notices, scheduler._removal_notices = scheduler._removal_notices, {}
+    waiting = list(scheduler.workers) if notices else []
+    while waiting:
+        batch, waiting = waiting[:WORKERS_PER_BATCH], waiting[WORKERS_PER_BATCH:]
+        # A new worker may have taken the port of an old one.
+        messages = [notices[address] for address in notices if address not in scheduler.workers]
+        scheduler.send_all({}, dict.fromkeys(batch, messages))
+        await asyncio.sleep(BATCH_SECONDS)

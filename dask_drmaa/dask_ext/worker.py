@@ -17,6 +17,7 @@ from distributed.protocol import pickle
 
 from .. import causes
 from ..utils import processes, signals
+from . import internals
 
 # Topics of the Dask events that workers and nannies send to the controller.
 #: A death is reported with the worker's token, since a nanny may not know its address.
@@ -38,9 +39,9 @@ class JobWorker(distributed.Worker):
         The class cannot be chosen earlier, because the user's own script runs ``dask worker``,
         where a preload is all that we can add.
         """
-        worker.__class__ = type(type(worker).__name__, (cls, type(worker)), {})
+        worker.__class__ = internals.combine(cls, type(worker))
         handlers = worker.stream_handlers
-        handlers["compute-task"] = functools.partial(cls._accept, worker, handlers["compute-task"])  # type: ignore[arg-type]
+        handlers["compute-task"] = functools.partial(_accept, worker, handlers["compute-task"])
         logging.getLogger("distributed.spill").addFilter(functools.partial(_report_spill, worker))
 
     async def execute(self, key: Any, *, stimulus_id: str) -> Any:
@@ -53,7 +54,7 @@ class JobWorker(distributed.Worker):
         except (SystemExit, KeyboardInterrupt) as error:
             advice = "Raise another error, or catch this one in the task."
             message = f"A task raised {_describe(error)}, as sys.exit() does. {advice}"
-            await self._die(causes.Cause(causes.Kind.EXITED, message))
+            await _die(self, causes.Cause(causes.Kind.EXITED, message))
         has_failed = isinstance(event, worker_state_machine.ExecuteFailureEvent)
         has_run_programs = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
         if (has_failed or has_run_programs) and signals.was_signalled():
@@ -63,37 +64,14 @@ class JobWorker(distributed.Worker):
 
     async def handle_stream(self, comm: Any, extra: Any = None) -> None:
         """Follow the scheduler's messages, also while its process is suspended."""
-        watching = asyncio.ensure_future(_outlast_stalls(comm))
+        watching = asyncio.ensure_future(_tolerate_suspended_driver(comm))
         try:
             await super().handle_stream(comm, extra)
         except Exception as error:
             message = f"It could not follow the scheduler: {_describe(error)}"
-            await self._die(causes.Cause(causes.Kind.UNKNOWN, message))
+            await _die(self, causes.Cause(causes.Kind.UNKNOWN, message))
         finally:
             watching.cancel()
-
-    def _accept(self, compute: Any, **task: Any) -> None:
-        """Pass a task on to Dask's handler, or tell the scheduler why it cannot be read."""
-        error: BaseException
-        if isinstance(task["run_spec"], _Unreadable):
-            error = task["run_spec"].error
-        else:
-            try:
-                compute(**task)
-                return
-            except TypeError as raised:  # another version of Dask sends other fields
-                error = raised
-        traceback.print_exception(error)
-        report = {"error": _describe(error), "lacks_module": isinstance(error, ModuleNotFoundError)}
-        self.log_event(UNREADABLE, {"key": task["key"], **report})
-
-    async def _die(self, cause: causes.Cause) -> NoReturn:
-        """Report the cause, and exit so that the nanny restarts us. Closing would end the job."""
-        traceback.print_exc()
-        with contextlib.suppress(OSError):
-            message = {"token": os.environ[processes.TOKEN], "cause": cause.to_event()}
-            await self.scheduler.log_event(topic=DIED, msg=message)
-        os._exit(1)
 
 
 class GuardedTask:
@@ -126,6 +104,31 @@ def _load_task(pickled: bytes, buffers: list[Any]) -> object:
         return _Unreadable(error)
 
 
+def _accept(worker: distributed.Worker, compute: Any, **task: Any) -> None:
+    """Pass a task on to Dask's handler, or tell the scheduler why it cannot be read."""
+    error: BaseException
+    if isinstance(task["run_spec"], _Unreadable):
+        error = task["run_spec"].error
+    else:
+        try:
+            compute(**task)
+            return
+        except TypeError as raised:  # another version of Dask sends other fields
+            error = raised
+    traceback.print_exception(error)
+    report = {"error": _describe(error), "lacks_module": isinstance(error, ModuleNotFoundError)}
+    worker.log_event(UNREADABLE, {"key": task["key"], **report})
+
+
+async def _die(worker: distributed.Worker, cause: causes.Cause) -> NoReturn:
+    """Report the cause, and exit so that the nanny restarts us. Closing would end the job."""
+    traceback.print_exc()
+    with contextlib.suppress(OSError):
+        message = {"token": os.environ[processes.TOKEN], "cause": cause.to_event()}
+        await worker.scheduler.log_event(topic=DIED, msg=message)
+    os._exit(1)
+
+
 def unstarted_tasks(dask_worker: distributed.Worker) -> list[Any]:
     """Return the keys of the tasks that a draining worker has accepted and will never start."""
     if dask_worker.status is not distributed.Status.closing_gracefully:
@@ -148,7 +151,7 @@ def _report_spill(worker: distributed.Worker, record: logging.LogRecord) -> bool
     return True
 
 
-async def _outlast_stalls(comm: Any) -> None:
+async def _tolerate_suspended_driver(comm: Any) -> None:
     """Apply Dask's TCP timeout only while the driver's host leaves our packets unanswered.
 
     A suspended driver reads nothing, and the timeout would hang up once the buffers are full.

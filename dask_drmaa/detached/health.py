@@ -35,11 +35,11 @@ _BATCH_TIMEOUT = 20
 
 
 def check(record: Record) -> Record:
-    """Return the cluster's true record. If its service has died, first cancel its jobs."""
+    """Return the cluster's up-to-date record. If its service has died, first cancel its jobs."""
     if record.cleaned_up or (cause := _cause_of_death(record)) is None:
         return record
     latest = records.reread(record)
-    if (latest.pid, latest.job_id) != (record.pid, record.job_id):  # the launch has moved on
+    if (latest.pid, latest.job_id) != (record.pid, record.job_id):  # the service has since started
         return check(latest)
     return latest if latest.cleaned_up else clean_up(latest, cause)
 

@@ -97,7 +97,8 @@ class RemoteController:
             with contextlib.suppress(ClosedError):
                 self.require_open()
                 await self._in_background(self._request("ping", (), may_defer=True))
-        self._refuse_calls()  # or an Adaptive, which Dask stops next, would end the policy
+        # Dask stops our Adaptive next, and that must not stop the service's scaling.
+        self._refuse_calls()
 
     def release(self) -> None:
         """Drop the connection. This follows ``close``, or replaces it if the loop has stopped."""

@@ -21,6 +21,7 @@ from ..control.interface import DEFAULT_POOL, AdaptiveSettings, Event, WarningEv
 from ..control.task_warnings import UnattendedFailures
 from ..dask_ext import client
 from ..dask_ext.log_filter import LogFilter
+from ..dask_ext.scheduler import is_in_use
 from ..display.jobs import Changes
 from ..display.overview import add_jobs_page, overview
 from ..errors import BatchSystemError
@@ -153,7 +154,7 @@ class Service:
         if current != (record.workers, record.jobs, record.job_names):
             record.workers, record.jobs, record.job_names = current
             self._heartbeat.wake()
-        if server.handles or controller.scheduler.is_in_use():
+        if server.handles or is_in_use(controller.scheduler):
             self._used_at = time.monotonic()
         elif time.monotonic() > max(self._used_at, server.last_detach) + timeout:
             warning = server.last_missed_warning()

@@ -84,7 +84,9 @@ def _row(jobs: list[JobRecord]) -> tuple[str, ...]:
 def note(job: JobStatus) -> str:
     """Return why a job is waiting, is leaving or has ended."""
     status = "" if job.exit_status is None else f"exit status {job.exit_status}"
-    return "; ".join(filter(None, [str(job.reason or ""), status, " ".join(job.details.split())]))
+    return "; ".join(
+        filter(None, [str(job.reason or ""), status, " ".join(job.detail_with_cause.split())])
+    )
 
 
 def counts(jobs: Collection[JobRecord]) -> str:

@@ -79,7 +79,15 @@ class Wait:
         Raises the cause if they cannot come, and a timeout error when the time is up.
         """
         waited = self.line.waited
-        self._running = await self._control.running_workers(self._n, waited)
+        asking = asyncio.ensure_future(self._control.running_workers(self._n, waited))
+        try:
+            # A detached cluster may not answer at all.
+            await asyncio.wait([asking], timeout=self._timeout and max(1, self._timeout - waited))
+            if not asking.done() and self._timeout:
+                raise _timed_out(self._running, self._n, self._timeout)
+        finally:
+            asking.cancel()
+        self._running = asking.result()
         if self._running >= self._n:
             return True
         if self._timeout and waited > self._timeout:

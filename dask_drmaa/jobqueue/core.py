@@ -1,5 +1,6 @@
 """The base of the five clusters, which turns dask-jobqueue's keywords into ours."""
 
+import functools
 import itertools
 import math
 import re
@@ -10,12 +11,11 @@ from typing import Any, ClassVar, NoReturn
 import distributed
 from distributed.deploy.utils import nprocesses_nthreads
 
-from .. import adaptive
-from ..cluster import DRMAACluster
+from .. import DRMAACluster, adaptive
 from ..config import hints, reference
 from ..config.options import ClusterOptions, JobOptions
 from ..control.interface import DEFAULT_POOL
-from ..pool import Pool
+from ..pool import Pool, postponable
 from ..utils import checks
 from . import script
 from .settings import REQUEST_KEYWORDS, Settings, check_section, size
@@ -69,7 +69,7 @@ env_extra, job_extra, header_skip, extra : list of str, optional
 scheduler_options : dict, optional
     Keywords of the scheduler, such as ``port`` and ``dashboard_address``.
 scheduler_cls : type, default ``distributed.Scheduler``
-    A subclass of the scheduler to use.
+    A subclass of the scheduler to use, or a ``functools.partial`` of one.
 config_name : str, default the batch system's section
     The section under ``jobqueue:`` in Dask's configuration that holds the defaults.
 job_cls : None
@@ -117,6 +117,7 @@ class JobQueueCluster(DRMAACluster):
 
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
         scheduler_class = keywords.pop("scheduler_cls", None) or distributed.Scheduler
+        checks.apply_one("scheduler_cls", scheduler_class, _scheduler_class)
         if (config_name := keywords.pop("config_name", None)) not in (None, self.config_name):
             check_section(config_name)
         section = config_name or self.config_name
@@ -156,6 +157,7 @@ class JobQueueCluster(DRMAACluster):
         raise NotImplementedError
 
     @reference.with_parameters(reference.SCALE)
+    @postponable
     def scale(
         self,
         n: int | None = None,
@@ -219,6 +221,12 @@ def _rename_deprecated(overrides: Mapping[str, Any]) -> dict[str, Any]:
                 raise TypeError(f"{old!r} is another name for {new!r}. Give only one of them.")
             renamed[new] = value
     return renamed
+
+
+def _scheduler_class(value: Any) -> None:
+    kind = value.func if isinstance(value, functools.partial) else value
+    if not (isinstance(kind, type) and issubclass(kind, distributed.Scheduler)):
+        raise ValueError("give a subclass of distributed.Scheduler, or a functools.partial of one")
 
 
 def without_comments(directives: list[str]) -> list[str]:

@@ -43,8 +43,9 @@ NODE_ENDED = Record("Node {number} has ended")
 
 
 def echo_cause(cause: Cause) -> str:
-    """Return the bash command that writes a cause to the log. Variables in its message expand."""
-    return f'echo "{cause.log_line()}" >&2'
+    """Return the bash command that writes a cause to the log. Only variables in it expand."""
+    escaped = re.sub(r'["`\\]|\$(?=\()', r"\\\g<0>", cause.log_line())
+    return f'echo "{escaped}" >&2'
 
 
 def tail(path: str, lines: int, size: int = 2**16) -> str | None:
@@ -78,10 +79,11 @@ def start_host(path: str, job_id: str) -> str | None:
 
 def cause(path: str, login_shell: bool) -> Cause | None:
     """Return the last cause that the job has reported in its log, if any."""
-    log, kinds = tail(path, 50) or "", "|".join(kind.value for kind in Kind)
+    # Long tracebacks may follow the cause, as when a nanny reports its worker's failure.
+    log, kinds = tail(path, 1000) or "", "|".join(kind.value for kind in Kind)
     lines = re.findall(rf"(?m)^dask_drmaa: \[({kinds})\] (.*)", log)
     found = Cause(Kind(lines[-1][0]), lines[-1][1][:1000]) if lines else None
-    if re.search(_NO_PROFILE, log) and not login_shell:
+    if re.search(_NO_PROFILE, "\n".join(log.splitlines()[-50:])) and not login_shell:
         advice = "Commands such as module and conda come from a profile: pass login_shell=True."
         kind, said = found or (Kind.START_FAILED, "")
         return Cause(kind, f"{said.rstrip('.')}. {advice}" if said else advice)

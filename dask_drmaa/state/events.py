@@ -75,7 +75,7 @@ class _ActiveWarning:
     event: WarningEvent
     condition: Condition | None
     quiet_seconds: float
-    #: The last review at which the condition held, or which followed an occurrence.
+    #: The last review at which the condition held, or the first one after ``warn``.
     active_at: float = math.inf
     #: Whether ``warn`` was called for this topic since the last review.
     occurred: bool = True

@@ -20,7 +20,7 @@ from .jobs import Departure, Job, Stage
 #: How many polls in a row must lack a job before we believe that it is gone.
 _ABSENT_POLLS = 3
 _ABSENT_POLLS_IF_CANCELLED = 2
-#: For how long they must lack it, if they show jobs at least as new and so cannot predate it.
+#: For how long the job must be absent, if the polls are fresh: they show jobs at least as new.
 _ABSENT_SECONDS_IF_FRESH = 5
 #: The same if the polls may be old, for a job that had started.
 _ABSENT_SECONDS_IF_STARTED = 30
@@ -73,7 +73,10 @@ def apply_poll(
 
 def _apply_report(job_set: JobSet, job: Job, report: Report, now: float) -> Change | None:
     """Update a job that the poll shows. Return the change to emit, if there is one."""
-    before, change = (job.state, job.host, job.detail, job.granted, job.size, job.cause), None
+    before, change = (
+        (job.state, job.host, job.detail, job.granted_walltime, job.size, job.cause),
+        None,
+    )
     # This happens with --ntasks, which leaves the number of nodes to the batch system.
     if report.nodes > job.array.nodes == 1:
         job_set.events.warn(UNUSED_NODES)
@@ -99,7 +102,7 @@ def _apply_report(job_set: JobSet, job: Job, report: Report, now: float) -> Chan
     elif not job.addresses and job.reason is None:
         change = _apply_state(job_set, job, report, now)
     _apply_walltime(job, report, now)
-    updated = before != (job.state, job.host, job.detail, job.granted, job.size, job.cause)
+    updated = before != (job.state, job.host, job.detail, job.granted_walltime, job.size, job.cause)
     return change or (Change.UPDATED if updated else None)
 
 
@@ -146,8 +149,11 @@ def _apply_walltime(job: Job, report: Report, now: float) -> None:
         # Time spent suspended does not count towards the limit, so go by the time that is left.
         if report.time_left is not None and seconds < math.inf:
             seconds = max(1, now + report.time_left - job.started_at)
-        if job.granted is None or abs(seconds - job.granted) > _WALLTIME_TOLERANCE_SECONDS:
-            job.granted = seconds
+        if (
+            job.granted_walltime is None
+            or abs(seconds - job.granted_walltime) > _WALLTIME_TOLERANCE_SECONDS
+        ):
+            job.granted_walltime = seconds
 
 
 def _apply_ending(job_set: JobSet, job: Job, report: Report, now: float) -> None:
@@ -190,7 +196,7 @@ def _apply_absence(job_set: JobSet, job: Job, newest: int, now: float) -> Change
 
 
 def _reason_for_ending(job: Job, report: Report, now: float) -> Reason:
-    """Return why a job has ended that we did not stop."""
+    """Return why a job ended, when we did not stop it."""
     if job.connected_at is None:
         return Reason.KILLED if report.reason is Reason.KILLED else Reason.NEVER_CONNECTED
     if report.reason in (Reason.KILLED, Reason.WALLTIME):

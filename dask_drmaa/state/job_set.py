@@ -102,7 +102,7 @@ class JobSet:
         return max(0, self.target - len(self.active_jobs()))
 
     def is_paused(self) -> bool:
-        """Return whether a pause keeps jobs missing, and no job is starting that could end it."""
+        """Return whether submission is paused, jobs are missing, and none is starting."""
         return bool(self.retries.paused_by and self.missing()) and not any(
             job.state is State.STARTING for job in self.active_jobs()
         )

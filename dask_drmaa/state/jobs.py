@@ -149,7 +149,7 @@ class JobStatus:
     #: The addresses of the workers that are connected.
     addresses: tuple[str, ...] = ()
     #: The time limit in seconds that the batch system reports. It is infinite for no limit.
-    granted: float | None = None
+    granted_walltime: float | None = None
     #: The cores and GPUs that the batch system charges for, where it reports them.
     granted_size: Size | None = None
     #: The seconds that the batch system charges for, where it reports them at the job's end.
@@ -162,7 +162,7 @@ class JobStatus:
     failed_node: int | None = None
 
     @property
-    def details(self) -> str:
+    def detail_with_cause(self) -> str:
         """The detail and the cause, as one text for the user."""
         return "; ".join(filter(None, [self.detail, str(self.cause or "")]))
 
@@ -214,7 +214,7 @@ class JobStatus:
     @property
     def walltime(self) -> float | None:
         """The granted time limit, or the requested one until that is known. None for no limit."""
-        seconds = self.granted or self.array.walltime
+        seconds = self.granted_walltime or self.array.walltime
         return None if seconds == math.inf else seconds
 
     @property

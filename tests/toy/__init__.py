@@ -11,7 +11,7 @@ The tests have that entry point in ``tests/toy-1.0.dist-info``.
 from dask_drmaa.backends.dialect import Dialect
 from dask_drmaa.backends.jobs import IdFormat, PollResult, Report, State
 from dask_drmaa.backends.requests import Site
-from dask_drmaa.backends.session import CommandSession, ask, run
+from dask_drmaa.backends.session import CommandSession, check_output, run
 from dask_drmaa.backends.system import BatchSystem, Variables
 
 
@@ -35,9 +35,12 @@ class ToySession(CommandSession):
     dialect_class = Toy
     no_answer = "cannot reach"
     refused = "illegal option"
+    already_ended = "no such job"
 
     def __init__(self):
-        ask("toyq", "list")  # raises UnreachableError if the system cannot be used from here
+        check_output(
+            "toyq", "list"
+        )  # raises UnreachableError if the system cannot be used from here
         self.site = Site(backend="toy", dialect="toy", system="Toy 1.0", searchable=True)
 
     def run_submit(self, submission):
@@ -49,7 +52,7 @@ class ToySession(CommandSession):
 
     def poll(self, job_ids, tag):
         result = PollResult(reports={}, tags={})
-        for line in ask("toyq", "list").splitlines():
+        for line in check_output("toyq", "list").splitlines():
             job_id, status, job_tag, *_ = line.split()
             if tag.find(job_tag):
                 result.tags[self.id_format.parse(job_id).array] = job_tag
@@ -59,8 +62,8 @@ class ToySession(CommandSession):
                     result.reports[job_id] = Report(State.ENDED, exit_status=int(status))
         return result
 
-    def terminate(self, job_ids, whole):
-        ask("toyq", "cancel", *job_ids)
+    def cancel_targets(self, job_ids, whole_arrays):
+        return job_ids
 
 
 SYSTEM = BatchSystem(

@@ -95,3 +95,12 @@ def test_a_renamed_attribute_is_an_error_at_the_start(monkeypatch):
     monkeypatch.setattr(distributed.Scheduler, "__init__", construct_and_rename)
     with pytest.raises(ImportError, match=f"lacks Scheduler._replica_lock,.* {VERSIONS}"):
         DRMAACluster(backend="local")
+
+
+def test_a_public_name_that_has_gone_from_dask_names_the_versions_too():
+    program = (
+        "import distributed.utils; del distributed.utils.NoOpAwaitable\n"
+        "from dask_drmaa import DRMAACluster"
+    )
+    errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert re.search(f"ImportError: .*NoOpAwaitable.* {VERSIONS}", errors)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...errors import UnreachableError
 from ..requests import ClusterTag, JobRequest
-from ..session import ask, visible_gpus
+from ..session import check_output, visible_gpus
 from ..system import Allocation, BatchSystem, Library, Node, Variables
 from .dialect import GridEngine, Qrsh
 from .session import GridEngineSession
@@ -46,7 +46,7 @@ def read_allocation(env: Mapping[str, str]) -> Allocation:
     memory: dict[int, int | None] = {}
     with contextlib.suppress(UnreachableError):  # only submit hosts may ask
         session = GridEngineSession()
-        listed = re.findall(r"hard resource_list: *(\S+)", ask("qstat", "-j", job_id))
+        listed = re.findall(r"hard resource_list: *(\S+)", check_output("qstat", "-j", job_id))
         asked = [f"-l {resources}" for resources in listed]
         for count in set(slots.values()):
             request = JobRequest(job_extra_directives=(f"-pe any {count}", *asked))

@@ -18,7 +18,7 @@ from ...utils import units
 from ..dialect import read_clock
 from ..jobs import PollResult, Reason, Report, State, indices, unschedulable
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, ask, run, user
+from ..session import CommandSession, check_output, run, user
 from .dialect import GridEngine, SiteConfig
 
 _QUEUES_KEPT_SECONDS = 60
@@ -55,7 +55,7 @@ class GridEngineSession(CommandSession):
         warning = _filter_warning()
         self.site = Site("drmaa", "gridengine", warning=warning, searchable=not warning)
         try:
-            rows = [line.split() for line in ask("qconf", "-sc").splitlines()]
+            rows = [line.split() for line in check_output("qconf", "-sc").splitlines()]
             names = run("qconf", "-spl").stdout.split()
             shown = run("qconf", *(word for name in names for word in ("-sp", name))).stdout
         except UnreachableError:
@@ -75,7 +75,7 @@ class GridEngineSession(CommandSession):
         if ("-w", "n") in itertools.pairwise(submission.native_arguments):
             self._unchecked[self.id_format.parse(job_ids[0]).array] = submission.native_arguments
 
-    def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
+    def cancel_targets(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> list[str]:
         runs = self.id_format.spans(job_ids)
         tasks = [f"{array}.{first}-{last}" for array in runs for first, last in runs[array]]
         return tasks + [plain for plain in runs if not runs[plain]]
@@ -211,7 +211,7 @@ class GridEngineSession(CommandSession):
 def _qstat(*options: str) -> Element:
     """Run qstat for the user's jobs, and parse its XML."""
     try:
-        listing = fromstring(ask("qstat", "-xml", "-u", user(), *options))
+        listing = fromstring(check_output("qstat", "-xml", "-u", user(), *options))
     except ParseError as error:
         raise UnreachableError(f"qstat's answer cannot be read: {error}") from None
     if listing.find("job_info") is None:

@@ -10,7 +10,7 @@ from ... import causes
 from ...errors import UnreachableError
 from ..jobs import VANISHED, PollResult, Reason, Report, State
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, ask, run
+from ..session import CommandSession, Output, check_output, run
 from .dialect import HTCondor
 
 _ATTRIBUTES = (
@@ -47,10 +47,10 @@ class HTCondorSession(CommandSession):
     def __init__(self) -> None:
         self._event_log = EventLog()
         try:
-            ask("condor_q", "-totals")
+            check_output("condor_q", "-totals")
         except UnreachableError as error:
             raise UnreachableError(f"{error} Check that condor_q works on this host.") from None
-        system = f"HTCondor {ask('condor_version').split()[1]}"
+        system = f"HTCondor {check_output('condor_version').split()[1]}"
         self.site = Site("htcondor", "htcondor", system, searchable=True, grace=_GRACE_SECONDS)
 
     def run_submit(self, submission: Submission) -> Output:
@@ -86,9 +86,11 @@ class HTCondorSession(CommandSession):
             reports |= self._event_log.endings(tag.private_directory / _EVENT_LOG, gone)
         return PollResult(reports, {str(ad["ClusterId"]): ad["DaskTag"] for ad in queued.values()})
 
-    def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
+    def cancel_targets(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> list[str]:
         arrays = {job_id: self.id_format.parse(job_id).array for job_id in job_ids}
-        return list({array if array in whole else job_id for job_id, array in arrays.items()})
+        return list(
+            {array if array in whole_arrays else job_id for job_id, array in arrays.items()}
+        )
 
 
 class EventLog:
@@ -143,7 +145,9 @@ class EventLog:
 def _ads(*command: str) -> dict[str, dict[str, Any]]:
     """Run condor_q or condor_history, and return the ClassAds by job id."""
     try:
-        ads = json.loads(ask(*command, "-json", "-attributes", _ATTRIBUTES).strip() or "[]")
+        ads = json.loads(
+            check_output(*command, "-json", "-attributes", _ATTRIBUTES).strip() or "[]"
+        )
     except ValueError as error:
         raise UnreachableError(f"{command[0]}'s answer cannot be read: {error}") from None
     return {f"{ad['ClusterId']}.{ad['ProcId']}": ad for ad in ads}

@@ -113,8 +113,8 @@ class Keeper:
     def terminate(self, job_ids: Sequence[str]) -> None:
         """Cancel jobs. An array of which no job is to stay is cancelled as a whole."""
         arrays = self.session.id_format.arrays
-        whole = arrays(job_ids) - arrays(self.ledger.live.difference(job_ids))
-        self.session.terminate(job_ids, whole)
+        whole_arrays = arrays(job_ids) - arrays(self.ledger.live.difference(job_ids))
+        self.session.terminate(job_ids, whole_arrays)
         self.ledger.live.difference_update(job_ids)
         if self.session.site.searchable:
             self._cancelled.update(job_ids)

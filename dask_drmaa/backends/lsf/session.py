@@ -13,7 +13,7 @@ from ...errors import UnreachableError
 from ..dialect import read_clock
 from ..jobs import PollResult, Reason, Report, State
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, listed_ranges, run, task_ids, unanswered, user
+from ..session import CommandSession, Output, command_error, listed_ranges, run, task_ids, user
 from .dialect import LSF
 
 _FIELDS = (
@@ -53,8 +53,8 @@ class LSFSession(CommandSession):
         answer = re.search(r"Job <(\d+)> is submitted", stdout)
         return task_ids(answer[1], "{}[{}]", submission) if answer else []
 
-    def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
-        return listed_ranges(self.id_format.spans(job_ids), whole, "{}[{}]")
+    def cancel_targets(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> list[str]:
+        return listed_ranges(self.id_format.spans(job_ids), whole_arrays, "{}[{}]")
 
     def cancel_failed(self, output: Output) -> bool:
         return bool(re.search(self.no_answer, output.stderr)) or super().cancel_failed(output)
@@ -92,7 +92,7 @@ def _bjobs() -> list[dict[str, str]]:
     if not brace and re.search(r"No (\w+ )?job found", output.stdout + output.stderr):
         return []
     if not brace or re.search(LSFSession.no_answer, output.stderr):
-        raise unanswered(output)
+        raise command_error(output)
     try:
         # A reason or a command may hold a line break as it is.
         records = json.loads(brace + rest, strict=False)["RECORDS"]

@@ -10,7 +10,7 @@ from ...errors import UnreachableError
 from ..dialect import read_clock
 from ..jobs import FORGOTTEN, PollResult, Reason, Report, State, indices, unschedulable
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, ask, run, unanswered, user
+from ..session import CommandSession, Output, check_output, command_error, run, user
 from .dialect import PBSPro
 
 #: A job's attributes, by their names.
@@ -40,7 +40,7 @@ class PBSSession(CommandSession):
                 'need backend="drmaa".'
             )
         try:
-            [server] = records(ask("qstat", "-Bf"), "Server").values()
+            [server] = records(check_output("qstat", "-Bf"), "Server").values()
         except (UnreachableError, ValueError) as error:
             raise UnreachableError(f"{error} Check that qstat -B works on this host.") from None
         self.array_limit = int(server.get("max_array_size", 10_000))
@@ -67,16 +67,16 @@ class PBSSession(CommandSession):
         answer = re.search(r"(?m)^\d+(\[\])?\.[A-Za-z][\w.:-]*$", stdout)
         return _subjobs(answer[0], range(1, submission.count + 1)) if answer else []
 
-    def terminate(self, job_ids: Sequence[str], whole: Collection[str]) -> None:
+    def terminate(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
         # OpenPBS's server can crash when one qdel has other ids beside an array's or a range's.
         ids = self.id_format
-        parts = [job_id for job_id in job_ids if ids.parse(job_id).array not in whole]
-        targets = [*sorted(ids.arrays(job_ids).intersection(whole)), *_ranges(parts)]
+        parts = [job_id for job_id in job_ids if ids.parse(job_id).array not in whole_arrays]
+        targets = [*sorted(ids.arrays(job_ids).intersection(whole_arrays)), *_ranges(parts)]
         plain = [target for target in targets if "[" not in target]
         batches = [plain, *([target] for target in targets if "[" in target)]
         outputs = [run("qdel", *batch) for batch in batches if batch]
         for output in filter(self.cancel_failed, outputs):
-            raise unanswered(output)
+            raise command_error(output)
 
     def cancel_failed(self, output: Output) -> bool:
         # The status is that of only one of the ids.
@@ -136,7 +136,7 @@ class PBSSession(CommandSession):
         found = records(output.stdout, "Job Id")
         if output.returncode:
             if re.search(self.no_answer, output.stderr) or not re.search(_GONE, output.stderr):
-                raise unanswered(output)
+                raise command_error(output)
             if not found:
                 return None
         return {id: record for id, record in found.items() if "job_state" in record}
@@ -144,10 +144,10 @@ class PBSSession(CommandSession):
     def queues(self) -> dict[str, str]:
         nodes = [
             dict(re.findall(r"(?m)^\s+(?:resources_available\.)?(\w+) = (.*)", node))
-            for node in ask("pbsnodes", "-a").split("\n\n")
+            for node in check_output("pbsnodes", "-a").split("\n\n")
         ]
         queues = {}
-        for name, queue in records(ask("qstat", "-Qf"), "Queue").items():
+        for name, queue in records(check_output("qstat", "-Qf"), "Queue").items():
             # A node that names no queue serves all.
             own = [node for node in nodes if node.get("queue", name) == name]
             node = max(own, key=lambda node: int(node.get("ncpus", 0)), default={})
@@ -159,7 +159,9 @@ class PBSSession(CommandSession):
 
 def _select(job_name: str) -> list[str]:
     """Return the ids of the user's arrays and plain jobs that have this name."""
-    return re.findall(r"(?m)^\d+(?:\[\])?\.\S+$", ask("qselect", "-u", user(), "-N", job_name))
+    return re.findall(
+        r"(?m)^\d+(?:\[\])?\.\S+$", check_output("qselect", "-u", user(), "-N", job_name)
+    )
 
 
 def records(text: str, title: str) -> dict[str, _Record]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ...errors import LibraryLoadError
 from ...utils import units
 from ..jobs import indices
-from ..session import ask
+from ..session import check_output
 from ..system import Allocation, AllocationEndedError, BatchSystem, Library, Node, Variables
 from .dialect import Slurm, Srun, read_time
 from .session import SlurmSession, chosen_cluster
@@ -35,7 +35,7 @@ def read_allocation(env: Mapping[str, str]) -> Allocation:
     """Read the enclosing job from ``scontrol show job``."""
     job_id = env["SLURM_JOB_ID"]
     # An array's last task has the array's own id, and is then shown with all the others.
-    shown = ask("scontrol", "--details", "show", "job", job_id, SLURM_TIME_FORMAT="%s")
+    shown = check_output("scontrol", "--details", "show", "job", job_id, SLURM_TIME_FORMAT="%s")
     # The first line has the job's name, which may look like anything.
     [text] = re.findall(rf"(?ms)^JobId={job_id} [^\n]*(.*?)(?=^JobId=|\Z)", shown)
     job = dict(reversed(re.findall(r"(\w+)=(\S*)", text)))
@@ -60,7 +60,7 @@ def read_allocation(env: Mapping[str, str]) -> Allocation:
 
 def _hosts(compressed: str) -> list[str]:
     """Expand a host list such as ``n[1-3]``."""
-    return ask("scontrol", "show", "hostnames", compressed).split()
+    return check_output("scontrol", "show", "hostnames", compressed).split()
 
 
 #: Options of sbatch that take a value and have no keyword.

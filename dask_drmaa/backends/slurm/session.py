@@ -14,7 +14,7 @@ from ... import causes
 from ...errors import UnreachableError
 from ..jobs import PollResult, Reason, Report, State, indices, unschedulable
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, ask, listed_ranges, run, task_ids, user
+from ..session import CommandSession, Output, check_output, listed_ranges, run, task_ids, user
 from .dialect import Slurm, read_time
 
 #: The signal that Slurm reports for a job whose log it could not open.
@@ -84,7 +84,9 @@ class SlurmSession(CommandSession):
                 )
             os.environ["SLURM_CLUSTERS"] = os.environ["SBATCH_CLUSTERS"] = cluster
         try:
-            config = dict(re.findall(r"(?m)^(\w+)\s*= (.*)", ask("scontrol", "show", "config")))
+            config = dict(
+                re.findall(r"(?m)^(\w+)\s*= (.*)", check_output("scontrol", "show", "config"))
+            )
         except UnreachableError as error:
             raise UnreachableError(f"{error} Check that squeue works on this host.") from None
         if config.get("MaxArraySize", "").isdigit():
@@ -121,8 +123,8 @@ class SlurmSession(CommandSession):
         refused = trial.returncode > 0 and not re.search(self.no_answer, trial.stderr)
         return trial.stderr if refused else ""
 
-    def cancel_targets(self, job_ids: Sequence[str], whole: Collection[str]) -> list[str]:
-        return listed_ranges(self.id_format.spans(job_ids), whole, "{}_[{}]")
+    def cancel_targets(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> list[str]:
+        return listed_ranges(self.id_format.spans(job_ids), whole_arrays, "{}_[{}]")
 
     def cancel_failed(self, output: Output) -> bool:
         # scancel can exit with 0 after a timeout, and with an error for a job that has ended.
@@ -154,7 +156,9 @@ class SlurmSession(CommandSession):
         return result
 
     def queues(self) -> dict[str, str]:
-        nodes = ask("sinfo", "-he", "-OPartitionName:|,CPUs:|,Memory:|,Time:|,Gres:|").splitlines()
+        nodes = check_output(
+            "sinfo", "-he", "-OPartitionName:|,CPUs:|,Memory:|,Time:|,Gres:|"
+        ).splitlines()
         rows: dict[str, list[list[str]]] = {}
         for name, *facts in (line.split("|") for line in nodes if line.count("|") == 5):
             rows.setdefault(name, []).append(facts)
@@ -192,7 +196,7 @@ def _squeue(known: Collection[str]) -> list[tuple[str, str, _Row]]:
     columns = columns.replace("tres_per_node", "tres-per-node")
     # Without SLURM_BITSTR_LEN, a long list of waiting tasks is cut short.
     settings = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "%s"}
-    listing = ask("squeue", "-ah", "-tall", f"-u{user()}", f"-O{columns}", **settings)
+    listing = check_output("squeue", "-ah", "-tall", f"-u{user()}", f"-O{columns}", **settings)
     rows = []
     for line in listing.splitlines():
         values = [value.strip() for value in line.split("|", len(_Row._fields) - 1)]

@@ -2,8 +2,10 @@
 
 import asyncio
 import errno
+import functools
 import logging
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -69,19 +71,34 @@ def test_the_users_scheduler_class_keeps_its_overrides_and_gets_ours(system):
     class Counting(distributed.Scheduler):
         removed = 0
 
+        def __init__(self, hooks, **keywords):
+            super().__init__(**keywords)
+            self.hooks = hooks
+
+        async def get_worker_logs(self, **request):
+            return {"mine": [], **await super().get_worker_logs(**request)}
+
         async def remove_worker(self, *arguments, **keywords):
             self.removed += 1
             return await super().remove_worker(*arguments, **keywords)
 
     options = {"host": "127.0.0.1", "dashboard": False, "allowed_failures": 0}
     cluster = system.cluster(
-        SLURMCluster, cores=1, memory="1GB", scheduler_cls=Counting, scheduler_options=options
+        SLURMCluster,
+        cores=1,
+        memory="1GB",
+        scheduler_cls=functools.partial(Counting, hooks=[1]),
+        scheduler_options=options,
     )
     cluster.scale(1)
     with pytest.raises(distributed.KilledWorker, match="SIGABRT"):
         system.client(cluster).submit(os.abort).result(90)
     assert isinstance(cluster.scheduler, Counting)
     assert cluster.scheduler.removed >= 1
+    assert cluster.scheduler.hooks == [1]
+    assert "mine" in cluster.get_logs()
+    with pytest.raises(ValueError, match=r"Bad scheduler_cls=.*give a subclass"):
+        SLURMCluster(cores=1, memory="1GB", scheduler_cls=lambda **keywords: Counting(**keywords))
 
 
 @pytest.mark.parametrize("nanny", [True, False])
@@ -105,12 +122,19 @@ def test_the_users_worker_class_keeps_its_overrides_and_gets_ours(system, own_mo
         client.submit(unseen.answer).result(60)
 
 
+@pytest.mark.on("local")
+def test_the_class_of_a_default_worker_can_be_pickled(system):
+    _, client = system.running(1)
+    pickled = client.submit(lambda: pickle.dumps(type(distributed.get_worker()))).result()
+    assert issubclass(pickle.loads(pickled), distributed.Worker)
+
+
 @pytest.mark.parametrize("own_script", [False, True])
 def test_a_job_whose_dask_lacks_a_member_names_the_versions_that_work(system, own_script):
     write_module(
         "new/sitecustomize.py", "import distributed\ndel distributed.Scheduler._reschedule"
     )
-    Path("mine.sh").write_text('#!/bin/sh\nexec dask worker "$@" --no-nanny\n')
+    Path("mine.sh").write_text('#!/bin/sh\nexec dask worker "$@"\n')
     env = {"PYTHONPATH": str(Path("new").absolute())}
     cluster = system.cluster(n_workers=1, env=env, script="mine.sh" if own_script else None)
     with pytest.raises(WorkerStartError):
@@ -159,3 +183,24 @@ def test_a_lack_of_files_elsewhere_in_the_process_is_still_logged(system, caplog
         logging.getLogger(name).error("in another server", exc_info=error)
     assert caplog.messages.count("in another server") == 2
     assert not warned()
+
+
+@pytest.mark.on("local")
+def test_silence_logs_covers_the_adaptives_of_our_cluster_alone(system, dask_log):
+    with distributed.LocalCluster(silence_logs=False, **OTHER) as other:
+        for maximum, cluster in enumerate([system.cluster(), other], start=1):
+            distributed.Adaptive(cluster, maximum=maximum).stop()
+    stops = [line for line in dask_log if line.startswith("Adaptive scaling stopped")]
+    assert ["maximum=2" in line for line in stops] == [True]
+
+
+@pytest.mark.on("gridengine+process")
+def test_a_detached_cluster_can_be_stopped_from_a_dask_that_lacks_a_member(system):
+    cluster, _ = system.running(1)
+    cluster.close()
+    program = (
+        "import distributed, sys; del distributed.Scheduler._reschedule\n"
+        f"from dask_drmaa.cli import main; sys.exit(main(['stop', {cluster.name!r}]))"
+    )
+    assert system.spawn(sys.executable, "-c", program).wait(90) == 0
+    assert not system.cell.queue()

@@ -1,10 +1,12 @@
 """A site's subclass sets its defaults in ``__init__``, also for detached clusters."""
 
 import asyncio
+import json
 import os
 import uuid
 
 import pytest
+from helpers import run
 
 from dask_drmaa import DRMAACluster
 from dask_drmaa.jobqueue import SLURMCluster
@@ -75,3 +77,34 @@ def test_from_name_works_for_a_subclass_that_requires_an_argument(system):
     Group.detached("night", group="optics").close()
     site, [job_id] = asyncio.run(attach())
     assert (site, "Account=optics" in system.cell.describe(job_id)) == ("north", True)
+
+
+class Scaling(DRMAACluster):
+    def __init__(self, **keywords):
+        super().__init__(**keywords)
+        self.scale(1)
+        self.add_pool("spare").adapt(maximum=3)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_subclass_scales_a_cluster_that_it_starts_and_none_that_it_attaches_to(
+    system, asynchronous
+):
+    def use(make):
+        async def main():
+            await (await make("night", asynchronous=True)).close()
+
+        asyncio.run(main()) if asynchronous else make("night").close()
+
+    def sizes():
+        pools = json.loads(run("status", "night", "--json").stdout)["pools"]
+        return pools["default"]["wanted"], pools["spare"].get("maximum")
+
+    use(Scaling.detached)
+    assert sizes() == (1, 3)
+    with DRMAACluster.from_name("night") as plain:
+        plain.scale(2)
+        plain.pools["spare"].adapt(maximum=5)
+    use(Scaling.from_name)
+    use(Scaling.detached)
+    assert sizes() == (2, 5)

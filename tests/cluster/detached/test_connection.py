@@ -160,3 +160,10 @@ def test_a_template_that_cannot_be_pickled_raises_at_the_next_call(system):
         cluster.scale(0)
     cluster.template["args"] = ["--no-dashboard"]
     assert "--no-dashboard" in cluster.job_script()
+
+
+@pytest.mark.on("local+process")
+def test_a_wait_keeps_its_timeout_while_a_detached_cluster_is_suspended(system):
+    cluster = system.cluster()
+    with stopped([service_of(cluster.name)]), pytest.raises(Exception, match="0/1 workers"):
+        cluster.wait_for_workers(1, timeout=1)

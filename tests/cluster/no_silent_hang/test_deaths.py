@@ -14,7 +14,7 @@ from distributed import CancelledError, KilledWorker
 from helpers import write_module
 
 from dask_drmaa import WorkerStartError
-from dask_drmaa.dask_ext.scheduler import CANCELS_WITH_CAUSE
+from dask_drmaa.dask_ext.scheduler import clients_accept_cause
 
 
 def failure(future):
@@ -94,7 +94,7 @@ def test_a_task_whose_scattered_input_dies_with_it_is_told_the_cause(system):
     cluster, client = system.running(1)
     [job] = cluster.workers.values()
     future = client.submit(lambda _: os.abort(), client.scatter(1))
-    cause = f"job {job.job_id} on .* killed by SIGABRT" if CANCELS_WITH_CAUSE else future.key
+    cause = f"job {job.job_id} on .* killed by SIGABRT" if clients_accept_cause() else future.key
     with pytest.raises(CancelledError, match=cause):
         future.result(60)
 
