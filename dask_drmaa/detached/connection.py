@@ -80,6 +80,9 @@ class Connection:
         require_release(record, answer["release"])
         #: How far this host's monotonic clock is ahead of the service's.
         self._clock_offset = monotonic() - answer["clock"]
+        self.usage = unpack(answer["usage"])
+        if not await self._update():
+            raise self.failure or _unreachable(record, OSError("it has closed the connection"))
         arguments = self._security.get_connection_args("client")
         self._rpc = rpc(record.nearest_address, timeout=_GIVE_UP_SECONDS, connection_args=arguments)
         self._cleanup.callback(lambda: self.start_task(self._rpc.close_rpc()))

@@ -12,19 +12,21 @@ from collections.abc import Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
 import psutil
 
 from ..backends.jobs import Reason, Report, State
-from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS, Ledger
 from ..backends.requests import ClusterTag
 from ..errors import BatchSystemError, UnreachableError
 from ..jobscript import logs
 from . import records
 from .records import HEARTBEAT_SECONDS, Record
+
+if TYPE_CHECKING:
+    from ..backends.keeper.client import KeeperClient
 
 _T = TypeVar("_T")
 #: After this long without a heartbeat, a service on another host counts as dead.
@@ -213,7 +215,7 @@ def _cancel_jobs(record: Record) -> int:
     return found
 
 
-async def _cancel_tagged(keeper: KeeperClient, record: Record) -> int:
+async def _cancel_tagged(keeper: "KeeperClient", record: Record) -> int:
     """Cancel the jobs that have the keeper's tag, and return their number."""
     site = await keeper.open()
     if record.job_id and not record.cleaned_up and not site.searchable:
@@ -227,8 +229,11 @@ async def _cancel_tagged(keeper: KeeperClient, record: Record) -> int:
 @contextlib.contextmanager
 def _keeper(
     record: Record, prefix: str, private: str, *, read_only: bool
-) -> Iterator[KeeperClient]:
+) -> Iterator["KeeperClient"]:
     """Provide a keeper for one of the record's tags. A read-only keeper cleans up nothing."""
+    # Importing every backend takes 30 ms, which a list of healthy clusters can do without.
+    from ..backends.keeper.client import KeeperClient
+
     tag = ClusterTag(prefix, Path(private), set(record.job_names))
     key_files = {Path(path): text.encode() for path, text in record.key_files.items()}
     ledger = Ledger(record.backend, record.dialect or None, tag, key_files, only_looks=read_only)

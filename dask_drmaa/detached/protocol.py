@@ -156,7 +156,9 @@ class HandleServer:
         """Greet a handle, and send it updates if it has our release."""
         try:
             with contextlib.suppress(OSError):  # the handle has gone
-                await comm.write({"release": RELEASE, "clock": time.monotonic()})
+                # With the usage in here, attaching needs no second connection.
+                usage = pack(self._controller.usage())
+                await comm.write({"release": RELEASE, "clock": time.monotonic(), "usage": usage})
                 if release == RELEASE:
                     await self._send_updates(comm, _Handle(process, self._past_events()))
         finally:

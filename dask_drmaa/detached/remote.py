@@ -76,7 +76,6 @@ class RemoteController:
     async def _attach(self, on_loss: Callable[[], object]) -> None:
         await self._connection.open(self._record)
         self._follower = self._connection.start_task(self._follow(on_loss))
-        await self._request("usage", ())
 
     async def _follow(self, on_loss: Callable[[], object]) -> None:
         """Take updates until the connection ends. Then say why, and close the handle."""

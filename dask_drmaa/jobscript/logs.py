@@ -5,7 +5,6 @@ import re
 import textwrap
 from typing import NamedTuple
 
-from ..backends import registry
 from ..backends.jobs import indices
 from ..causes import Cause, Kind
 
@@ -99,6 +98,8 @@ class Nodes(NamedTuple):
 
 def read_log(text: str) -> Nodes:
     """Read a job's nodes from its log. Only the last run counts, since PBS may rerun a job."""
+    from ..backends import registry  # only now, to keep `dask-drmaa list` quick
+
     *earlier, last_run = re.split(NODES.pattern(hosts="(.*)"), text)
     patterns = {system.dialect.launcher.nodes_ended for system in registry.loaded_systems()}
     patterns.add("(?m)^" + NODE_ENDED.pattern(number=r"(\d+)"))

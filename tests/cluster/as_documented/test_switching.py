@@ -65,7 +65,7 @@ def test_a_script_is_copied_and_a_remote_command_is_not(system, copied):
     assert os.path.exists(cluster.script) != copied
 
 
-def test_sgecluster_splits_memory_between_tasks_and_dask_only_when_told(system):
+def test_sgecluster_splits_memory_between_tasks_and_dask_only_on_request(system):
     cluster = system.cluster(SGECluster)
     split = {"resources": {"memory": 1e9}, "args": ["--memory-limit=3e9"]}
     job_ids = [
