@@ -9,6 +9,7 @@ import faulthandler
 import multiprocessing
 import os
 import resource
+import signal
 import socket
 import sys
 import threading
@@ -37,7 +38,10 @@ async def dask_setup(worker: Worker) -> None:
     except ImportError as error:
         print(causes.Cause(causes.Kind.START_FAILED, str(error)).log_line(), file=sys.stderr)
         sys.stderr.flush()
-        os._exit(1)  # Dask would only log a preload's error, and go on
+        # Dask would only log a preload's error. Older nannies hang if their first worker exits.
+        if worker.nanny and (nanny := multiprocessing.parent_process()) and nanny.pid:
+            os.kill(nanny.pid, signal.SIGKILL)
+        os._exit(1)
     tls.install()
     faulthandler.enable()
     our_script = signals.FILE in os.environ
