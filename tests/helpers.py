@@ -1,6 +1,7 @@
 """Small things that many tests need."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -19,6 +20,8 @@ from dask_drmaa.state.cluster import ClusterState
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"
+STATE = Path(".local/state/dask-drmaa")
+FORMAT_1 = FIXTURES / "record-1.json"
 #: In a keeper's command line.
 KEEPER = server.__name__
 ON_LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
@@ -44,6 +47,14 @@ def arrays(job_ids):
 
 def address_of(cluster, name):
     return {it["name"]: address for address, it in cluster.controller.workers().items()}[name]
+
+
+def stored_record(**changes):
+    """Save a detached cluster's record of format 1, and return its path."""
+    path = STATE / "night/0123abcd/record.json"
+    path.parent.mkdir(parents=True)
+    path.write_text(json.dumps({**json.loads(FORMAT_1.read_text()), **changes}))
+    return path
 
 
 def service_of(name):

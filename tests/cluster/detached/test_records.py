@@ -1,32 +1,20 @@
 """The records of detached clusters: who can read them, and what happens when they are wrong."""
 
-import json
 import shutil
 import stat
 from pathlib import Path
 
 import pytest
 from cells import wait_until
-from helpers import FIXTURES, run
+from helpers import STATE, run, stored_record
 
 from dask_drmaa import DRMAACluster
 from dask_drmaa.detached import records
 
-STATE = Path(".local/state/dask-drmaa")
-FORMAT_1 = FIXTURES / "record-1.json"
-
-
-def stored(**changes):
-    """Save a record of format 1, and return its path."""
-    path = STATE / "night/0123abcd/record.json"
-    path.parent.mkdir(parents=True)
-    path.write_text(json.dumps({**json.loads(FORMAT_1.read_text()), **changes}))
-    return path
-
 
 @pytest.mark.on("slurm")
 def test_a_damaged_record_is_listed_and_stop_clears_it(system):
-    stored().write_text("{")
+    stored_record().write_text("{")
     assert "is damaged" in run("list").stderr
     assert "is cleared" in run("stop", "night").stdout
     assert list(STATE.iterdir()) == []

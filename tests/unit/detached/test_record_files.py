@@ -5,22 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import FIXTURES, run
+from helpers import FORMAT_1, STATE, run, stored_record
 
 from dask_drmaa import DRMAACluster, SubmissionError, WorkerStartError
 from dask_drmaa.detached import records
 from dask_drmaa.detached.records import Record
-
-STATE = Path(".local/state/dask-drmaa")
-FORMAT_1 = FIXTURES / "record-1.json"
-
-
-def stored(**changes):
-    """Save a record of format 1, and return its path."""
-    path = STATE / "night/0123abcd/record.json"
-    path.parent.mkdir(parents=True)
-    path.write_text(json.dumps({**json.loads(FORMAT_1.read_text()), **changes}))
-    return path
 
 
 @pytest.mark.parametrize(
@@ -34,7 +23,7 @@ def test_a_name_is_never_a_path(name):
 
 
 def test_every_field_of_format_1_is_read_and_written_back():
-    stored()
+    stored_record()
     assert json.loads(records.read("night").encoded()) == json.loads(FORMAT_1.read_text())
 
 
@@ -48,13 +37,13 @@ def test_every_field_of_format_1_is_read_and_written_back():
     ],
 )
 def test_a_failed_start_raises_the_recorded_kind_of_error(error, kind):
-    stored(address="", ending="No luck.", error=error, swept=True, keys={})
+    stored_record(address="", ending="No luck.", error=error, swept=True, keys={})
     with pytest.raises(kind, match=r"'night' has failed to start\. No luck"):
         DRMAACluster.from_name("night")
 
 
 def test_an_unknown_name_gets_a_hint_and_a_newer_format_is_left_alone():
-    path = stored(format=2)
+    path = stored_record(format=2)
     with pytest.raises(ValueError, match="Did you mean 'night'"):
         DRMAACluster.from_name("nihgt")
     assert "format 2, which needs a newer dask_drmaa" in run("stop", "night").stderr
@@ -67,7 +56,7 @@ def test_an_unknown_name_gets_a_hint_and_a_newer_format_is_left_alone():
      {"tags": [["dask-0123abcd-", "/"]]}, {"tags": [[1]]}, {"token": "other"}, None],
 )  # fmt: skip
 def test_any_damage_is_named_with_the_way_to_clear_it(damage):
-    path = stored(**damage if isinstance(damage, dict) else {})
+    path = stored_record(**damage if isinstance(damage, dict) else {})
     if not isinstance(damage, dict):
         path.unlink() if damage is None else path.write_bytes(damage)
     with pytest.raises(ValueError, match=r"'night' is damaged.*run: dask-drmaa stop night"):
