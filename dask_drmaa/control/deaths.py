@@ -150,7 +150,7 @@ class UnreadableTasks(distributed.SchedulerPlugin):
         tried = self._tried.setdefault(task, set())
         tried.add(self._kind_and_host(reader))
         if len(tried) <= scheduler.allowed_failures and (others := self._untried(task)):
-            restore = tasks.restrict(task, [worker.address for worker in others])
+            restore = tasks.restrict(task, [other.address for other in others])
             reschedule(scheduler, key, worker, "drmaa-unreadable")
             restore()
             return

@@ -26,7 +26,8 @@ from ..state.job_set import JobSet
 from ..state.jobs import Job
 from ..utils import units
 
-_NANNY_SECONDS = 5
+#: How long a lost worker's nanny gets to answer, before we stop expecting a restart.
+_RESTART_CHECK_SECONDS = 5
 
 
 def job_of(worker: WorkerState, state: ClusterState) -> Job | None:
@@ -114,7 +115,7 @@ class WorkerTracker(SchedulerPlugin):
 
     async def _answers(self, address: str) -> bool:
         try:
-            await asyncio.wait_for(self._scheduler.rpc(address).identity(), _NANNY_SECONDS)
+            await asyncio.wait_for(self._scheduler.rpc(address).identity(), _RESTART_CHECK_SECONDS)
         except NO_ANSWER:
             return False
         return True

@@ -104,10 +104,8 @@ class Runtime:
     def _make_parts(self, options: ClusterOptions) -> None:
         """Make the controller's parts, and connect them to the scheduler before that listens."""
         scheduler, state = self.scheduler, self._state
-        calls, counter = (
-            KeeperCalls(state, self._keeper, options.submit_advice),
-            TaskCounter(scheduler),
-        )
+        calls = KeeperCalls(state, self._keeper, options.submit_advice)
+        counter = TaskCounter(scheduler)
         self.submitter = Submitter(state, calls, self.builder)
         self._poller = Poller(state, calls, self.submitter, self.site.searchable)
         self.monitor = Monitor(scheduler, state, self.builder, counter)

@@ -12,7 +12,6 @@ import resource
 import socket
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from time import monotonic
 from types import TracebackType
 from typing import Any
@@ -174,7 +173,8 @@ def _is_free(port: int) -> bool:
 
 
 #: Files that workers never get, so that this process can still cancel jobs and save results.
-_SPARE = 32
+_SPARE_FILES = 32
+#: For how long a shortage of files counts as going on, after it was last seen.
 SHORTAGE_SECONDS = 30
 _LOGGERS = [logging.getLogger(name) for name in ("asyncio", "tornado.application")]
 
@@ -182,7 +182,7 @@ _LOGGERS = [logging.getLogger(name) for name in ("asyncio", "tornado.application
 def raise_open_files_limit() -> None:
     """Raise the soft limit on open files, as ``dask scheduler`` does."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # an unlimited one may not be halved
+    with contextlib.suppress(ValueError, OSError):  # an unlimited one may not be halved
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard // 2), hard))
 
 
@@ -206,14 +206,14 @@ class OpenFiles(logging.Filter):
     def check(self) -> None:
         """Raise ``OSError`` if files have run short recently."""
         if monotonic() < self._short_at + SHORTAGE_SECONDS:
-            raise OSError(errno.EMFILE, _shortage())
+            raise OSError(errno.EMFILE, _shortage_message())
 
     def _guarded(self, handle: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         """Wrap a listener's handler, so that it closes a connection that takes a spare file."""
 
         def handle_if_room(stream: Any, address: Any) -> Any:
             # A new file gets the lowest number that is free.
-            if stream.socket.fileno() < _limit() - _SPARE:
+            if stream.socket.fileno() < _max_open_files() - _SPARE_FILES:
                 return handle(stream, address)
             stream.close()
             return self._ran_short()
@@ -241,17 +241,17 @@ class OpenFiles(logging.Filter):
 
     def _ran_short(self) -> None:
         self._short_at = monotonic()
-        self._on_shortage(_shortage())
+        self._on_shortage(_shortage_message())
 
 
-def _limit() -> float:
+def _max_open_files() -> float:
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return math.inf if soft == resource.RLIM_INFINITY else soft
 
 
-def _shortage() -> str:
+def _shortage_message() -> str:
     return (
-        f"The scheduler's process has run out of open files, at its limit of {_limit()}, and turns "
-        "new connections away. A worker needs three or four. Use fewer workers with more cores "
-        "each, or start again after raising `ulimit -n`."
+        f"The scheduler's process has run out of open files, at its limit of {_max_open_files()}, "
+        "and turns new connections away. A worker needs three or four. Use fewer workers with "
+        "more cores each, or start again after raising `ulimit -n`."
     )

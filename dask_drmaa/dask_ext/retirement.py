@@ -29,6 +29,7 @@ from .worker import unstarted_tasks
 
 #: Dask's own stimulus begins with this too.
 STIMULUS = "retire-workers"
+_ASSIGNING_STIMULUS = "drmaa-fence"
 #: A result that has not arrived is asked for again, since its recipient may have paused or gone.
 _AGAIN_SECONDS = 2
 
@@ -96,8 +97,8 @@ class Retirement:
         running, incoming = self._scheduler.running, self._incoming
         if worker.resources:  # such as GPUs, without which its results may not load
             pool = worker.extra.get("pool")
-            running = {worker for worker in running if worker.extra.get("pool") == pool} or running
-        heap = [(_memory(worker) + incoming[worker], worker.address, worker) for worker in running]
+            running = {other for other in running if other.extra.get("pool") == pool} or running
+        heap = [(_memory(other) + incoming[other], other.address, other) for other in running]
         heapq.heapify(heap)
         moves: _Moves = {}
         for task in unreplicated_results(self._scheduler, worker):
@@ -130,9 +131,6 @@ def _memory(worker: WorkerState) -> int:
     return worker.nbytes + worker._memory_unmanaged_old
 
 
-_DRAIN_STIMULUS = "drmaa-drain"
-
-
 def stop_assigning(scheduler: Scheduler, worker: WorkerState) -> None:
     """Give the worker no new tasks or data. Its running tasks go on."""
     _set_status(scheduler, worker, Status.closing_gracefully)
@@ -150,14 +148,16 @@ def resume_assigning(scheduler: Scheduler, worker: WorkerState) -> None:
     only_here = [result for result in worker.has_what if result.who_has == {worker}]
     for task in {task for result in only_here for task in result.waiters or ()}:
         if task.processing_on and task.processing_on is not worker:
-            reschedule(scheduler, task.key, task.processing_on.address, stimulus_id=_DRAIN_STIMULUS)
+            reschedule(
+                scheduler, task.key, task.processing_on.address, stimulus_id=_ASSIGNING_STIMULUS
+            )
 
 
 def _set_status(scheduler: Scheduler, worker: WorkerState, status: Status) -> None:
     if worker.status != status:
-        scheduler.handle_worker_status_change(status, worker, _DRAIN_STIMULUS)
+        scheduler.handle_worker_status_change(status, worker, _ASSIGNING_STIMULUS)
         message = {"op": "worker-status-change", "status": status.name}
-        scheduler.worker_send(worker.address, {**message, "stimulus_id": _DRAIN_STIMULUS})
+        scheduler.worker_send(worker.address, {**message, "stimulus_id": _ASSIGNING_STIMULUS})
 
 
 async def reschedule_unstarted(scheduler: Scheduler, worker: WorkerState) -> None:
@@ -167,10 +167,10 @@ async def reschedule_unstarted(scheduler: Scheduler, worker: WorkerState) -> Non
     with contextlib.suppress(*NO_ANSWER):  # the next round asks again
         for key in await run_on(scheduler, worker.address, unstarted_tasks, 5) or ():
             if key in scheduler.tasks:
-                reschedule(scheduler, key, worker.address, stimulus_id=_DRAIN_STIMULUS)
+                reschedule(scheduler, key, worker.address, stimulus_id=_ASSIGNING_STIMULUS)
 
 
 def end_actors(scheduler: Scheduler, worker: WorkerState) -> None:
     """Fail the worker's actors. It cannot be retired with one, and would lose its data."""
     actors, worker.actors = worker.actors, set()
-    scheduler.transitions({task.key: "erred" for task in actors}, _DRAIN_STIMULUS)
+    scheduler.transitions({task.key: "erred" for task in actors}, _ASSIGNING_STIMULUS)
