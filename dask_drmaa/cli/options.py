@@ -97,6 +97,8 @@ cluster = _together(
     value("--backend", "", cls=_BackendOption),
     value("--dialect", "whose options an unrecognised libdrmaa takes"),
     value("--log-directory", "a directory that the nodes can write to"),
+    value("--store-directory", "a shared directory for results (default: beside the logs)"),
+    value("--max-store", "largest size of the stored results, or 0 for none (default: 10GiB)"),
     value("--max-jobs", "refuse to ask for more jobs than this (default: 10000)"),
     repeated("--job-extra-directives", "a native option, as in --job-extra-directives='-l ssd=1'"),
     repeated("--job-directives-skip", "leave out generated options that contain this"),

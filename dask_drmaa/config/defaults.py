@@ -20,7 +20,7 @@ _DRIVER_ONLY = {"drmaa", "scheduler", "scheduler-address", "tls", "require-encry
 #: Keys whose value is text, which YAML may have turned into a different number.
 _TEXT_KEYS = {"walltime", "queue", "account", "project", "job_name", "name"}
 #: Keys in which ``$NAME`` expands, so that a site's file can give each user a path of their own.
-_PATH_KEYS = {"log_directory", "connection_file", "python", "script"}
+_PATH_KEYS = {"log_directory", "store_directory", "connection_file", "python", "script"}
 
 
 def parse(keywords: Mapping[str, Any]) -> tuple[options.ClusterOptions, options.JobOptions]:

@@ -31,6 +31,15 @@ def _timeout_or_never(value: Any) -> float:
     return math.inf if value in (math.inf, "inf", "infinity") else units.timeout(value)
 
 
+def _size_or_zero(value: Any) -> int:
+    if not isinstance(value, bool) and units.read_size(str(value)) == 0:
+        return 0
+    try:
+        return units.size(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or 0 for no store") from None
+
+
 def _core_hours(value: Any) -> float | None:
     """Check a limit on core-hours. An infinite limit becomes None."""
     try:
@@ -143,6 +152,8 @@ class ClusterOptions:
     security: Annotated[Security | bool, _security] = True
     scheduler_options: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
     log_directory: Annotated[str, checks.path] = "dask-logs"
+    store_directory: Annotated[str | None, checks.path] = None
+    max_store: Annotated[int, _size_or_zero] = 10 * 1024 * units.MiB
     connection_file: Annotated[str | None, checks.path] = None
     template: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
     max_jobs: Annotated[int, checks.positive] = 10_000

@@ -111,6 +111,11 @@ template : dict, optional
     DRMAA job template attributes, such as ``{"jobName": "survey"}``.
 log_directory : str or path-like, default "dask-logs"
     Where each cluster makes a directory for its logs. The nodes must be able to write there.
+store_directory : str or path-like, optional
+    Where the cluster makes a directory for its store, which keeps results when their jobs end. The
+    nodes must share it. By default the store is beside the logs, and is off on HTCondor.
+max_store : str or int, default "10GiB"
+    Largest size of the store. 0 turns it off.
 security : bool or distributed.Security, default True
     True uses TLS with a new key. False lets anyone who can reach the scheduler run code.
 connection_file : str or path-like, optional
@@ -126,7 +131,7 @@ protocol : str, default "tls"
 max_jobs : int, default 10000
     Refuse a request for more jobs than this.
 max_core_hours : float, optional
-    End the jobs when they have cost this much. The results that they hold are lost.
+    End the jobs when they have cost this much. Results are kept if they fit the store.
 batch_timeout : str or float, default "60s"
     How long a call to the batch system may take before it counts as hung.
 silence_logs : str, int or bool, default "warning"

@@ -3,12 +3,12 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from itertools import chain, islice
 from time import monotonic
 
 from distributed import Status
-from distributed.scheduler import TaskPrefix, TaskState
+from distributed.scheduler import TaskPrefix, TaskState, WorkerState
 
 from ..config.job import Needs
 from ..dask_ext import tasks
@@ -22,15 +22,26 @@ from ..state.policy import JobLoad, Work
 _JOBLIB_PROBE = "joblib_probe_task"
 
 
-def demand(scheduler: Scheduler, state: ClusterState, work: list[tuple[Needs, Work]]) -> Demand:
-    """Return what adaptive scaling needs to know of the tasks and of each connected job."""
+def demand(
+    scheduler: Scheduler,
+    state: ClusterState,
+    work: list[tuple[Needs, Work]],
+    storable: Mapping[WorkerState, float],
+) -> Demand:
+    """Return what adaptive scaling needs to know of the tasks and of each connected job.
+
+    ``storable`` has the bytes of each worker's results that need no job to hold them.
+    """
     blocked = sum(group.states["waiting"] for group in scheduler.task_groups.values())
     pinned = _needed_by_extensions(scheduler)
-    jobs = {job.job_id: _load_of(scheduler, job, pinned) for job in state.jobs() if job.addresses}
+    connected = [job for job in state.jobs() if job.addresses]
+    jobs = {job.job_id: _load_of(scheduler, job, pinned, storable) for job in connected}
     return Demand(work, blocked, jobs)
 
 
-def _load_of(scheduler: Scheduler, job: Job, pinned: set[str]) -> JobLoad:
+def _load_of(
+    scheduler: Scheduler, job: Job, pinned: set[str], storable: Mapping[WorkerState, float]
+) -> JobLoad:
     workers = [scheduler.workers[address] for address in job.addresses]
     # If a worker pauses with no data, adding more like it would not help.
     full = [worker for worker in workers if worker.nbytes and worker.status == Status.paused]
@@ -42,6 +53,7 @@ def _load_of(scheduler: Scheduler, job: Job, pinned: set[str]) -> JobLoad:
         # A paused worker is full, however few bytes Dask has counted for its results.
         unmeasured=sum(worker.memory_limit - worker.nbytes for worker in full),
         actors=sum(len(worker.actors) for worker in workers),
+        storable=sum(storable[worker] for worker in workers),
     )
 
 

@@ -1,7 +1,7 @@
-"""Drain a job: take its workers out of the cluster without losing their tasks or data.
+"""Drain a job: take its workers out of the cluster without losing their tasks or results.
 
-Retiring a worker moves its data but interrupts its running tasks. So the workers first get no new
-tasks, and are retired when they have nothing left to run.
+The workers first get no new tasks. They are retired when they have nothing left to run, and
+``handover`` has got their results to safety.
 """
 
 import asyncio
@@ -12,19 +12,19 @@ from time import monotonic
 from distributed.scheduler import WorkerState
 
 from ..backends.jobs import Reason, State
-from ..dask_ext import retirement
-from ..dask_ext.retirement import Retirement, unreplicated_results
-from ..dask_ext.scheduler import Scheduler, shuffles_on
+from ..dask_ext import retirement, shuffles
+from ..dask_ext.scheduler import replica_lock
 from ..state import walltime, workers
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from . import backlog
-from .task_warnings import Interruptions
+from .handover import HandOver, Recipients
+from .interruptions import Interruptions
 
-#: How long an explicit stop waits for tasks and data that have nowhere to go.
+#: How long an explicit stop waits for tasks and results that have nowhere to go.
 PATIENCE_SECONDS = 30
-#: How long a surplus job keeps such data, in case the user scales up again at once.
-_TAKE_BACK_SECONDS = 3
+#: How long other workers get to make room for results, by spilling to disk.
+_ROOM_SECONDS = 5
 _STIMULUS = "drmaa-drain"
 
 
@@ -32,51 +32,127 @@ class Drain:
     """The drain of one job. It ends when the job has no workers left, or is wanted again."""
 
     def __init__(
-        self,
-        job: Job,
-        scheduler: Scheduler,
-        state: ClusterState,
-        interruptions: Interruptions,
-        retirement: Retirement,
+        self, job: Job, state: ClusterState, recipients: Recipients, interruptions: Interruptions
     ) -> None:
-        self._job, self._scheduler, self._state = job, scheduler, state
-        self._interruptions, self._retirement = interruptions, retirement
+        self._job, self._state, self._interruptions = job, state, interruptions
+        self._recipients, self._hand_over = recipients, HandOver(recipients)
+        self._scheduler, self._store = recipients.scheduler, recipients.store
         self._began = monotonic()
-        self._retry_at = self._began
-        self._tasks_exempted = False
+        self._tasks_exempted = self._tasks_counted = False
 
     @property
     def _workers(self) -> list[WorkerState]:
         return [self._scheduler.workers[address] for address in self._job.addresses]
 
     async def run(self) -> None:
-        while self._job.reason and self._waits_for_shuffle():
-            if self._job.reason is not Reason.WALLTIME and self._has_waited_long():
-                self._warn("stays until its shuffle ends. close() would end it now, and then")
-            await asyncio.sleep(0.25)
-        while self._job.reason and self._job.addresses:
-            for worker in self._workers:
-                retirement.stop_assigning(self._scheduler, worker)
-            # A job that is out of time loses its tasks anyway, as soon as another worker is up.
-            if not self._job.frozen and not (self._out_of_time() and self._scheduler.running):
-                reschedule = partial(retirement.reschedule_unstarted, self._scheduler)
-                await asyncio.gather(*map(reschedule, self._workers))
-            if self._job.reason and not (self._job.frozen and self._has_recipient()):
-                await self._step()
-            await asyncio.sleep(self._pause())
+        try:
+            while self._job.reason and self._job.addresses:
+                if self._waits_for_shuffle():
+                    self._work_on()
+                else:
+                    await self._stop_work()
+                    if self._job.reason and not (self._job.frozen and self._has_recipient()):
+                        await self._step()
+                await asyncio.sleep(self._pause())
+        finally:
+            self._hand_over.close()
         for worker in self._workers:  # the job is wanted again
             retirement.resume_assigning(self._scheduler, worker)
 
     def _pause(self) -> float:
         """Return the seconds until the next step. Steps come quickly at first, and in a hurry."""
-        return 0.1 if self._out_of_time() else min(1, 0.05 + (monotonic() - self._began) / 20)
+        return 0.1 if self._is_pressed() else min(1, 0.05 + (monotonic() - self._began) / 20)
 
     def _waits_for_shuffle(self) -> bool:
         """Return whether to let a shuffle finish first. It cannot while a worker drains."""
-        in_shuffle = bool(shuffles_on(self._scheduler, self._job.addresses))
+        in_shuffle = bool(shuffles.barriers_on(self._scheduler, self._job.addresses))
         return (
             in_shuffle and self._has_recipient() and not (self._out_of_time() or self._job.frozen)
         )
+
+    def _work_on(self) -> None:
+        """Let the workers take tasks for the sake of a shuffle, which may have begun only now."""
+        for worker in self._workers:
+            retirement.resume_assigning(self._scheduler, worker)
+        if self._job.reason is not Reason.WALLTIME and self._has_waited_long():
+            self._warn("stays until its shuffle ends", "If close() ends it first")
+
+    async def _stop_work(self) -> None:
+        """Give the workers no new tasks, and take back those that they have not started."""
+        for worker in self._workers:
+            retirement.stop_assigning(self._scheduler, worker)
+        if not self._job.frozen and not self._must_interrupt():
+            reschedule = partial(retirement.reschedule_unstarted, self._scheduler)
+            await asyncio.gather(*map(reschedule, self._workers))
+
+    async def _step(self) -> None:
+        """Retire the workers if they are ready. Otherwise keep the job, warn, or give up."""
+        busy = self._keeps_actors() or self._count_tasks() > 0
+        if self._is_pressed():
+            self._prepare_tasks_for_the_end()
+        # Results are not moved early without need. Dask would drop the copies that no task uses.
+        hands_over = not busy or self._is_pressed() or not self._scheduler.running
+        if hands_over:
+            await self._hand_over.advance(self._workers)
+        is_safe = not self._store.at_risk(self._workers)
+        if is_safe and (not busy or self._must_interrupt()):
+            await self._retire()
+        elif self._may_stay():
+            is_worth_waiting = self._is_handing_over() if not busy else self._tasks_can_move()
+            if not is_worth_waiting or self._is_needed_again():
+                self._take_back()
+        elif is_safe or not hands_over or not self._is_handing_over():
+            await self._warn_or_give_up(is_stuck=hands_over and not is_safe)
+
+    async def _retire(self) -> None:
+        """Remove the workers, if their results are still safe after a look at the store's files."""
+        await self._store.check()
+        await self._recipients.wait_for_turn(len(self._job.addresses))
+        async with replica_lock(self._scheduler, retirement.STIMULUS):  # keeps out rebalance()
+            if self._job.reason:
+                # A late message may have set a worker running again, and its copies would count.
+                for worker in self._workers:
+                    retirement.stop_assigning(self._scheduler, worker)
+                if not self._store.at_risk(self._workers):
+                    workers.retiring(self._job)
+                    await retirement.remove(self._scheduler, self._workers, retirement.STIMULUS)
+
+    def _take_back(self) -> None:
+        if self._job.reason and (found := self._state.find(self._job.job_id)):
+            found[0].cancel_departure(self._job)
+
+    async def _warn_or_give_up(self, is_stuck: bool) -> None:
+        """Deal with a job that must go but is not ready. ``is_stuck`` if its results are why."""
+        job, has_peer = self._job, bool(self._scheduler.running)
+        is_expiring = job.reason is Reason.WALLTIME
+        if not job.addresses:
+            return
+        if is_stuck and has_peer:
+            situation = (
+                "has results that neither the store nor another worker can take. Either they "
+                "cannot be pickled or there is no room, so release them or add a job"
+            )
+            self._warn(situation, "If it ends first")
+        elif not (is_expiring or has_peer or self._has_recipient()):
+            if self._has_waited_long():
+                self._warn("is stopped with nowhere to hand over to", "So")
+                await retirement.remove(self._scheduler, self._workers, _STIMULUS)
+        elif is_stuck and (self._is_pressed() or (is_expiring and not self._worker_is_coming())):
+            why = "is near its walltime" if is_expiring else f"must go ({job.detail})"
+            self._warn(f"{why}, and no other worker is up", "Unless one starts")
+        elif self._has_waited_long() and not (is_expiring or self._is_pressed()):
+            why = ", since other workers are paused or not yet up" if is_stuck else ""
+            self._warn(f"is still draining{why}", "If close() ends it first")
+
+    def _prepare_tasks_for_the_end(self) -> None:
+        """Keep Dask from blaming the running tasks if the job is killed. They may yet finish."""
+        if not self._tasks_exempted:
+            self._tasks_exempted = True
+            for task in [task for worker in self._workers for task in worker.processing]:
+                task.suspicious -= 1
+        if not self._tasks_counted and monotonic() >= walltime.evacuation_time(self._job):
+            self._tasks_counted = True
+            self._interruptions.interrupt_tasks(self._job)
 
     def _keeps_actors(self) -> bool:
         """Return whether the job stays for its actors, which cannot move, and warn of them.
@@ -96,93 +172,30 @@ class Drain:
             self._state.events.warn(f"{text}. {next_step}")
         return stays
 
-    async def _step(self) -> None:
-        """Retire the workers if they are ready. Otherwise keep the job, warn, or give up."""
-        job, out_of_time = self._job, self._out_of_time()
-        has_tasks = any(worker.processing for worker in self._workers)
-        busy = self._keeps_actors() or has_tasks
-        has_peer = bool(self._scheduler.running)
-        if (out_of_time or not busy) and (has_peer or not self._count_unreplicated()):
-            if monotonic() < self._retry_at:
-                return
-            self._interrupt()
-            await self._retire()
-            has_peer = bool(self._scheduler.running)
-            self._retry_at = monotonic() + (1 if out_of_time else 5)
-        elif out_of_time and not self._tasks_exempted:
-            self._exempt_tasks_from_blame()
-        if not job.addresses:
-            return
+    # The job's situation
 
-        if self._may_stay():
-            if not (has_tasks and has_peer) and (found := self._state.find(job.job_id)):
-                found[0].cancel_departure(job)
-        elif job.reason is Reason.WALLTIME:
-            jobs = () if has_peer or out_of_time else self._state.jobs()
-            # A worker that has just connected takes a moment more to be of use.
-            coming = any(other.state in (State.STARTING, State.RUNNING) for other in jobs)
-            if not (has_peer or coming):
-                self._warn("is near its walltime, and no other worker is up. Unless one starts,")
-        elif job.evacuate_at < math.inf and self._has_recipient():
-            if not has_peer and self._count_unreplicated():
-                self._warn(f"must go ({job.detail}), and no other worker is up. Unless one starts,")
-        elif (has_peer and busy) or (self._has_recipient() and not has_peer):
-            if self._has_waited_long():
-                why = "" if has_peer else ", since other workers are paused or not yet up"
-                self._warn(f"is still draining{why}. close() would end it now, and then")
-        elif self._has_waited_long() or not (busy or has_peer or self._user_may_scale_up()):
-            self._warn("is stopped with nowhere to hand over to, so")
-            for address in job.addresses:
-                await self._scheduler.remove_worker(address, stimulus_id=_STIMULUS, expected=True)
+    def _is_handing_over(self) -> bool:
+        """Return whether the job's results are getting to safety."""
+        hand_over = self._hand_over
+        if hand_over.is_saving or not self._scheduler.running:
+            return hand_over.is_saving
+        patience = PATIENCE_SECONDS if hand_over.is_moving else _ROOM_SECONDS
+        return monotonic() < hand_over.progress_at + patience
 
-    def _interrupt(self) -> None:
-        """Count the job's running work as interrupted, if the walltime is what ends it."""
-        if monotonic() >= walltime.evacuation_time(self._job):
-            self._interruptions.interrupt(self._job)
-
-    def _exempt_tasks_from_blame(self) -> None:
-        """Keep Dask from blaming the running tasks if the job is killed. They may yet finish."""
-        self._tasks_exempted = True
-        self._interrupt()
-        for task in [task for worker in self._workers for task in worker.processing]:
-            task.suspicious -= 1
-
-    async def _retire(self) -> None:
-        """Move the results and remove the workers, with a warning if no result moves.
-
-        A worker tries for ever to fetch a result that cannot be pickled, and reports nothing.
-        """
-        workers.retiring(self._job)
-        for worker in self._workers:
-            retirement.end_actors(self._scheduler, worker)
-        retire = self._retirement.retire(self._job.addresses, all_or_none=self._may_stay())
-        retiring = asyncio.ensure_future(retire)
-        try:
-            left, moved_at = self._count_unreplicated(), monotonic()
-            while not (await asyncio.wait([retiring], timeout=min(2, PATIENCE_SECONDS)))[0]:
-                before, left = left, self._count_unreplicated()
-                if left < before:
-                    moved_at = monotonic()
-                elif self._is_needed_again():
-                    return
-                if monotonic() < moved_at + PATIENCE_SECONDS:
-                    continue
-                if self._may_stay():
-                    return
-                self._warn(
-                    f"has moved no result in {PATIENCE_SECONDS} s. If they cannot be pickled, "
-                    "release them. If it ends first,"
-                )
-            retiring.result()
-        finally:
-            retiring.cancel()
+    def _tasks_can_move(self) -> bool:
+        """Return whether the job is busy with tasks, and other workers can take the later ones."""
+        return bool(self._count_tasks() and self._scheduler.running)
 
     def _has_recipient(self) -> bool:
-        """Return whether another job stays or is coming, which could take over the data."""
+        """Return whether another job stays or is coming, which could take over the work."""
         staying = any(job.reason is None for job in self._state.jobs())
         return staying or any(
             job_set.missing() and not job_set.retries.paused_by for job_set in self._state.sets
         )
+
+    def _worker_is_coming(self) -> bool:
+        """Return whether another job has started. A new worker takes a moment to be of use."""
+        return any(job.state in (State.STARTING, State.RUNNING) for job in self._state.jobs())
 
     def _may_stay(self) -> bool:
         """Return whether the job may stay if its work cannot move, since no user has stopped it."""
@@ -194,33 +207,33 @@ class Drain:
         departure, found = self._job.departure, self._state.find(self._job.job_id)
         return bool(departure and departure.idle and found and found[0].cap == math.inf)
 
-    def _user_may_scale_up(self) -> bool:
-        """Return whether the user may still undo the ``scale()`` that made the job surplus."""
-        surplus = bool(self._job.departure and self._job.departure.surplus)
-        return surplus and monotonic() < self._began + _TAKE_BACK_SECONDS
+    def _is_pressed(self) -> bool:
+        """Return whether the job may be killed at any moment."""
+        return self._job.evacuate_at < math.inf or self._out_of_time()
 
     def _out_of_time(self) -> bool:
-        """Return whether moving the data has become more urgent than finishing the tasks."""
+        """Return whether the running tasks have had their time to finish."""
         return monotonic() >= min(walltime.evacuation_time(self._job), self._job.evacuate_at)
+
+    def _must_interrupt(self) -> bool:
+        """Return whether to end the running tasks.
+
+        Those of a preempted or cancelled job run on while no other worker could start them again.
+        """
+        is_expiring = monotonic() >= walltime.evacuation_time(self._job)
+        return is_expiring or (self._out_of_time() and bool(self._scheduler.running))
 
     def _has_waited_long(self) -> bool:
         return monotonic() > self._began + PATIENCE_SECONDS
 
-    def _count_unreplicated(self) -> int:
-        """Return how many results would be lost if the job ended now."""
-        return len(
-            {
-                task
-                for worker in self._workers
-                for task in unreplicated_results(self._scheduler, worker)
-            }
-        )
+    def _count_tasks(self) -> int:
+        return sum(len(worker.processing) for worker in self._workers)
 
-    def _warn(self, situation: str) -> None:
-        """Warn of what may be lost. ``situation`` is the middle of the sentence."""
-        tasks = sum(len(worker.processing) for worker in self._workers)
+    def _warn(self, situation: str, condition: str) -> None:
+        """Warn of the job's ``situation``, and of what is lost under the ``condition``."""
+        results, tasks = len(self._store.at_risk(self._workers)), self._count_tasks()
         self._state.events.warn(
-            f"Job {self._job.job_id} {situation} {self._count_unreplicated()} result(s) and "
-            f"{tasks} running task(s) will be lost.",
+            f"Job {self._job.job_id} {situation}. {condition}, {results} result(s) and {tasks} "
+            "running task(s) will be lost.",
             topic=(self._job.job_id, situation),
         )

@@ -1,22 +1,28 @@
 """Track what the workers do, and hold the cluster to ``max_idle`` and ``max_core_hours``."""
 
 import asyncio
-from functools import partial
+from collections.abc import Collection
+from itertools import chain
 from time import monotonic
 from typing import Any
 
+import distributed
 from distributed import SchedulerPlugin
+from distributed.scheduler import WorkerState
 
 from ..config.job import Needs
+from ..dask_ext import retirement
 from ..dask_ext.scheduler import Scheduler
 from ..dask_ext.worker import PEAK
 from ..errors import RAISE_BUDGET
 from ..state import idleness
 from ..state.cluster import ClusterState
+from ..state.jobs import Job
 from ..utils import units
 from . import backlog
 from .backlog import needs_of
 from .liveness import job_of
+from .results import ResultStore
 
 _WARNING_SHARE = 0.8
 _STIMULUS = "drmaa-budget"
@@ -30,11 +36,27 @@ class ActivityTracker(SchedulerPlugin):
         #: Since the last ``take_activity``: pools that have run a task, and new tasks' needs.
         self._used: set[str] = set()
         self._needs: set[Needs] = set()
+        #: The keys of unfinished tasks that have finished before: those that run again because a
+        #: result was lost, and those that the user has asked for again.
+        self._repeats: set[Any] = set()
+        self._resubmitted: set[Any] = set()
+
+    def update_graph(
+        self, scheduler: distributed.Scheduler, *, tasks: Collection[Any], **_: Any
+    ) -> None:
+        known = filter(None, map(scheduler.tasks.get, tasks))
+        self._resubmitted.update(it.key for it in known if it.nbytes >= 0 and not it.who_has)
 
     def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
         """Note the needs of a task that starts, and the run time of one that stops."""
+        task = self._scheduler.tasks[key]
         if start == "waiting" and finish == "processing":
-            self._needs.add(needs_of(self._scheduler.tasks[key]))
+            self._needs.add(needs_of(task))
+        # Dask keeps the size of a result that it has released or lost.
+        if finish == "processing" and task.nbytes >= 0 and key not in self._resubmitted:
+            self._repeats.add(key)
+        elif finish in ("memory", "forgotten"):
+            self._resubmitted.discard(key)
         if start != "processing":
             return
         # For a task that was interrupted or cancelled, only the last heartbeat has the run time.
@@ -47,6 +69,10 @@ class ActivityTracker(SchedulerPlugin):
         if pool:
             self._used.add(pool)
             self._state.meter.note_task(pool, seconds, concurrent)
+            is_interrupted = finish == "released" and (task.who_wants or task.waiters)
+            if is_interrupted or key in self._repeats:
+                self._state.meter.note_repeat(pool, seconds)
+        self._repeats.discard(key)
 
     def log_event(self, topic: str, msg: Any) -> None:
         """Record a worker's report of its peak memory."""
@@ -73,8 +99,13 @@ class Limits:
     """Gives up the jobs of idle pools, and ends all jobs when the core-hours are used up."""
 
     def __init__(
-        self, scheduler: Scheduler, state: ClusterState, counts: backlog.TaskCounter
+        self,
+        scheduler: Scheduler,
+        state: ClusterState,
+        counts: backlog.TaskCounter,
+        store: ResultStore,
     ) -> None:
+        self._store = store
         self._scheduler, self._state, self._counter = scheduler, state, counts
         self._activity = ActivityTracker(scheduler, state)
         scheduler.add_plugin(self._activity, name="drmaa-activity")
@@ -96,7 +127,8 @@ class Limits:
             pool.note_time(now)
             idle += [job_set for job_set in pool.sets if idleness.is_idle(pool, job_set, now)]
         if idle:
-            connected = backlog.demand(self._scheduler, state, []).connected
+            storable = self._store.storable_bytes()
+            connected = backlog.demand(self._scheduler, state, [], storable).connected
             for job_set in idle:
                 if not self._scheduler.drmaa_broadcasts or job_set.spec.max_idle is None:
                     idleness.set_cap(job_set, connected)
@@ -112,7 +144,7 @@ class Limits:
         state.note_spending(hours)
         remedy = f" {RAISE_BUDGET}"
         if state.over_budget:
-            text = f"{state.over_budget} Its jobs are ended, and their results are lost."
+            text = f"{state.over_budget} Its jobs are ended. {self._fate_of_results()}"
             state.events.warn(text, ("spent", limit), remedy, condition=lambda: state.over_budget)
             await self._end_all()
         elif hours >= _WARNING_SHARE * limit:
@@ -121,19 +153,43 @@ class Limits:
             left = f" At this size, the rest lasts {lasts}." if cores else ""
             state.events.warn(
                 f"The cluster has used {_WARNING_SHARE:.0%} of its max_core_hours={limit:g}."
-                f"{left} Then its jobs end, with their results.",
+                f"{left} Then its jobs end. {self._fate_of_results()}",
                 ("nearly spent", limit),
                 remedy,
                 condition=lambda: state.max_core_hours == limit and not state.over_budget,
             )
 
+    def _fate_of_results(self) -> str:
+        if self._store.is_on:
+            return "Their results are kept, as far as they fit the store."
+        return "Their results are lost, since the store is off."
+
     async def _end_all(self) -> None:
-        """End all jobs. Tasks fail first, or their errors would mention only lost workers."""
-        state, scheduler = self._state, self._scheduler
-        for job_set in state.sets:
-            job_set.terminate_all("max_core_hours", monotonic())
+        """End all jobs, each as soon as it has stored its results.
+
+        Tasks fail first, or their errors would mention only lost workers.
+        """
+        state, scheduler, store = self._state, self._scheduler, self._store
+
+        def workers_of(job: Job) -> list[WorkerState]:
+            return [scheduler.workers[address] for address in job.addresses]
+
+        def terminate_all(saving: Collection[Job]) -> None:
+            for job_set in state.sets:
+                job_set.terminate_all("max_core_hours", monotonic(), saving)
+
+        terminate_all(saving=(connected := {job for job in state.jobs() if job.addresses}))
+        for worker in chain.from_iterable(map(workers_of, connected)):
+            retirement.stop_assigning(scheduler, worker)
         await backlog.fail_unfinished(scheduler, state.budget_error())
-        addresses = [address for job in state.jobs() for address in job.addresses]
-        # Removed workers exit, so the jobs end even if the batch system does not answer.
-        remove = partial(scheduler.remove_worker, expected=True, stimulus_id=_STIMULUS)
-        await asyncio.gather(*map(remove, addresses))
+        if connected:
+            await store.check()
+        at_risk = {job: store.at_risk(workers_of(job)) for job in connected}
+        store.save(chain.from_iterable(at_risk.values()))
+        await asyncio.sleep(0)  # the store now refuses what it has no space for
+        if state.over_budget:  # or the limit has been raised meanwhile, and the jobs drain
+            saving = {job for job in connected if any(map(store.is_saving, at_risk[job]))}
+            terminate_all(saving)
+            # Removed workers exit, so the jobs end even if the batch system does not answer.
+            done = chain.from_iterable(map(workers_of, connected - saving))
+            await retirement.remove(scheduler, list(done), _STIMULUS)

@@ -166,8 +166,15 @@ _STIMULUS = "drmaa-frozen"
 class FrozenJobs:
     """Examines workers that miss their heartbeats, and replaces the jobs of frozen ones."""
 
-    def __init__(self, scheduler: Scheduler, state: ClusterState, stalls: StallDetector) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        state: ClusterState,
+        stalls: StallDetector,
+        is_stored: Callable[[TaskState], bool],
+    ) -> None:
         self._scheduler, self._state, self._stalls = scheduler, state, stalls
+        self._is_stored = is_stored
         #: By worker address: since when it has been taken for frozen.
         self._since: dict[str, float] = {}
         self._connections = asyncio.Semaphore(64)
@@ -205,7 +212,7 @@ class FrozenJobs:
         whole = job.suspended or job.array.nodes == 1
         who = f"Job {job.job_id}" if whole else f"The node {host_of(worker)} of job {job.job_id}"
         text = f"{who} is {what}, so its work goes to other workers."
-        kept = _irreplaceable(self._scheduler, worker)
+        kept = _irreplaceable(self._scheduler, worker, self._is_stored)
         if kept and monotonic() < self._since[address] + patience:
             # Dask would give up on it after its own worker-ttl.
             worker.last_seen = max(worker.last_seen, time() - 2 * SILENT_SECONDS)
@@ -238,16 +245,17 @@ class FrozenJobs:
         return True
 
     def _move_work_away(self, worker: WorkerState) -> None:
-        """Reschedule the worker's tasks, and release all results that can be recomputed."""
+        """Reschedule the worker's tasks, and take all results that can be had without it."""
         scheduler = self._scheduler
         stop_assigning(scheduler, worker)
-        again = set(worker.has_what) - _irreplaceable(scheduler, worker)
-        copied = {task for task in again if len(task.who_has or ()) > 1}
-        scheduler.request_remove_replicas(
-            worker.address, [task.key for task in copied], stimulus_id=_STIMULUS
-        )
-        released = [task.key for task in (*worker.processing, *(again - copied))]
-        scheduler.transitions(dict.fromkeys(released, "released"), _STIMULUS)
+        again = set(worker.has_what) - _irreplaceable(scheduler, worker, self._is_stored)
+        copied = {task for task in again if len(task.who_has or ()) > 1 or self._is_stored(task)}
+        running = [task.key for task in worker.processing]
+        # First the tasks, since a worker refuses to drop the inputs of one that it runs.
+        scheduler.transitions(dict.fromkeys(running, "released"), _STIMULUS)
+        retirement.drop_copies(scheduler, worker, copied.intersection(worker.has_what))
+        lost = [task.key for task in again - copied]
+        scheduler.transitions(dict.fromkeys(lost, "released"), _STIMULUS)
         # Whoever is fetching from it would wait for as long as it is frozen.
         scheduler.rpc.remove(worker.address)
         for other in scheduler.workers.keys() - {worker.address}:
@@ -255,8 +263,10 @@ class FrozenJobs:
             scheduler.worker_send(other, message)
 
 
-def _irreplaceable(scheduler: Scheduler, worker: WorkerState) -> set[TaskState]:
-    """Return the worker's results that cannot be recomputed.
+def _irreplaceable(
+    scheduler: Scheduler, worker: WorkerState, is_stored: Callable[[TaskState], bool]
+) -> set[TaskState]:
+    """Return the worker's results that are not stored, and cannot be recomputed.
 
     Those are scattered data and actors, and results whose inputs of that kind have been released.
     """
@@ -266,7 +276,11 @@ def _irreplaceable(scheduler: Scheduler, worker: WorkerState) -> set[TaskState]:
         seen, stack = {result}, [result]
         while stack:
             task = stack.pop()
-            if task in safe or not scheduler.running.isdisjoint(task.who_has or ()):
+            if (
+                task in safe
+                or is_stored(task)
+                or not scheduler.running.isdisjoint(task.who_has or ())
+            ):
                 continue
             if not task.run_spec or task.has_lost_dependencies or task.actor:
                 return False

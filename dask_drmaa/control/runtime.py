@@ -19,8 +19,8 @@ from ..backends.keeper.ledger import Ledger
 from ..config.job import resolve
 from ..config.options import ClusterOptions
 from ..dask_ext import client, credentials, network, tls
-from ..dask_ext.retirement import Retirement
 from ..dask_ext.scheduler import Hooks, announce_removals, nannies_are_registering
+from ..dask_ext.store_scheduler import set_holder_address
 from ..errors import ClosedError
 from ..jobscript.builder import JobBuilder
 from ..jobscript.files import ClusterFiles
@@ -34,13 +34,16 @@ from .allocation import AllocationMonitor
 from .backlog import TaskCounter
 from .deaths import Deaths, UnreadableTasks
 from .drain import Drain
+from .handover import Recipients
+from .interruptions import Interruptions
 from .limits import Limits
 from .liveness import FrozenJobs, StallDetector, WorkerTracker
 from .monitor import Monitor, Notifier
 from .poller import Poller
+from .results import ResultStore
 from .scaler import Scaler, WaitingScatters
 from .submitter import KeeperCalls, Submitter
-from .task_warnings import EditedModules, Interruptions
+from .task_warnings import EditedModules, UnmovableResults
 
 #: At close: how long workers get to exit by themselves, and how long the whole close may take.
 _GRACE_SECONDS = 5
@@ -68,6 +71,7 @@ class Runtime:
         self._keeper = KeeperClient(ledger, options.batch_timeout)
         cleanup.callback(files.remove)
         cleanup.callback(lambda: usage.save(files.logs, usage.report(state)))
+        cleanup.callback(state.meter.note_store, 0, 0)
         cleanup.callback(self._release_keeper)
         files.create()
         self.site = await self._keeper.open()
@@ -86,10 +90,20 @@ class Runtime:
             options.scheduler_class, options.scheduler_options, security
         )
         cleanup.callback(network.stop_listening, self.scheduler)
+        # Where jobs are sent their files, no directory is known to be shared.
+        has_store = options.max_store and (options.store_directory or not dialect.transfers_files)
+        self._store = ResultStore(
+            self.scheduler,
+            state,
+            str(files.results),
+            options.max_store if has_store else 0,
+            files.create_store,
+        )
         self._make_parts(options)
         self.local_address, self.builder.address = await network.listen(
             self.scheduler, options.scheduler_options, spec.interface
         )
+        set_holder_address(self.scheduler, self.builder.address)
         warn = partial(state.events.warn, quiet_seconds=network.SHORTAGE_SECONDS)
         self.open_files = network.OpenFiles(self.scheduler, warn)
         cleanup.callback(self.open_files.remove)
@@ -103,28 +117,43 @@ class Runtime:
 
     def _make_parts(self, options: ClusterOptions) -> None:
         """Make the controller's parts, and connect them to the scheduler before that listens."""
-        scheduler, state = self.scheduler, self._state
+        scheduler, state, store = self.scheduler, self._state, self._store
         calls = KeeperCalls(state, self._keeper, options.submit_advice)
         counter = TaskCounter(scheduler)
         self.submitter = Submitter(state, calls, self.builder)
         self._poller = Poller(state, calls, self.submitter, self.site.searchable)
         self.monitor = Monitor(scheduler, state, self.builder, counter)
         scatters = WaitingScatters(scheduler, state, self.monitor.expects_worker)
-        self.scaler = Scaler(scheduler, state, counter, scatters)
+        self.scaler = Scaler(scheduler, state, counter, scatters, store)
         self.notifier = Notifier(scheduler, state.events)
-        self._stalls, self._retirement = StallDetector(scheduler, state), Retirement(scheduler)
+        self._stalls, self._recipients = (
+            StallDetector(scheduler, state),
+            Recipients(scheduler, store),
+        )
         self._tracker = WorkerTracker(scheduler, state, on_loss=self._poller.poll_soon)
         self._edits = EditedModules(scheduler, state.events)
-        self._interruptions = Interruptions(scheduler, state.events)
+        self._interruptions = Interruptions(scheduler, state)
         deaths, unreadable = Deaths(scheduler, state), UnreadableTasks(scheduler, state)
-        for plugin in (self._tracker, self._edits, self._interruptions, deaths, unreadable):
+        unmovable = UnmovableResults(scheduler, store)
+        for plugin in (
+            self._tracker,
+            self._edits,
+            self._interruptions,
+            deaths,
+            unreadable,
+            unmovable,
+        ):
             scheduler.add_plugin(plugin, name=f"drmaa-{type(plugin).__name__.lower()}")
-        self._limits = Limits(scheduler, state, counter)
+        self._limits = Limits(scheduler, state, counter, store)
+        scheduler.drmaa_store = store
         scheduler.drmaa_hooks = Hooks(
             before_ttl_check=self._stalls.discount_stall,
+            worker_leaves=self._interruptions.interrupt_shuffles,
             worker_lost=deaths.worker_lost,
             before_scatter=scatters.before_scatter,
             before_direct_scatter=scatters.before_direct_scatter,
+            before_who_has=self._recipients.load,
+            shuffle_workers=self._interruptions.workers_for_shuffle,
             check_wait=self.monitor.running_workers,
             job_signalled=self._signalled,
         )
@@ -143,10 +172,13 @@ class Runtime:
                 lambda: asyncio.to_thread(usage.save, files.logs, usage.report(state)), 30
             ),
             PeriodicTask(self.notifier.run, 0.5),
-            PeriodicTask(FrozenJobs(self.scheduler, state, self._stalls).run, 3),
+            PeriodicTask(
+                FrozenJobs(self.scheduler, state, self._stalls, self._store.is_safe).run, 3
+            ),
             PeriodicTask(self._edits.run, 2),
             PeriodicTask(partial(announce_removals, self.scheduler), 0.25),
             PeriodicTask(partial(failures.find_failed_nodes, state), 1),
+            *self._store.start_loops(),
         ]
         if options.granted:
             self._observers.append(PeriodicTask(AllocationMonitor(state, options.granted).run, 0.5))
@@ -183,7 +215,7 @@ class Runtime:
         for job_set in state.sets:
             for job in [] if state.closed or state.over_budget else job_set.to_drain():
                 if job not in self._drains:
-                    drain = Drain(job, self.scheduler, state, self._interruptions, self._retirement)
+                    drain = Drain(job, state, self._recipients, self._interruptions)
                     self._drains[job] = asyncio.ensure_future(drain.run())
         self._submitting.wake()
         self._polling.wake()

@@ -18,6 +18,7 @@ from ..state.policy import Work
 from ..state.pool import AdaptiveSettings, PoolState
 from . import backlog
 from .backlog import TaskCounter
+from .results import ResultStore
 
 #: Data can go wherever a task without resources could run.
 _NO_NEEDS = ()
@@ -85,8 +86,9 @@ class Scaler:
         state: ClusterState,
         counter: TaskCounter,
         scatters: WaitingScatters,
+        store: ResultStore,
     ) -> None:
-        self._scheduler, self._state = scheduler, state
+        self._scheduler, self._state, self._store = scheduler, state, store
         self._counter, self._scatters = counter, scatters
         self._round: Round | None = None
 
@@ -116,4 +118,4 @@ class Scaler:
         work = await self._counter.work()
         if self._scatters.waiting:  # for a first worker
             work.append(((), Work(1, 0, seen=False)))
-        return backlog.demand(self._scheduler, self._state, work)
+        return backlog.demand(self._scheduler, self._state, work, self._store.storable_bytes())

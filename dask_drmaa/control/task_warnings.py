@@ -1,23 +1,20 @@
-"""Warn of trouble with the user's tasks: interruptions, edited modules and unseen failures."""
+"""Report trouble with the user's tasks: edited modules, unseen failures and unmovable results."""
 
 import asyncio
-import math
 from functools import partial
-from time import monotonic
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import distributed
 from distributed import SchedulerPlugin
-from distributed.scheduler import TaskState
 
 from ..dask_ext import tasks
-from ..dask_ext.scheduler import Scheduler, shuffles_on, user_clients
-from ..dask_ext.worker import IMPORTED, SIGNALLED
+from ..dask_ext.scheduler import Scheduler, user_clients
+from ..dask_ext.store_scheduler import is_only_in_store
+from ..dask_ext.worker import IMPORTED, UNMOVABLE
 from ..errors import BatchSystemError
 from ..state.events import EventStream
-from ..state.jobs import Job
-from ..utils import modules, units
+from ..utils import modules
+from .results import ResultStore
 
 
 class EditedModules(SchedulerPlugin):
@@ -78,66 +75,26 @@ class UnattendedFailures(SchedulerPlugin):
             )
 
 
-#: Interruptions after which work fails. The first may be bad luck, late in a job's life.
-TRIES = 3
-_TOPIC = "overrun"
-_TASK_ADVICE = "Raise walltime=, or split the work into shorter tasks."
-_SIGNAL_ADVICE = (
-    "If a program of that task signals its process group, as `kill 0` does, start it with "
-    "start_new_session=True."
-)
-_SHUFFLE_ADVICE = (
-    "A peer-to-peer shuffle cannot outlive any of its workers. Raise walltime=, or set "
-    "Dask's dataframe.shuffle.method or array.rechunk.method to 'tasks'."
-)
+class UnmovableResults(SchedulerPlugin):
+    """Deals with results that a worker needs and cannot unpickle. Dask would wait for ever."""
 
-
-class Interruptions(SchedulerPlugin):
-    """Warns of work that the end of a job interrupts, and fails it if that keeps happening."""
-
-    def __init__(self, scheduler: Scheduler, events: EventStream) -> None:
-        self._scheduler, self._events = scheduler, events
-        #: For each task: how often it was interrupted, and when last.
-        self._record: WeakKeyDictionary[TaskState, tuple[int, float]] = WeakKeyDictionary()
-        #: For each task: the workers that got a signal while they ran it.
-        self._signalled: WeakKeyDictionary[TaskState, set[str]] = WeakKeyDictionary()
+    def __init__(self, scheduler: Scheduler, store: ResultStore) -> None:
+        self._scheduler, self._store = scheduler, store
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """Warn of a task during which several jobs were signalled.
-
-        The task does not fail for that, since a job cannot tell a task's own signal from
-        preemption.
-        """
-        if topic == SIGNALLED and (task := self._scheduler.tasks.get(msg["key"])):
-            workers = self._signalled.setdefault(task, set())
-            workers.add(msg["worker"])
-            if len(workers) == TRIES:
-                text = f"{TRIES} jobs were ended by a signal while they ran the task {task.key!r}."
-                self._events.warn(f"{text} {_SIGNAL_ADVICE}", (topic, task.prefix.name))
-
-    def interrupt(self, job: Job) -> None:
-        """Count the tasks and shuffles that a job abandons as its walltime ends."""
-        for barrier in shuffles_on(self._scheduler, job.addresses):
-            self._count(job, barrier, "a shuffle", _SHUFFLE_ADVICE)
-        for worker in map(self._scheduler.workers.__getitem__, job.addresses):
-            for task in list(worker.processing):
-                ran = units.hms(worker.executing.get(task, 0))
-                self._count(job, task, f"the task {task.key!r} after {ran}", _TASK_ADVICE)
-
-    def _count(self, job: Job, task: TaskState, what: str, advice: str) -> None:
-        count, last = self._record.get(task, (0, -math.inf))
-        # Jobs that started together end together, which is one try.
-        if monotonic() < last + (job.walltime or 0) / 2:
+        scheduler = self._scheduler
+        if topic != UNMOVABLE or not (worker := scheduler.workers.get(msg["worker"])):
             return
-        self._record[task] = count + 1, monotonic()
-        limit = units.hms(job.walltime or 0)
-        text = f"The walltime of job {job.job_id} ({limit}) has interrupted {what}"
-        if count + 1 < TRIES:
-            self._events.warn(f"{text}. It starts again. {advice}", (_TOPIC, task.prefix.name))
-        else:
-            self._fail(task, BatchSystemError(f"{text}. That makes {TRIES} times. {advice}"))
-
-    def _fail(self, task: TaskState, error: Exception) -> None:
-        # A shuffle's barrier that has finished cannot fail, so its dependents do.
-        for failing in list(task.waiters or ()) if task.state == "memory" else [task]:
-            tasks.fail(self._scheduler, failing, error)
+        for result in filter(None, map(scheduler.tasks.get, msg["keys"])):
+            is_stored = is_only_in_store(scheduler, result)
+            if is_stored and result.run_spec and not result.has_lost_dependencies:
+                self._store.reject(result)
+            # A result of a leaving worker is computed again when that has gone.
+            elif is_stored or not scheduler.running.isdisjoint(result.who_has or ()):
+                for task in worker.processing.intersection(result.waiters or ()):
+                    text = (
+                        f"The task {task.key!r} needs the result {result.key!r}, which cannot be "
+                        f"sent to its worker: {msg['error']}\nReturn a value that can be pickled, "
+                        "or keep both tasks on one worker with workers=."
+                    )
+                    tasks.fail(scheduler, task, BatchSystemError(text))

@@ -22,6 +22,7 @@ def report(state: ClusterState) -> dict[str, Any]:
         for name, pool in state.pools.items()
     }
     whole = meter.figures(meter.combine(sums.values()))
+    whole.update(stored_results=state.meter.stored_results, stored_bytes=state.meter.stored_bytes)
     return {**whole, "advice": pools[DEFAULT_POOL]["advice"], "pools": pools}
 
 

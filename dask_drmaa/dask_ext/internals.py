@@ -25,21 +25,27 @@ OLDEST, NEWEST = "2024.12.1", "2026.11.0"
 #: Methods, functions and classes, by where they are below ``distributed``.
 MEMBERS = {
     "Scheduler": """
-        _reschedule _task_to_msg broadcast check_worker_ttl get_ncores_running
-        handle_request_refresh_who_has identity remove_worker scatter send_all
-        subscribe_worker_status worker_send
+        _TRANSITIONS_TABLE _add_to_memory _reschedule _task_to_msg _transition_released_waiting
+        add_replica broadcast check_worker_ttl gather get_ncores_running get_who_has
+        handle_request_refresh_who_has identity remove_replica remove_worker scatter send_all
+        subscribe_worker_status update_data worker_send
     """,
-    "Worker": "execute handle_stream",
+    "Worker": "execute gather_dep handle_stream",
     "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
     "Client": "_close _handle_cancelled_keys _instances _shutdown _wait_for_workers",
     "client": "_maybe_call_security_loader",
+    "comm.tcp": "MAX_BUFFER_SIZE",
     "core.AsyncTaskGroup": "call_later",
     "deploy.Cluster": "_close _repr_html_ _start _update_worker_status _wait_for_workers _widget",
     "scheduler": "WorkerStatusPlugin",
     "scheduler.WorkerState": "_memory_unmanaged_old",
-    "shuffle._core": "barrier_key",
+    "shuffle._core": "barrier_key id_from_key",
+    "shuffle._scheduler_plugin.ShuffleSchedulerPlugin": "get_or_create remove_worker",
     "utils": "_forkserver_preload_set",
-    "worker_state_machine": "ExecuteFailureEvent RescheduleEvent",
+    "worker_state_machine": """
+        ExecuteFailureEvent ExecuteSuccessEvent GatherDepFailureEvent GatherDepSuccessEvent
+        RescheduleEvent
+    """,
 }
 #: Attributes that exist only once an object has been made, by its class.
 ATTRIBUTES = {

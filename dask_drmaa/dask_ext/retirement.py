@@ -1,134 +1,61 @@
-"""Drain workers and retire them, hundreds at a time.
+"""The steps of retiring a worker: stop its tasks coming, measure its memory, and remove it.
 
-Dask's ``retire_workers`` compares every worker for each result, plans all moves anew for each call,
-and does both without letting the event loop run. It also takes a copy on another leaving worker to
-be safe.
+Dask's ``retire_workers`` does not suit hundreds of leaving workers. It compares every worker for
+each result, plans all moves anew for each call, and does both without letting the event loop run.
+It also takes a copy on another leaving worker to be safe, and asks for no room.
 """
 
 import asyncio
 import contextlib
-import heapq
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from time import monotonic
+from collections.abc import Iterable
 
 from distributed import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from .scheduler import (
-    BATCH_SECONDS,
-    NO_ANSWER,
-    WORKERS_PER_BATCH,
-    Scheduler,
-    replica_lock,
-    reschedule,
-    run_on,
-)
-from .worker import unstarted_tasks
+from .scheduler import NO_ANSWER, Scheduler, is_our_worker, reschedule, run_on
+from .worker import SPILL, unstarted_tasks
 
 #: Dask's own stimulus begins with this too.
 STIMULUS = "retire-workers"
 _ASSIGNING_STIMULUS = "drmaa-fence"
-#: A result that has not arrived is asked for again, since its recipient may have paused or gone.
-_AGAIN_SECONDS = 2
-
-#: Results on their way: to which worker, and of how many bytes.
-_Moves = dict[TaskState, tuple[WorkerState, int]]
 
 
-def unreplicated_results(scheduler: Scheduler, worker: WorkerState) -> Iterator[TaskState]:
-    """Return the worker's results of which no staying worker has a copy."""
-    return (task for task in worker.has_what if scheduler.running.isdisjoint(task.who_has or ()))
+def results_in_memory(worker: WorkerState) -> int:
+    """Return the bytes of the worker's results that it has not spilled to disk."""
+    spilled: int = worker.metrics.get("spilled_bytes", {}).get("memory", 0)
+    return max(0, worker.nbytes - spilled)
 
 
-class Retirement:
-    """Copies leaving workers' results to the emptiest staying ones, and removes the workers."""
-
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._batch = asyncio.Semaphore(WORKERS_PER_BATCH)
-        #: Bytes on their way to each worker.
-        self._incoming: Counter[WorkerState] = Counter()
-
-    async def retire(self, addresses: Sequence[str], all_or_none: bool = False) -> None:
-        """Retire these workers.
-
-        A worker whose results have nowhere to go stays, and with ``all_or_none`` so do the others.
-        """
-        async with replica_lock(self._scheduler, STIMULUS):  # keeps out rebalance()
-            if all_or_none and len(addresses) > 1:
-                emptying = (self._retire(address, remove=False) for address in addresses)
-                if not all(await asyncio.gather(*emptying)):
-                    return
-            await asyncio.gather(*map(self._retire, addresses))
-
-    async def _retire(self, address: str, remove: bool = True) -> bool:
-        """Move one worker's results, and return whether it has none left."""
-        scheduler, ask_at = self._scheduler, -math.inf
-        moves: _Moves = {}
-        try:
-            while worker := await self._wait_for_batch(address):
-                # Its own copies must not count, and a late message may have set it running again.
-                stop_assigning(scheduler, worker)
-                if not any(unreplicated_results(scheduler, worker)):
-                    if remove:
-                        await scheduler.remove_worker(address, expected=True, stimulus_id=STIMULUS)
-                    break
-                if worker.actors or not scheduler.running:
-                    return False
-                if monotonic() >= ask_at:
-                    self._forget(moves)
-                    moves = self._plan(worker, moves)
-                    self._ask(moves)
-                    ask_at = monotonic() + _AGAIN_SECONDS
-        finally:
-            self._forget(moves)
-        return True
-
-    async def _wait_for_batch(self, address: str) -> WorkerState | None:
-        """Wait until this worker is in a batch, and return it if it is still connected."""
-        async with self._batch:
-            await asyncio.sleep(BATCH_SECONDS)
-        return self._scheduler.workers.get(address)
-
-    def _plan(self, worker: WorkerState, earlier: _Moves) -> _Moves:
-        """Choose each result's recipient: the earlier one if it still runs, or the emptiest."""
-        running, incoming = self._scheduler.running, self._incoming
-        if worker.resources:  # such as GPUs, without which its results may not load
-            pool = worker.extra.get("pool")
-            running = {other for other in running if other.extra.get("pool") == pool} or running
-        heap = [(_memory(other) + incoming[other], other.address, other) for other in running]
-        heapq.heapify(heap)
-        moves: _Moves = {}
-        for task in unreplicated_results(self._scheduler, worker):
-            recipient, size = earlier.get(task, (worker, task.get_nbytes()))
-            if recipient not in running:
-                memory, address, recipient = heap[0]
-                heapq.heapreplace(heap, (memory + size, address, recipient))
-            moves[task] = recipient, size
-            incoming[recipient] += size
-        return moves
-
-    def _ask(self, moves: _Moves) -> None:
-        """Tell the recipients to fetch their results."""
-        keys = defaultdict(list)
-        for task, (recipient, _) in moves.items():
-            keys[recipient.address].append(task.key)
-        for address in keys:
-            self._scheduler.request_acquire_replicas(address, keys[address], stimulus_id=STIMULUS)
-
-    def _forget(self, moves: _Moves) -> None:
-        """Stop counting these moves as incoming bytes."""
-        for recipient, size in moves.values():
-            self._incoming[recipient] -= size
-            if not self._incoming[recipient]:
-                del self._incoming[recipient]
+def memory_in_use(worker: WorkerState) -> int:
+    """Estimate the memory of a worker's process. Results may have come since its heartbeat."""
+    measured: int = worker.metrics.get("memory", 0)
+    return max(measured, results_in_memory(worker) + worker._memory_unmanaged_old)
 
 
-def _memory(worker: WorkerState) -> int:
-    """Return about what Dask's ``memory.optimistic`` does, which is slow to work out."""
-    return worker.nbytes + worker._memory_unmanaged_old
+def ask_to_spill(scheduler: Scheduler, worker: WorkerState, nbytes: int) -> None:
+    if is_our_worker(worker):  # any other would close at the message
+        scheduler.worker_send(worker.address, {"op": SPILL, "nbytes": nbytes})
+
+
+def drop_copies(scheduler: Scheduler, worker: WorkerState, tasks: Iterable[TaskState]) -> None:
+    """Take results from a worker. Another worker or the store must have each of them."""
+    keys = []
+    for task in tasks:
+        scheduler.remove_replica(task, worker)
+        keys.append(task.key)
+    message = {"op": "remove-replicas", "keys": keys, "stimulus_id": _ASSIGNING_STIMULUS}
+    scheduler.worker_send(worker.address, message)
+
+
+async def remove(scheduler: Scheduler, workers: Iterable[WorkerState], stimulus_id: str) -> None:
+    """Close and remove workers. Their running tasks start again, and their actors fail."""
+    removals = []
+    for worker in workers:
+        _end_actors(scheduler, worker)
+        removals.append(
+            scheduler.remove_worker(worker.address, expected=True, stimulus_id=stimulus_id)
+        )
+    await asyncio.gather(*removals)
 
 
 def stop_assigning(scheduler: Scheduler, worker: WorkerState) -> None:
@@ -170,7 +97,7 @@ async def reschedule_unstarted(scheduler: Scheduler, worker: WorkerState) -> Non
                 reschedule(scheduler, key, worker.address, stimulus_id=_ASSIGNING_STIMULUS)
 
 
-def end_actors(scheduler: Scheduler, worker: WorkerState) -> None:
-    """Fail the worker's actors. It cannot be retired with one, and would lose its data."""
+def _end_actors(scheduler: Scheduler, worker: WorkerState) -> None:
+    """Fail the worker's actors. An older Dask would make them anew, without their state."""
     actors, worker.actors = worker.actors, set()
     scheduler.transitions({task.key: "erred" for task in actors}, _ASSIGNING_STIMULUS)

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import itertools
 import pickle
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection
@@ -19,7 +20,8 @@ from distributed.scheduler import TaskState, WorkerState
 
 from .. import __version__
 from ..errors import BatchSystemError
-from . import internals, tasks
+from . import internals, shuffles, tasks
+from .store_scheduler import StoreScheduler
 from .worker import GuardedTask
 
 #: What a call to a dying process can raise. ValueError is Tornado's, for a reset just before TLS.
@@ -42,19 +44,25 @@ class Hooks(NamedTuple):
 
     #: Called before Dask looks for workers that have missed their heartbeats.
     before_ttl_check: Callable[[], None]
+    #: Called when a worker is about to be removed, for any reason.
+    worker_leaves: Callable[[WorkerState], None]
     #: Called when a worker is lost. Returns None for a worker that is in none of our jobs.
     worker_lost: Callable[[WorkerState], DeathReport | None]
     #: Returns when a worker can take scattered data. Gets the client's comm and its timeout.
     before_scatter: Callable[[Comm, float], Awaitable[None]]
     #: Called each time that a client which scatters directly to workers asks for them.
     before_direct_scatter: Callable[[], Awaitable[None]]
+    #: Returns when stored results that a client asks about are in workers, as far as they fit.
+    before_who_has: Callable[[Collection[Any]], Awaitable[None]]
+    #: Called with a shuffle's barrier. Returns the addresses of the workers that it should use.
+    shuffle_workers: Callable[[TaskState], Collection[str]]
     #: Called with the workers that a client wants and the seconds waited. Raises if none can come.
     check_wait: Callable[[int, float], Awaitable[object]]
     #: Called with a job's id and the signal that it got. Returns its seconds for handing over.
     job_signalled: Callable[[str, str], float]
 
 
-class Scheduler(distributed.Scheduler):
+class Scheduler(StoreScheduler):
     """A scheduler that explains lost workers, waits for queued ones, and removes them cheaply."""
 
     # The user's own scheduler class shares these names, hence the prefix.
@@ -71,6 +79,7 @@ class Scheduler(distributed.Scheduler):
         #: By address: the messages about removed workers that the others have yet to get.
         self._removal_notices: dict[str, dict[str, Any]] = {}
         self._removed_workers: deque[str] = deque()
+        self._removal_numbers = itertools.count()
         #: Maps each asyncio task that removes a lost worker to {client: cancelled keys}.
         self._held_cancellations: dict[object, dict[str, list[Any]]] = {}
         super().__init__(*arguments, **keywords)
@@ -82,6 +91,9 @@ class Scheduler(distributed.Scheduler):
         self._ongoing_background_tasks = _BackgroundTasks()
         self.handlers.update(
             scatter=_forwarding_errors(self.scatter),
+            gather=_forwarding_errors(self.gather),
+            who_has=self._who_has,
+            shuffle_get_or_create=self._join_shuffle,
             ncores_running=_forwarding_errors(self._offer_workers),
             drmaa_check_wait=_forwarding_errors(self._check_wait),
             drmaa_signal=lambda job_id, signal: self.drmaa_hooks.job_signalled(job_id, signal),
@@ -98,9 +110,14 @@ class Scheduler(distributed.Scheduler):
         if address in self._closing_workers:  # its connection has ended, as it was asked to
             self._closing_workers[address].set()
             return "OK"
-        worker = self.workers.get(address)
+        # Dask would restart each shuffle that any removal with this stimulus has interrupted.
+        stimulus_id = f"{keywords['stimulus_id']}-{next(self._removal_numbers)}"
+        keywords["stimulus_id"] = stimulus_id
+        if worker := self.workers.get(address):
+            self.drmaa_hooks.worker_leaves(worker)
         if worker and expected and worker.processing:
             self._closing_workers[address] = asyncio.Event()
+            shuffles.restart_without(self, address, f"{stimulus_id}-closing")
             self.close_worker(address)
             # If the caller were cancelled, nobody else would remove the worker.
             return await asyncio.shield(self._remove_when_closed(address, **keywords))
@@ -211,7 +228,9 @@ class Scheduler(distributed.Scheduler):
             await self.drmaa_hooks.before_scatter(comm, timeout)
             targets = set(self.running)
             try:
-                return await super().scatter(timeout=timeout, **request)
+                keys = await super().scatter(timeout=timeout, **request)
+                await self.drmaa_store.wait_for_scattered(keys)
+                return keys
             except (OSError, KeyError):
                 await asyncio.sleep(1)  # until the worker's other connection shows that it has gone
                 if not tries_left or request.get("workers") or targets <= self.running:
@@ -222,6 +241,21 @@ class Scheduler(distributed.Scheduler):
         """Answer a client that scatters directly. It asks until there are workers."""
         await self.drmaa_hooks.before_direct_scatter()
         return self.get_ncores_running(workers)
+
+    async def _who_has(self, keys: Collection[Any] | None = None) -> Any:
+        await self.drmaa_hooks.before_who_has(keys or ())
+        return self.get_who_has(keys)
+
+    def _join_shuffle(self, shuffle_id: str, **request: Any) -> Any:
+        """Keep a shuffle that begins now off the workers that are leaving. Dask would use all."""
+        plugin, barrier = self.extensions["shuffle"], shuffles.barrier_of(self, shuffle_id)
+        if shuffle_id in plugin.active_shuffles or not barrier or barrier.worker_restrictions:
+            return plugin.get_or_create(shuffle_id=shuffle_id, **request)
+        lift_restriction = tasks.restrict(barrier, self.drmaa_hooks.shuffle_workers(barrier))
+        try:
+            return plugin.get_or_create(shuffle_id=shuffle_id, **request)
+        finally:
+            lift_restriction()
 
     async def _check_wait(self, awaited: int, waited: float) -> object:
         return await self.drmaa_hooks.check_wait(awaited, waited)
@@ -252,7 +286,7 @@ class Scheduler(distributed.Scheduler):
     def _task_to_msg(self, ts: TaskState, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         """Send a task so that one of our workers survives if it cannot unpickle it."""
         message = super()._task_to_msg(ts, *arguments, **keywords)
-        if ts.processing_on and ts.processing_on.extra.get("dask_drmaa") == __version__:
+        if ts.processing_on and is_our_worker(ts.processing_on):
             message["run_spec"].data = GuardedTask(message["run_spec"].data)
         return message
 
@@ -262,6 +296,11 @@ class _BackgroundTasks(distributed.core.AsyncTaskGroup):
         """Drop the task that Dask keeps for an hour for each removed worker, to empty its log."""
         if getattr(function, "__name__", None) != "remove_worker_from_events":
             super().call_later(delay, function, *arguments, **keywords)
+
+
+def is_our_worker(worker: WorkerState) -> bool:
+    """Return whether a worker runs this version of ``JobWorker``, and so knows our messages."""
+    return bool(worker.extra.get("dask_drmaa") == __version__)
 
 
 def clients_accept_cause() -> bool:
@@ -333,15 +372,6 @@ def is_in_use(scheduler: Scheduler) -> bool:
     return bool(
         scheduler.tasks or scheduler.extensions["publish"].datasets or user_clients(scheduler)
     )
-
-
-def shuffles_on(scheduler: Scheduler, addresses: Collection[str]) -> list[TaskState]:
-    """Return the barrier task of each shuffle that would start again without these workers."""
-    return [
-        scheduler.tasks[distributed.shuffle._core.barrier_key(shuffle.id)]
-        for shuffle in scheduler.extensions["shuffle"].active_shuffles.values()
-        if not shuffle.participating_workers.isdisjoint(addresses)
-    ]
 
 
 async def announce_removals(scheduler: Scheduler) -> None:

@@ -6,9 +6,9 @@ import functools
 import logging
 import os
 import re
-import resource
 import socket
 import traceback
+from collections.abc import Collection
 from typing import Any, NamedTuple, NoReturn
 
 import distributed
@@ -17,7 +17,8 @@ from distributed.protocol import pickle
 
 from .. import causes
 from ..utils import processes, signals
-from . import internals
+from . import internals, transfers
+from .store_worker import WorkerStore
 
 # Topics of the Dask events that workers and nannies send to the controller.
 #: A death is reported with the worker's token, since a nanny may not know its address.
@@ -26,11 +27,18 @@ IMPORTED = "drmaa-imported"
 PEAK = "drmaa-peak"
 SIGNALLED = "drmaa-signalled"
 SPILL_FAILED = "drmaa-spill-failed"
+UNMOVABLE = "drmaa-unmovable"
 UNREADABLE = "drmaa-unreadable"
+#: The scheduler's request to make room for a result.
+SPILL = "drmaa-spill"
 
 
 class JobWorker(distributed.Worker):
     """The overrides that each worker in one of our jobs gets, whatever its class."""
+
+    # The user's own worker class shares these names, hence the prefix.
+    drmaa_store: WorkerStore
+    drmaa_programs: signals.ProgramWatch
 
     @classmethod
     def extend(cls, worker: distributed.Worker) -> None:
@@ -40,7 +48,10 @@ class JobWorker(distributed.Worker):
         where a preload is all that we can add.
         """
         worker.__class__ = internals.combine(cls, type(worker))
+        vars(worker).update(drmaa_store=WorkerStore(worker), drmaa_programs=signals.ProgramWatch())
+        transfers.lift_message_limit(worker)
         handlers = worker.stream_handlers
+        handlers[SPILL] = functools.partial(transfers.spill, worker)
         handlers["compute-task"] = functools.partial(_accept, worker, handlers["compute-task"])
         logging.getLogger("distributed.spill").addFilter(functools.partial(_report_spill, worker))
 
@@ -49,6 +60,9 @@ class JobWorker(distributed.Worker):
 
         The signal also kills a task's subprocesses, so the task may fail or return too little.
         """
+        if await self.drmaa_store.wait_for_holds() and not _has_inputs(self, key):
+            return worker_state_machine.RescheduleEvent(key=key, stimulus_id=stimulus_id)
+        programs_before = self.drmaa_programs.count_ended()
         try:
             event = await super().execute(key, stimulus_id=stimulus_id)
         except (SystemExit, KeyboardInterrupt) as error:
@@ -56,11 +70,38 @@ class JobWorker(distributed.Worker):
             message = f"A task raised {_describe(error)}, as sys.exit() does. {advice}"
             await _die(self, causes.Cause(causes.Kind.EXITED, message))
         has_failed = isinstance(event, worker_state_machine.ExecuteFailureEvent)
-        has_run_programs = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        if (has_failed or has_run_programs) and signals.was_signalled():
+        may_be_cut_short = has_failed or self.drmaa_programs.may_be_hit(programs_before)
+        if may_be_cut_short and signals.was_signalled():
             self.log_event(SIGNALLED, {"key": key})
             return worker_state_machine.RescheduleEvent(key=key, stimulus_id=stimulus_id)
+        if isinstance(event, worker_state_machine.ExecuteSuccessEvent):
+            self.drmaa_store.task_finished(key, event.stop - event.start)
         return event
+
+    async def gather_dep(
+        self, worker: str, to_gather: Collection[Any], total_nbytes: int, *, stimulus_id: str
+    ) -> Any:
+        """Read stored inputs from their files, and report a result that cannot come here.
+
+        Dask asks again for any key that is left out of an answer.
+        """
+        is_stored = worker == self.scheduler.address  # see store_scheduler
+        data = await self.drmaa_store.load(to_gather) if is_stored else {}
+        if not data:
+            event = await super().gather_dep(
+                worker, to_gather, total_nbytes, stimulus_id=stimulus_id
+            )
+            if not isinstance(event, worker_state_machine.GatherDepFailureEvent):
+                return event
+            data = await transfers.fetch_singly(self, worker, to_gather)
+            if not data:
+                if self.status is distributed.Status.running:
+                    report = {"keys": list(to_gather), "error": event.exception_text[:1000]}
+                    self.log_event(UNMOVABLE, report)
+                return event
+        return worker_state_machine.GatherDepSuccessEvent(
+            worker=worker, total_nbytes=total_nbytes, data=data, stimulus_id=stimulus_id
+        )
 
     async def handle_stream(self, comm: Any, extra: Any = None) -> None:
         """Follow the scheduler's messages, also while its process is suspended."""
@@ -72,6 +113,11 @@ class JobWorker(distributed.Worker):
             await _die(self, causes.Cause(causes.Kind.UNKNOWN, message))
         finally:
             watching.cancel()
+
+
+def _has_inputs(worker: distributed.Worker, key: Any) -> bool:
+    """Return whether a task can still run. Its inputs go if it is cancelled while it waits."""
+    return all(source.state == "memory" for source in worker.state.tasks[key].dependencies)
 
 
 class GuardedTask:

@@ -45,8 +45,10 @@ def main() -> NoReturn:
     from distributed.compatibility import asyncio_run
     from distributed.config import get_loop_factory
 
+    from ..dask_ext import transfers
     from .service import Service
 
+    transfers.lift_message_limit()
     # This follows the import, or Dask would not install its own handler, which silence_logs= needs.
     logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
     logging.getLogger("dask_drmaa").setLevel(logging.INFO)

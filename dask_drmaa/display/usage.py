@@ -27,6 +27,12 @@ class Usage:
         The time from each job's start to its end, times the cores or GPUs that it was granted.
     busy : float
         The share of the core-hours that was spent in tasks, from 0 to 1.
+    repeated_tasks : int
+        How many runs of tasks were extra, because a task was interrupted or its result was lost.
+    repeated_core_hours : float
+        The time of those runs.
+    stored_results, stored_bytes : int
+        How many results are in the store, and the size of its files. A pool's are always 0.
     peak_memory : int
         Bytes used on the node that came closest to its request.
     memory : int or None
@@ -46,6 +52,11 @@ class Usage:
     core_hours: float
     gpu_hours: float
     busy: float
+    # A usage.json from release 1.0.0 lacks these four.
+    repeated_tasks: int = 0
+    repeated_core_hours: float = 0
+    stored_results: int = 0
+    stored_bytes: int = 0
     peak_memory: int
     memory: int | None
     mean_queue_wait: float
@@ -67,12 +78,12 @@ class Usage:
         return iter(self.to_dict().items())
 
     def __repr__(self) -> str:
-        return "\n".join([aligned(self._table()), *self._advice()])
+        return "\n".join([aligned(self._table()), *self._notes(), *self._advice()])
 
     def _repr_html_(self, with_advice: bool = True) -> str:
         headings, *rows = self._table()
         advice = self._advice() if with_advice else ()
-        return html.table(headings, rows) + "".join(map(html.line, advice))
+        return html.table(headings, rows) + "".join(map(html.line, [*self._notes(), *advice]))
 
     def _table(self) -> list[tuple[str, ...]]:
         """Return the headings and rows, without the column of GPU-hours if there are none."""
@@ -90,6 +101,15 @@ class Usage:
         hours = map(amount, (self.core_hours, self.gpu_hours))
         wait = mean if mean == longest else f"{mean}, at most {longest}"
         return name, *hours, f"{self.busy:.0%}", memory, wait, ", ".join(jobs) or "none"
+
+    def _notes(self) -> Iterator[str]:
+        if count := self.repeated_tasks:
+            runs = "1 run of a task" if count == 1 else f"{count:,} runs of tasks"
+            yield f"Repeated: {runs}, {amount(self.repeated_core_hours)} core-hours"
+        if count := self.stored_results:
+            size = units.short_size(self.stored_bytes) if self.stored_bytes >= units.MiB else ""
+            results = "1 result" if count == 1 else f"{count:,} results"
+            yield f"In the store: {results}, {size or 'under 1 MiB'}"
 
     def _advice(self) -> Iterator[str]:
         for name, pool in (self.pools or {"": self}).items():

@@ -1,4 +1,4 @@
-"""Where a cluster's files are: logs that stay, and secrets that go when it closes."""
+"""Where a cluster's files are: logs that stay, and secrets and results that go when it closes."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 from ..backends import registry
 from ..backends.dialect import Dialect
+from ..backends.keeper import ledger
 from ..backends.requests import DRMAA_INDEX, ClusterTag
 from ..config.options import ClusterOptions
 from ..state.jobs import PLACEHOLDER
@@ -42,6 +43,10 @@ class ClusterFiles:
             )
         self.private = plain[0]
         self.tag = ClusterTag(f"dask-{own}{token}-", self.private)
+        #: The store's directory. If it is elsewhere, the private directory has a link to it.
+        self.results = self.private / ledger.STORE
+        if options.store_directory and options.max_store and not for_scheduler:
+            self.results = Path(options.store_directory, f"dask-store-{self.label}")
         self._stored: dict[str, bytes] = {}
         self._removed = False
         self._lock = threading.Lock()
@@ -49,7 +54,7 @@ class ClusterFiles:
         self._scripts: dict[str, bytes] = {}
 
     def create(self) -> None:
-        """Create both directories."""
+        """Create the directories."""
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
             self.private.mkdir(0o700, parents=True, exist_ok=True)
@@ -58,6 +63,24 @@ class ClusterFiles:
                 f"Bad log_directory: cannot create {error.filename} ({error.strerror}). Give a "
                 "directory that you can write to and that the nodes can see."
             ) from None
+        try:
+            if self.results.parent != self.private:
+                self.create_store()
+        except OSError as error:
+            raise ValueError(
+                f"Bad store_directory: cannot create {error.filename} ({error.strerror}). Give a "
+                "directory that you can write to and that the nodes can see."
+            ) from None
+
+    def create_store(self) -> None:
+        """Create the store's directory, also if someone has deleted it."""
+        link = self.private / ledger.STORE
+        if self._removed or link.exists():
+            return
+        self.store({})
+        self.results.mkdir(0o700, parents=link != self.results, exist_ok=True)
+        if not os.path.lexists(link):
+            link.symlink_to(self.results)
 
     def read_script(self, path: str) -> bytes:
         """Return the user's script, or its last known content if the file has gone."""
@@ -80,10 +103,12 @@ class ClusterFiles:
                 atomic.write(self.private / name, self._stored[name], mode=0o700)
 
     def remove(self) -> None:
-        """Delete the private directory for good, and the log directory if it is empty."""
+        """Delete the private directory and the store for good, and an empty log directory."""
         with self._lock:
             self._removed = True
             shutil.rmtree(self.private, ignore_errors=True)
+        if self.results.parent != self.private:
+            ledger.delete_store(self.results)
         with contextlib.suppress(OSError):  # a directory stays if it holds a log
             self.logs.rmdir()
             if self._in_default_directory:

@@ -153,12 +153,12 @@ def _bounds(
 
 
 def _leaving_with_data(job_set: JobSet, demand: Demand) -> int:
-    """Count the jobs that are forced to end and still hold data.
+    """Count the jobs that are forced to end, and have results that the store cannot take.
 
-    Their successors are needed to take that data, even if no task waits.
+    Their successors are needed to take those, even if no task waits.
     """
     leaving = [job for job in job_set.to_drain() if job.reason is not Reason.STOPPED]
-    return sum(demand.connected[job.job_id].data > 0 for job in leaving)
+    return sum(demand.connected[job.job_id].held > 0 for job in leaving)
 
 
 def _room_in_plain_jobs(state: ClusterState, demand: Demand) -> float:

@@ -1,8 +1,8 @@
 """Cap a job set below its wanted size for as long as its pool has no task.
 
 With ``max_idle``, the jobs are released after that time. Without it they run on to their walltime,
-but are not renewed: they get no successors. Either way, enough jobs are kept to hold the results
-and actors. ``PoolState.wake`` lifts the cap.
+but are not renewed: they get no successors. Either way, enough jobs are kept to hold the actors
+and the results that the store cannot take. ``PoolState.wake`` lifts the cap.
 """
 
 import math
@@ -52,7 +52,7 @@ def set_cap(job_set: JobSet, connected: Mapping[str, JobLoad]) -> None:
     if newly_due and needed and job_set.missing():
         job_set.events.warn(
             f"The pool {job_set.pool!r} has no task, and its job {newly_due[0].job_id} is renewed "
-            "only to hold results. That goes on costing core-hours.",
+            "only to hold results that the store cannot take. That goes on costing core-hours.",
             topic=(job_set.pool, "results"),
             remedy=" Release the futures, or close the cluster.",
             condition=lambda: 0 < job_set.cap < math.inf,
@@ -73,9 +73,9 @@ def _jobs_needed(jobs: dict[Job, JobLoad]) -> int:
 
     Room in other pools does not count, since their workers may be unable to load those results.
     """
-    holders = [load for load in jobs.values() if load.data]
-    filled = sum(load.data / (RELEASE_FRACTION * load.memory) for load in holders)
+    holders = [load for load in jobs.values() if load.held]
+    filled = sum(load.held / (RELEASE_FRACTION * load.memory) for load in holders)
     pinned = sum(
-        bool(load.actors or (job.has_stuck_results and load.data)) for job, load in jobs.items()
+        bool(load.actors or (job.has_stuck_results and load.held)) for job, load in jobs.items()
     )
     return max(min(max(1, math.ceil(filled)), len(holders)), pinned)

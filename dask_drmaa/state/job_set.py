@@ -16,7 +16,7 @@ seeing the old status.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..backends.jobs import WAITING, Reason, State
 from ..config.job import JobSpec
@@ -164,11 +164,16 @@ class JobSet:
             if job.connected_at is not None and earlier and earlier.stage is Stage.LEAVING:
                 job.departure = Departure(earlier.reason, deadline=min(earlier.deadline, deadline))
 
-    def terminate_all(self, detail: str, now: float) -> None:
-        """Have all jobs cancelled at once, without draining. The wanted number stays as it is."""
+    def terminate_all(self, detail: str, now: float, saving: Collection[Job] = ()) -> None:
+        """Have all jobs cancelled at once, without draining. The wanted number stays as it is.
+
+        Those that are ``saving`` their results are left for a later call, but leave for good.
+        """
         jobs = [job for job in self.jobs.values() if not job.is_terminating(now)]
+        jobs = [job for job in jobs if job not in saving or job.detail != detail]
         for job in jobs:
-            job.departure = Departure(job.reason or Reason.STOPPED, deadline=now)
+            deadline = math.inf if job in saving else now
+            job.departure = Departure(job.reason or Reason.STOPPED, deadline=deadline)
             job.detail = detail
         self.emit(Change.LEAVING, *jobs)
 

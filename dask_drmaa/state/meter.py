@@ -28,6 +28,9 @@ class Totals:
     core_seconds: float = 0
     gpu_seconds: float = 0
     task_seconds: float = 0
+    #: The runs of tasks that were interrupted or whose results were lost, and their time.
+    repeated_tasks: int = 0
+    repeated_seconds: float = 0
     #: The number of jobs that have started.
     started: int = 0
     #: The sum of their waits in the queue.
@@ -75,6 +78,8 @@ class Meter:
         self._peaks: dict[str, dict[int, dict[object, int]]] = {}
         #: For each running task, by key: its pool, and the seconds for which it has run.
         self.tasks: dict[Hashable, tuple[str, float]] = {}
+        #: The number of results in the store, and the bytes of its files.
+        self.stored_results = self.stored_bytes = 0
 
     def record(self, event: Event) -> None:
         """Update the totals from one of the cluster's events."""
@@ -106,6 +111,14 @@ class Meter:
         totals = self._pools[pool]
         totals.task_seconds += seconds
         totals.worker_tasks = max(totals.worker_tasks, at_a_time)
+
+    def note_repeat(self, pool: str, seconds: float) -> None:
+        """Count a run that would not have been needed if no job or worker had ended."""
+        self._pools[pool].repeated_tasks += 1
+        self._pools[pool].repeated_seconds += seconds
+
+    def note_store(self, results: int, nbytes: int) -> None:
+        self.stored_results, self.stored_bytes = results, nbytes
 
     def note_memory(self, job_id: str, node: int, worker: object, peak: int) -> None:
         """Note a worker's peak memory. A node's peak is taken as the sum of its workers' peaks."""
@@ -139,7 +152,7 @@ def combine(pools: Iterable[Totals]) -> Totals:
     whole = Totals()
     for totals in pools:
         for name in ("jobs", "endings", "core_seconds", "gpu_seconds", "task_seconds", "started",
-                     "waited"):  # fmt: skip
+                     "waited", "repeated_tasks", "repeated_seconds"):  # fmt: skip
             setattr(whole, name, getattr(whole, name) + getattr(totals, name))
         whole.longest_wait = max(whole.longest_wait, totals.longest_wait)
         whole.add_memory(totals.peak_memory, totals.memory)
@@ -153,6 +166,8 @@ def figures(totals: Totals) -> dict[str, Any]:
         "gpu_hours": totals.gpu_seconds / 3600,
         # A task that has seceded counts though it holds no core, so the ratio can exceed 1.
         "busy": min(1.0, totals.task_seconds / totals.core_seconds) if totals.core_seconds else 0.0,
+        "repeated_tasks": totals.repeated_tasks,
+        "repeated_core_hours": totals.repeated_seconds / 3600,
         "peak_memory": totals.peak_memory,
         "memory": totals.memory,
         "mean_queue_wait": totals.waited / (totals.started or 1),

@@ -42,6 +42,13 @@ class JobLoad:
     #: The further bytes that paused workers must be holding. Dask's count can be far too low.
     unmeasured: float = 0
     actors: int = 0
+    #: The part of ``data`` that the store has or could take.
+    storable: float = 0
+
+    @property
+    def held(self) -> float:
+        """The bytes of results that need a job to hold them."""
+        return self.data - self.storable
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,11 @@ class PolicyInput:
     def data(self) -> float:
         """The bytes of results in all workers. While tasks wait, a paused worker counts as full."""
         return sum(job.data + (job.unmeasured if self.work else 0) for job in self.connected)
+
+    @property
+    def held(self) -> float:
+        """The part of ``data`` that needs a job to hold it."""
+        return self.data - sum(job.storable for job in self.connected)
 
 
 @dataclass(frozen=True)
@@ -139,11 +151,12 @@ class Policy:
         if inputs.maximum == math.inf:
             for_tasks = min(for_tasks, max(_FIRST_STEP_WITHOUT_MAXIMUM, 2 * running))
 
-        data = inputs.data
-        memory = sum(job.memory for job in inputs.connected)
-        for_data = 0
-        if running > 0 and data > _GROW_FRACTION * memory:
-            for_data = min(math.ceil(running * data / (_GROW_FRACTION * memory)), 2 * running)
+        # Results that the store can take add only jobs that tasks could use.
+        usable = math.ceil(_jobs_to_run_at_once(inputs.work) + inputs.blocked)
+        for_data = max(
+            _jobs_for_bytes(inputs.held, inputs.connected),
+            min(_jobs_for_bytes(inputs.data, inputs.connected), usable),
+        )
 
         tasks = sum(work.tasks for work, _ in inputs.work)
         need, reason = max(
@@ -180,7 +193,7 @@ class Policy:
     def _release_idle(self, inputs: PolicyInput, spare: int, now: float) -> Decision | None:
         """Release up to ``spare`` jobs that have been idle for long enough, the emptiest first.
 
-        Stop when the remaining jobs would not have room for the results.
+        Stop when the remaining jobs would not have room for the results that cannot be stored.
         """
         timeout = self.idle_timeout(inputs.queue_wait)
         idle = [
@@ -188,7 +201,7 @@ class Policy:
             for job in inputs.connected
             if now - self._idle_since.get(job.job_id, math.inf) >= timeout
         ]
-        data = inputs.data
+        data = inputs.held
         limited_bytes = sum(job.memory for job in inputs.connected if job.memory < math.inf)
         unlimited_jobs = sum(job.memory == math.inf for job in inputs.connected)
         release = []
@@ -206,6 +219,14 @@ class Policy:
         if not release:
             return None
         return Decision(inputs.wanted - len(release), f"idle for {timeout:.0f} s", tuple(release))
+
+
+def _jobs_for_bytes(data: float, connected: Sequence[JobLoad]) -> int:
+    """Return how many jobs to have if ``data`` crowds the connected ones, and otherwise 0."""
+    room = _GROW_FRACTION * sum(job.memory for job in connected)
+    if not connected or data <= room:
+        return 0
+    return min(math.ceil(len(connected) * data / room), 2 * len(connected))
 
 
 def _jobs_to_run_at_once(work: Sequence[tuple[Work, int]]) -> float:

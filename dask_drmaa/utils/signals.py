@@ -6,8 +6,11 @@ the main process write its name to a file, so a wrapper between them need not pa
 
 import contextlib
 import os
+import resource
 import signal
 import threading
+import time
+from collections import deque
 from pathlib import Path
 
 #: The signals with which batch systems announce that they will end a job.
@@ -60,6 +63,35 @@ def survive_in_worker() -> None:
         if signal.getsignal(number) in (signal.SIG_IGN, signal.SIG_DFL, signal.default_int_handler):
             signal.signal(number, exit_unless_job_got_it)
     os.register_at_fork(after_in_child=_restore_defaults)
+
+
+class ProgramWatch:
+    """Tells whether a signal to the job may have ended a program that one of its tasks has run."""
+
+    def __init__(self) -> None:
+        #: The last two values of ``count_ended`` from before any signal. The worker may learn of a
+        #: signal a moment after its subprocesses, so only the older one is sure to be earlier.
+        self._counts = deque([self.count_ended()], maxlen=2)
+        threading.Thread(target=self._watch, name="drmaa-programs", daemon=True).start()
+
+    def _watch(self) -> None:
+        while not was_signalled():
+            self._counts.append(self.count_ended())
+            time.sleep(0.5)
+
+    @staticmethod
+    def count_ended() -> int:
+        """Return a number that grows whenever a subprocess has ended and been waited for."""
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+
+    def may_be_hit(self, count_at_start: int) -> bool:
+        """Return whether a subprocess is there now, or has ended during a task and only lately."""
+        if self.count_ended() > max(count_at_start, self._counts[0]):
+            return True
+        with contextlib.suppress(ChildProcessError):  # raised if there is no child
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            return True
+        return False
 
 
 def _restore_defaults() -> None:

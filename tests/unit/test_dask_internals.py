@@ -10,7 +10,15 @@ import pytest
 from helpers import ON_LOOPBACK, ROOT
 
 from dask_drmaa import DRMAACluster
-from dask_drmaa.dask_ext import client, cluster, internals, nanny, scheduler, worker
+from dask_drmaa.dask_ext import (
+    client,
+    cluster,
+    internals,
+    nanny,
+    scheduler,
+    store_scheduler,
+    worker,
+)
 
 pytestmark = pytest.mark.core
 
@@ -42,6 +50,7 @@ def test_every_private_member_that_we_use_is_listed():
     ("owner", "ours"),
     [
         ("Scheduler", scheduler.Scheduler),
+        ("Scheduler", store_scheduler.StoreScheduler),
         ("Worker", worker.JobWorker),
         ("Nanny", nanny.JobNanny),
         ("Client", client.Client),

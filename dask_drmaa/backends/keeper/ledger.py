@@ -1,6 +1,7 @@
 """The record from which a keeper cleans up after its driver."""
 
 import shutil
+import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,9 @@ from ..requests import ClusterTag
 
 #: How long to look for the jobs of an unanswered submission, since a poll may show old data.
 LATE_ARRIVAL_SECONDS = 30
+#: The store's name in the private directory. It is a link if the user has chosen another place.
+STORE = "store"
+_DELETE_SECONDS = 5
 
 
 @dataclass
@@ -35,9 +39,21 @@ class Ledger:
         return bool(self.live or self.expects_jobs)
 
     def remove_files(self) -> None:
-        """Delete the private directory and the key files."""
+        """Delete the private directory, the store and the key files."""
+        with suppress(OSError):
+            delete_store((self.tag.private_directory / STORE).readlink())
         shutil.rmtree(self.tag.private_directory, ignore_errors=True)
         for path, content in self.key_files.items():
             with suppress(OSError):
                 if path.read_bytes() == content:
                     path.unlink()
+
+
+def delete_store(directory: Path) -> None:
+    """Delete a store in a process of its own, which goes on alone if the file system is slow."""
+    nowhere = subprocess.DEVNULL
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command = ["/bin/rm", "-rf", "--", str(directory)]
+        subprocess.Popen(
+            command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True
+        ).wait(_DELETE_SECONDS)

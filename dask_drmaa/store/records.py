@@ -1,0 +1,271 @@
+"""Write values to a store file as checksummed records, and read them back.
+
+A file is the line ``HEADER``, followed by records. A **record** is one pickled value, cut into
+**blocks**. Each block has its length and a CRC-32 in front of it, as two little-endian 32-bit
+numbers. The CRC covers the file's name, the record's offset and all of the record's blocks so far,
+so a block that is intact but in the wrong place is noticed too.
+
+Values are streamed. Neither writing nor reading makes a second copy of one in memory, and pickle
+never sees a byte that has not been checked.
+
+All functions here block, and call ``progress()`` whenever they get further. See ``watchdog``.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+import struct
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+import cloudpickle
+from zlib_ng.zlib_ng import crc32
+
+_K = TypeVar("_K")
+_T = TypeVar("_T")
+
+FORMAT = 1
+HEADER = f"dask_drmaa store, format {FORMAT}\n".encode()
+
+_BLOCK_HEADER = struct.Struct("<II")
+#: Blocks are large because after each one, a thread may wait 5 ms to get the GIL back.
+_BLOCK_BYTES = 4 * 2**20
+#: Data is synced this often, so that no single step takes long on a slow file system.
+_SYNC_BYTES = 256 * 2**20
+
+Progress = Callable[[], object]
+#: The checked blocks of one record. Each is valid only until the next is taken.
+Blocks = Iterator[memoryview]
+
+
+class DamagedError(Exception):
+    """A record is not what was written."""
+
+
+class Location(NamedTuple):
+    """A range of bytes in a file: a record, or the space that is reserved for some."""
+
+    path: str
+    offset: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.size
+
+
+class Outcome(NamedTuple):
+    """What came of writing one value."""
+
+    #: The record's offset, or None if it was not written.
+    offset: int | None = None
+    #: The record's size, also if it did not fit.
+    size: int = 0
+    #: Whether the value could be turned into bytes.
+    is_storable: bool = True
+
+
+def _first_checksum(path: str, offset: int) -> int:
+    return crc32(f"{os.path.basename(path)}@{offset}".encode())
+
+
+# Writing
+
+
+class _Writer:
+    """What pickle writes one record to. Past the end of ``space``, it only counts the bytes."""
+
+    def __init__(self, file: BinaryIO, space: Location, progress: Progress) -> None:
+        self._file, self._limit, self._progress = file, space.end, progress
+        self._offset = self._end = self._synced = file.tell()
+        self._checksum = _first_checksum(space.path, self._offset)
+        #: The file system's error. It tells that error from one that pickling has raised.
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        for start in range(0, len(view), _BLOCK_BYTES):
+            block = view[start : start + _BLOCK_BYTES]
+            self._end += _BLOCK_HEADER.size + len(block)
+            if self._end <= self._limit:
+                self._write_block(block)
+            self._progress()
+
+    def _write_block(self, block: memoryview) -> None:
+        self._checksum = crc32(block, self._checksum)
+        try:
+            self._file.write(_BLOCK_HEADER.pack(len(block), self._checksum))
+            self._file.write(block)
+            if self._end > self._synced + _SYNC_BYTES:
+                os.fsync(self._file.fileno())
+                self._synced = self._end
+        except OSError as error:
+            self.error = error
+            raise
+
+    def finish(self, is_complete: bool) -> Outcome:
+        """Return the outcome, and remove a record that is incomplete or does not fit."""
+        if is_complete and self._end <= self._limit:
+            return Outcome(self._offset, self._end - self._offset)
+        self._file.truncate(self._file.seek(self._offset))
+        return Outcome(size=self._end - self._offset) if is_complete else Outcome(is_storable=False)
+
+
+@contextlib.contextmanager
+def _appending(space: Location) -> Iterator[BinaryIO]:
+    """Open a file at its reserved space. Afterwards the data is on disk, for all hosts to read."""
+    is_new = space.offset == len(HEADER)
+    descriptor = os.open(space.path, os.O_WRONLY | (os.O_CREAT if is_new else 0), 0o600)
+    with open(descriptor, "wb", buffering=2**20) as file:
+        if is_new:
+            file.write(HEADER)
+        file.seek(space.offset)
+        yield file
+        file.flush()
+        os.fsync(descriptor)
+
+
+def write(values: Iterable[object], space: Location, progress: Progress) -> list[Outcome]:
+    """Write a record for each value that fits in ``space``. After an ``OSError``, none counts."""
+    outcomes = []
+    with _appending(space) as file:
+        for value in values:
+            writer = _Writer(file, space, progress)
+            try:
+                _Pickler(writer, protocol=5).dump(value)
+            except BaseException:  # a class's own __reduce__ may raise anything
+                if writer.error:
+                    raise
+                outcomes.append(writer.finish(is_complete=False))
+            else:
+                outcomes.append(writer.finish(is_complete=True))
+    return outcomes
+
+
+def copy(locations: Sequence[Location], space: Location, progress: Progress) -> list[Outcome]:
+    """Copy records of one file to ``space``, except those that are damaged."""
+    outcomes = []
+    with open(locations[0].path, "rb") as source, _appending(space) as file:
+        for location in locations:
+            writer, is_intact = _Writer(file, space, progress), True
+            try:
+                for block in _blocks(source, location, progress):
+                    writer.write(block)
+            except DamagedError:
+                is_intact = False
+            outcomes.append(writer.finish(is_intact))
+    return outcomes
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        """Keep a broadcast array small, such as a chunk of ``da.ones``. NumPy would expand it."""
+        numpy = sys.modules.get("numpy")
+        is_array = numpy and type(value) is numpy.ndarray and value.size
+        if numpy and is_array and 0 in value.strides and not value.flags.writeable:
+            distinct = value[tuple(slice(None if step else 1) for step in value.strides)]
+            return numpy.broadcast_to, (distinct.copy(), value.shape)
+        return super().reducer_override(value)
+
+
+# Reading
+
+
+def read(
+    locations: Mapping[_K, Location], decode: Callable[[Blocks], _T], progress: Progress
+) -> tuple[dict[_K, _T], dict[_K, Exception]]:
+    """Return the values that could be read, and an error for each of the others.
+
+    Each file is opened once, and anew for each call, which makes NFS fetch what has been added.
+    """
+    values: dict[_K, _T] = {}
+    errors: dict[_K, Exception] = {}
+    for path, keys in by_file(locations).items():
+        try:
+            with open(path, "rb") as file:
+                for key in keys:
+                    try:
+                        values[key] = decode(_blocks(file, locations[key], progress))
+                    except Exception as error:
+                        errors[key] = error
+        except OSError as error:
+            errors.update(dict.fromkeys(keys, error))
+    return values, errors
+
+
+def by_file(locations: Mapping[_K, Location]) -> dict[str, list[_K]]:
+    """Group the keys by the path of their file, each group in the order of its offsets."""
+    groups: dict[str, list[_K]] = {}
+    for key in sorted(locations, key=locations.__getitem__):
+        groups.setdefault(locations[key].path, []).append(key)
+    return groups
+
+
+def _blocks(file: io.BufferedReader, location: Location, progress: Progress) -> Blocks:
+    buffer = memoryview(bytearray(min(location.size, _BLOCK_BYTES)))
+    checksum, position = _first_checksum(location.path, location.offset), file.seek(location.offset)
+    while position < location.end:
+        header = file.read(_BLOCK_HEADER.size).ljust(_BLOCK_HEADER.size, b"\0")
+        size, expected = _BLOCK_HEADER.unpack(header)
+        block = buffer[: file.readinto(buffer[:size])]
+        checksum = crc32(block, checksum)
+        if not size or len(block) < size or checksum != expected:
+            raise DamagedError(f"{location.path} is damaged near byte {position}")
+        position += len(header) + size
+        progress()
+        yield block
+
+
+def load(blocks: Blocks) -> Any:
+    """Decode a record by unpickling it."""
+    return pickle.load(io.BufferedReader(_Stream(blocks)))
+
+
+def pickled(blocks: Blocks) -> bytearray:
+    """Decode a record only as far as its pickle, for another process to load."""
+    whole = bytearray()
+    for block in blocks:
+        whole += block
+    return whole
+
+
+def reference(location: Location) -> bytes:
+    """Return a short pickle that reads the record's value in whichever process loads it."""
+    return pickle.dumps(_Reference(location))
+
+
+class _Reference(NamedTuple):
+    location: Location
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_reference, tuple(self.location)
+
+
+def _load_reference(path: str, offset: int, size: int) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return load(_blocks(file, Location(path, offset, size), progress=lambda: None))
+    except (DamagedError, OSError) as error:
+        raise OSError(
+            "This result is too large to pass through the scheduler, and cannot be read from the "
+            f"store on this host ({error}). Use client.gather(futures, direct=True) while a "
+            "worker is up, or give the scheduler more memory."
+        ) from None
+
+
+class _Stream(io.RawIOBase):
+    """A record's blocks, joined into one readable stream."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks, self._rest = blocks, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or next(self._blocks, self._rest)
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size

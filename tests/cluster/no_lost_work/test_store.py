@@ -1,0 +1,1 @@
+"""Finished work is on disk, so it outlives its job and needs none to hold it."""
