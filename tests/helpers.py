@@ -8,9 +8,11 @@ import subprocess
 import sys
 import textwrap
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
+from cells import wait_until
 
 from dask_drmaa.backends.keeper import server
 from dask_drmaa.config.options import JobOptions
@@ -157,3 +159,30 @@ def gated(directory):
         return sorted(map(int, path.read_text().split())) if path.exists() else []
 
     return task, starts, (directory / "open").touch
+
+
+def counted(directory):
+    """Wrap functions so that their finished runs are noted in ``directory``, and count those."""
+    path = Path(directory).absolute() / "runs"
+    path.touch()
+
+    def run_counted(name, function, *arguments):
+        value = function(*arguments)
+        with open(path, "a") as runs:
+            runs.write(f"{name}\n")
+        return value
+
+    return run_counted, lambda: dict(Counter(path.read_text().split()))
+
+
+def store_files(directory="dask-logs"):
+    return sorted(Path(directory).glob("**/*.records"))
+
+
+def wait_until_stored(cluster, results):
+    wait_until(lambda: cluster.usage().stored_results == results)
+
+
+def end_all_jobs(system, cluster):
+    cluster.scale(0)
+    wait_until(lambda: not cluster.workers and not system.queue())

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from cells import wait_until
 from cells.base import SLOTS
+from distributed import wait
 from helpers import COMMAND, address_of, gated, names, run, states, stays
 
 from dask_drmaa import BatchSystemError
@@ -104,10 +105,8 @@ def test_idle_jobs_are_given_back_and_each_use_brings_them_back(system, warned):
     running = client.submit(task, 0)
     stays(lambda: len(system.queue()) == 2, 5)
     finish()
-    wait_until(lambda: len(system.queue()) == 1)
-    stays(lambda: len(system.queue()) == 1, 2)
+    wait_until(lambda: not system.queue())
     assert running.result() == 0
-    del running
     for use in [
         lambda: client.submit(abs, -1).result(),
         lambda: client.gather(client.scatter(ITEMS)),
@@ -164,7 +163,7 @@ def test_an_idle_job_whose_results_cannot_move_stays_whole_and_serves_the_next_t
 
 
 def test_results_of_special_workers_stay_in_their_pool(system):
-    cluster, client = system.running(1, max_idle="inf", nanny=False)
+    cluster, client = system.running(1, max_idle="inf", nanny=False, max_store=0)
     special = cluster.add_pool("special", resources={"A": 1}, max_idle="2s")
     special.scale(2)
     cluster.wait_for_workers(3)
@@ -182,19 +181,37 @@ def test_queued_jobs_keep_their_place_however_long_nothing_runs(system):
         stays(lambda: system.queue() == queued and len(cluster.jobs) == 2, 4)
 
 
-def test_an_idle_pool_is_renewed_only_for_its_results(system, warned):
-    cluster, client = system.running(2, walltime="60s", nanny=False)
+def test_an_idle_pool_is_renewed_only_for_results_that_cannot_be_stored(system, warned):
+    cluster = system.cluster(walltime="60s", nanny=False)
+    client = system.client(cluster)
+    cluster.scale(1)
+    cluster.add_pool("locks", resources={"A": 1}).scale(1)
+    cluster.wait_for_workers(2, timeout=90)
     first = list(cluster.workers.values())
-    data = client.scatter(ITEMS)
-    cluster.add_pool("empty", resources={"A": 1}).scale(1)
-    wait_until(lambda: all(job.state == "ended" for job in first), 90)
-    wait_until(lambda: not cluster.pools["empty"].workers)
+    data = client.scatter(ITEMS, workers=list(cluster.default_pool.workers))
+    lock = client.submit(threading.Lock, resources={"A": 1})
+    wait_until(lambda: warned("renewed only to hold results"), 90)
+    wait_until(lambda: not cluster.default_pool.workers)
     jobs = {name: each.jobs for name, each in cluster.usage().pools.items()}
-    assert jobs == {"default": 3, "empty": 1}
+    assert jobs == {"default": 1, "locks": 2}
+    del lock
+    wait_until(lambda: all(job.state == "ended" for job in first))
     assert {job.reason for job in first} == {"walltime"}
     assert (client.gather(data), len(warned("renewed only to hold results"))) == (ITEMS, 1)
     assert client.submit(abs, -1).result() == 1
-    wait_until(lambda: len(cluster.default_pool.workers) >= 2)
+    wait_until(lambda: cluster.default_pool.workers)
+
+
+def test_results_move_to_their_own_pool_although_another_is_emptier(system):
+    cluster, client = system.running(2, memory="1GiB", nanny=False, max_store=0)
+    leaving, staying = cluster.workers
+    cluster.add_pool("empty", memory="4GiB", resources={"A": 1}).scale(1)
+    cluster.wait_for_workers(3, timeout=90)
+    data = client.scatter(ITEMS, workers=[leaving])
+    cluster.stop_workers(leaving, sync=True)
+    assert {each for found in client.who_has(data).values() for each in found} == {
+        address_of(cluster, staying)
+    }
 
 
 @pytest.mark.core
@@ -202,6 +219,7 @@ def test_an_idle_pool_is_renewed_only_for_its_results(system, warned):
 def test_at_the_limit_jobs_end_and_tasks_fail_until_it_is_raised(system, warned):
     cluster, client = system.running(1, cores=8, max_core_hours=100)
     task, starts, finish = gated("gate")
+    wait(finished := client.submit(abs, -5))
     futures = client.map(task, range(20))
     later = client.submit(sum, futures)
     wait_until(starts)
@@ -219,6 +237,7 @@ def test_at_the_limit_jobs_end_and_tasks_fail_until_it_is_raised(system, warned)
         with pytest.raises(BatchSystemError, match="used up its max_core_hours="):
             blocked()
     wait_until(lambda: not system.queue() and not cluster.workers)
+    assert finished.result(10) == 5
     assert cluster.usage().core_hours < limit + 8 * 10 / 3600
     assert [len(warned(text)) for text in ("80% of its max_core_hours", "used up", "")] == [1, 1, 2]
 

@@ -120,7 +120,9 @@ def test_a_cancelled_job_hands_over_its_data_and_its_task(system):
 )
 def test_the_only_job_waits_for_its_successor_after_a_signal(system, number, whom, keywords):
     workers = keywords.get("processes", 1)
-    cluster, client = system.running(workers, job_script_epilogue="touch epilogue", **keywords)
+    cluster, client = system.running(
+        workers, job_script_epilogue="touch epilogue", max_store=0, **keywords
+    )
     [job] = cluster.workers.values()
     data = client.scatter(ITEMS)
     for process in job_processes(client, job.status.addresses[0])[whom]:
@@ -134,7 +136,7 @@ def test_the_only_job_waits_for_its_successor_after_a_signal(system, number, who
 
 @pytest.mark.on("gridengine")
 def test_adaptive_scaling_keeps_the_successor_of_an_idle_job_that_holds_data(system):
-    cluster, client = system.running(1)
+    cluster, client = system.running(1, max_store=0)
     [job] = cluster.workers.values()
     data = client.scatter(ITEMS)
     cluster.adapt(minimum=0, idle_timeout=1)
@@ -149,7 +151,7 @@ def test_adaptive_scaling_keeps_the_successor_of_an_idle_job_that_holds_data(sys
 @pytest.mark.on("gridengine")
 def test_a_signalled_job_ends_even_if_no_successor_comes(system, warned, monkeypatch):
     monkeypatch.setattr("dask_drmaa.control.runtime._WARNING_SECONDS", 3)
-    cluster, client = system.running(1)
+    cluster, client = system.running(1, max_store=0)
     [job] = cluster.workers.values()
     data, future = client.scatter(ITEMS), client.submit(time.sleep, 600)
     with system.cell.full():
@@ -208,6 +210,7 @@ def test_the_work_of_a_job_that_has_stopped_goes_elsewhere(system, warned, notic
     cluster, client = system.running(1)
     [job] = cluster.workers.values()
     task, starts, finish = gated("gate")
+    stored = client.scatter(7)  # which is no reason to keep the job
     distributed.wait(done := client.submit(abs, -1))
     future = client.submit(task, done)
     wait_until(starts)
@@ -217,7 +220,7 @@ def test_the_work_of_a_job_that_has_stopped_goes_elsewhere(system, warned, notic
     with system.cell.suspended(job.job_id) if how == "suspended" else stopped(some):
         wait_until(lambda: starts() == [1, 1])
         finish()
-        assert future.result(60) == 1
+        assert client.gather([future, stored]) == [1, 7]
         assert job.reason == "lost contact"
         assert job.detail in ("suspended", "frozen")
         assert len(warned("its work goes to other workers")) == 1
@@ -228,7 +231,7 @@ def test_the_work_of_a_job_that_has_stopped_goes_elsewhere(system, warned, notic
 @pytest.mark.on("gridengine")
 def test_a_suspended_job_is_kept_for_data_that_only_it_has(system, warned, noticed_soon):
     with dask.config.set({"distributed.scheduler.validate": True}):
-        cluster, client = system.running(2, scheduler_options={"worker_ttl": "12s"})
+        cluster, client = system.running(2, max_store=0, scheduler_options={"worker_ttl": "12s"})
     job, other = cluster.workers.values()
     here = {"workers": [job.job_id], "allow_other_workers": True}
     data = client.scatter(7, workers=[job.job_id])
@@ -244,7 +247,7 @@ def test_a_suspended_job_is_kept_for_data_that_only_it_has(system, warned, notic
 
 
 @pytest.mark.on("local")
-def test_a_task_that_holds_pythons_lock_is_not_a_frozen_job(system, warned, noticed_soon):
+def test_a_task_that_holds_the_gil_is_not_a_frozen_job(system, warned, noticed_soon):
     def hold():
         import ctypes
 

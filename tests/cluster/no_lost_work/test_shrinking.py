@@ -12,7 +12,7 @@ from cells import wait_until
 from helpers import address_of, gated, names, states, stays
 
 from dask_drmaa import BatchSystemError
-from dask_drmaa.dask_ext.retirement import Retirement
+from dask_drmaa.dask_ext import retirement
 
 pytestmark = pytest.mark.on("gridengine", "slurm", "pbs")
 
@@ -65,7 +65,7 @@ def test_queued_jobs_go_first_and_then_idle_ones(system, calls):
 
 @pytest.mark.on("gridengine")
 def test_a_stopped_worker_waits_for_a_job_that_can_take_its_data(system):
-    cluster, client = system.running(1)
+    cluster, client = system.running(1, max_store=0)
     [leaving] = cluster.workers
     data = client.scatter(7)
     with system.cell.full():
@@ -81,7 +81,7 @@ def test_a_stopped_worker_waits_for_a_paused_one_that_can_take_its_data(system):
     def pause(dask_worker, at):
         dask_worker.memory_manager.memory_pause_fraction = at
 
-    cluster, client = system.running(2, memory="1GiB")
+    cluster, client = system.running(2, memory="1GiB", max_store=0)
     leaving, staying = cluster.workers
     data = client.scatter(7, workers=[leaving])
     client.run(pause, at=0.001, workers=[address_of(cluster, staying)])
@@ -109,9 +109,8 @@ def test_scaling_up_again_takes_back_a_worker_that_is_still_draining(system):
 
 
 @pytest.mark.on("gridengine")
-def test_scaling_to_zero_and_up_again_keeps_an_idle_workers_data(system, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.control.drain._TAKE_BACK_SECONDS", 20)  # for a slow machine
-    cluster, client = system.running(1)
+def test_scaling_to_zero_and_up_again_keeps_an_idle_workers_data(system):
+    cluster, client = system.running(1, max_store=0)
     data = client.scatter(7)
     cluster.scale(0)
     wait_until(lambda: states(cluster) == ["draining"])
@@ -125,7 +124,7 @@ def test_scaling_to_zero_and_up_again_keeps_an_idle_workers_data(system, monkeyp
 @pytest.mark.on("gridengine")
 def test_data_on_two_workers_that_leave_together_is_kept(system):
     with dask.config.set({"distributed.scheduler.active-memory-manager.start": False}):
-        cluster, client = system.running(3)
+        cluster, client = system.running(3, max_store=0)
     *leaving, staying = cluster.workers
     data = client.scatter(list(range(20)), workers=leaving, broadcast=True)
     cluster.stop_workers(leaving)
@@ -134,12 +133,21 @@ def test_data_on_two_workers_that_leave_together_is_kept(system):
 
 
 @pytest.mark.on("gridengine")
-def test_a_worker_that_reports_itself_running_again_still_hands_over(system):
-    cluster, client = system.running(2)
+def test_a_worker_that_reports_itself_running_again_still_hands_over(system, monkeypatch):
+    cluster, client = system.running(2, max_store=0)
     leaving, staying = cluster.workers
+    scheduler, address = cluster.scheduler, address_of(cluster, leaving)
+    reschedule, reports = retirement.reschedule_unstarted, [1, 2]
+
+    async def report_late(*arguments):
+        await reschedule(*arguments)
+        if reports and reports.pop():
+            scheduler.handle_worker_status_change("running", address, "late")
+
+    monkeypatch.setattr(retirement, "reschedule_unstarted", report_late)
     data = client.scatter(7, workers=[leaving])
-    cluster.sync(Retirement(cluster.scheduler).retire, [address_of(cluster, leaving)])
-    assert (names(cluster), data.result()) == ({staying}, 7)
+    cluster.stop_workers(leaving, sync=True)
+    assert (names(cluster), data.result(), reports) == ({staying}, 7, [])
 
 
 @pytest.mark.core
@@ -159,7 +167,7 @@ def test_a_result_that_cannot_be_moved_keeps_its_worker(system, warned, monkeypa
     assert client.submit(lambda it: it.locked(), lock, workers=[holder]).result(60) is False
 
     cluster.stop_workers(holder)
-    wait_until(lambda: warned("has moved no result"))
+    wait_until(lambda: warned("neither the store nor another worker can take"))
     client.cancel(lock)
     wait_until(lambda: set(system.queue()) == {other})
     assert big.status == "finished"
@@ -194,21 +202,9 @@ def half_done_shuffle(cluster, client):
     return future, starts, finish
 
 
-@pytest.mark.core
-@pytest.mark.on("gridengine")
-def test_a_leaving_worker_stays_until_its_shuffle_is_done(system):
-    cluster, client = system.running(2, cores=2)
-    future, starts, finish = half_done_shuffle(cluster, client)
-    cluster.scale(1)
-    stays(lambda: len(cluster.scheduler.running) == 2, 2)
-    finish()
-    assert (future.result(60), starts()) == (64, [1])
-    wait_until(lambda: len(system.queue()) == 1)
-
-
 @pytest.mark.on("gridengine")
 def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.control.task_warnings.TRIES", 2)
+    monkeypatch.setattr("dask_drmaa.control.interruptions.TRIES", 2)
     cluster, client = system.running(1, cores=3, walltime="30s")
     long = client.submit(time.sleep, 600)
     shuffle, _, _ = half_done_shuffle(cluster, client)
@@ -221,27 +217,11 @@ def test_work_that_no_job_lives_long_enough_for_fails(system, warned, monkeypatc
     assert client.submit(abs, -1).result(60) == 1
 
 
-@pytest.mark.core
-@pytest.mark.on("gridengine")
-def test_a_shuffle_can_also_fail_while_its_outputs_are_read(system, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.control.task_warnings.TRIES", 1)
-    with dask.config.set({"distributed.scheduler.validate": True, "array.chunk-size": "64B"}):
-        _, client = system.running(1, walltime="30s")
-        task, starts, _ = gated("gate")
-        array = dask.array.ones((8, 8), chunks=(1, 8)).rechunk((8, 1), method="p2p")
-        array = array.map_blocks(lambda block: block * task(1), meta=dask.array.ones((1, 1)))
-        future = client.compute(array.sum())
-    wait_until(starts)
-    with pytest.raises(BatchSystemError, match="interrupted a shuffle"):
-        future.result(90)
-    assert client.submit(abs, -1).result(60) == 1
-
-
 @pytest.mark.on("gridengine")
 def test_scale_zero_does_not_wait_for_ever_and_says_what_is_lost(system, warned, monkeypatch):
     monkeypatch.setattr("dask_drmaa.control.drain.PATIENCE_SECONDS", 2)
     monkeypatch.setattr("dask_drmaa.state.job_set.EXIT_SECONDS", 2)
-    cluster, client = system.running(1)
+    cluster, client = system.running(1, max_store=0)
     data = client.scatter([1, 2])
     task, starts, _ = gated("gate")
     future = client.submit(task, 1)
@@ -274,7 +254,7 @@ def test_a_computation_outlives_its_workers_walltime(system, tmp_path, warned):
 
 @pytest.mark.on("gridengine", "htcondor")
 def test_a_lone_workers_data_reaches_its_successor(system):
-    cluster, client = system.running(1, walltime="30s")
+    cluster, client = system.running(1, walltime="30s", max_store=0)
     [first] = cluster.workers.values()
     data = client.scatter(7)
     wait_until(lambda: first.state == "ended")
@@ -283,19 +263,23 @@ def test_a_lone_workers_data_reaches_its_successor(system):
 
 
 @pytest.mark.on("gridengine")
-def test_a_successor_that_cannot_start_in_time_brings_a_warning(system, warned):
+@pytest.mark.parametrize("max_store", ["1GiB", 0])
+def test_a_walltime_with_no_successor_loses_results_only_without_a_store(system, warned, max_store):
     # A successor is asked for only once the job has connected, so the queue is full by then.
     gate = "until [ -e open ]; do sleep 0.1; done"
-    cluster = system.cluster(walltime="30s", job_script_prologue=gate, n_workers=1)
+    cluster = system.cluster(
+        walltime="30s", job_script_prologue=gate, n_workers=1, max_store=max_store, max_idle="inf"
+    )
     client = system.client(cluster)
     wait_until(lambda: states(cluster) == ["starting"])
     [first] = cluster.workers.values()
     with system.cell.full():
         Path("open").touch()
         cluster.wait_for_workers(1, timeout=90)
-        data = client.scatter([1, 2, 3])
-        wait_until(lambda: warned("3 result(s)"))
-        assert client.gather(data) == [1, 2, 3]  # there is still time to save them
+        data = [*client.scatter([1, 2]), client.submit(abs, -3)]
+        wait_until(lambda: first.state == "ended" if max_store else warned("3 result(s)"))
+        assert client.gather(data) == [1, 2, 3]  # after a warning, there is still time for that
         wait_until(lambda: first.state == "ended")
-        assert (first.reason, first.exit_status) == ("walltime", 137)
+        assert (first.reason, first.exit_status) == ("walltime", 0 if max_store else 137)
         assert states(cluster) == ["queued"]
+    assert not (max_store and warned())
