@@ -32,7 +32,7 @@ SLURM = ("slurm",)
 
 
 class Trial(NamedTuple):
-    #: A function in the package ``trials``, and its argument.
+    #: A function in the package ``trials``, and its arguments.
     call: str
     libraries: tuple = ("drmaa", "jobqueue")
     systems: tuple = tuple(CELLS)
@@ -47,6 +47,11 @@ TRIALS = [
     Trial("detaching.clusters 20", OURS),
     Trial("computing.transfer", BOTH, SLURM),
     Trial("computing.workloads", BOTH, SLURM),
+    Trial("surviving.sweep", systems=SLURM),
+    Trial("surviving.pipeline", systems=SLURM),
+    Trial("storing.overhead", OURS, SLURM),
+    Trial("storing.rates", OURS, SLURM),
+    *(Trial(f"storing.many {n} {gib}", OURS, SLURM) for n in (10000, 100000) for gib in (0, 10)),
     Trial("queueing.queue", jobs_start=False),
     Trial("queueing.at_scale 1000", OURS, jobs_start=False),
     Trial("queueing.at_scale 10000", OURS, jobs_start=False),

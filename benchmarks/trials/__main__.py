@@ -1,4 +1,4 @@
-"""Run one trial, and print its figures as JSON: python -m trials LIBRARY SYSTEM TRIAL [NUMBER]."""
+"""Run one trial, and print its figures as JSON: python -m trials LIBRARY SYSTEM TRIAL [NUMBERS]."""
 
 import json
 import pkgutil

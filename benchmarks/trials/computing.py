@@ -21,18 +21,18 @@ from .common import cluster_with
 
 
 @contextlib.contextmanager
-def _client(library):
-    cluster = cluster_with(library, cores=2, processes=1, memory="3GB")
+def _client(keywords):
+    cluster = cluster_with(cores=2, processes=1, memory="3GB", **keywords)
     with cluster, Client(cluster, set_as_default=False) as client:
         cluster.scale(2)
         client.wait_for_workers(2)
         yield client
 
 
-def _compare(measures, turns):
-    """For each library, the median of each measure. A first turn only imports and connects."""
+def compare(measures, turns, clusters=({"library": "drmaa"}, {"library": "jobqueue"})):
+    """For each cluster, the median of each measure. A first turn only imports and connects."""
     figures = {}, {}
-    with _client("drmaa") as ours, _client("jobqueue") as peer:
+    with _client(clusters[0]) as ours, _client(clusters[1]) as peer:
         for name, measure in measures.items():
             found = {ours: [], peer: []}
             for client in [ours, peer] * (1 + turns):
@@ -70,7 +70,7 @@ def _rate(busy, client):
 
 def transfer():
     cases = {"busy receiver": [1], "busy sender": [0], "idle workers": []}
-    return _compare({f"100 MB, {case}, MB/s": partial(_rate, cases[case]) for case in cases}, 7)
+    return compare({f"100 MB, {case}, MB/s": partial(_rate, cases[case]) for case in cases}, 7)
 
 
 def _rechunk(client):
@@ -101,19 +101,21 @@ def _pure_python(client):
     client.gather(client.map(_count_to, [50_000_000] * 4, pure=False))
 
 
-def _seconds(work, client):
+def seconds(work, client):
     time.sleep(0.5)  # for the last results to be released
     began = perf_counter()
     work(client)
     return perf_counter() - began
 
 
+WORKS = {
+    "rechunk of 512 MB, s": _rechunk,
+    "shuffle of 5 million rows, s": _shuffle,
+    "144 Python tasks on 12 shared arrays of 8 MB, s": _shared_arrays,
+    "3,000 small tasks, s": _small_tasks,
+    "4 Python tasks, with nothing to transfer, s": _pure_python,
+}
+
+
 def workloads():
-    works = {
-        "rechunk of 512 MB, s": _rechunk,
-        "shuffle of 5 million rows, s": _shuffle,
-        "144 Python tasks on 12 shared arrays of 8 MB, s": _shared_arrays,
-        "3,000 small tasks, s": _small_tasks,
-        "4 Python tasks, with nothing to transfer, s": _pure_python,
-    }
-    return _compare({name: partial(_seconds, work) for name, work in works.items()}, 3)
+    return compare({name: partial(seconds, work) for name, work in WORKS.items()}, 3)

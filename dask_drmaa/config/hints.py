@@ -89,11 +89,12 @@ def advice() -> dict[str, str]:
 
 def warnings(keywords: Mapping[str, Any]) -> Iterator[str]:
     """Yield a warning for each thing that dask-jobqueue would do and ``DRMAACluster`` does not."""
-    if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", str(keywords.get("log_directory"))):
-        yield (
-            f"log_directory= is taken as it is, so a directory is named {variable[0]}. To have the "
-            "variable's value, pass the path through os.path.expandvars()."
-        )
+    for keyword in ("log_directory", "store_directory"):
+        if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", str(keywords.get(keyword))):
+            yield (
+                f"{keyword}= is taken as it is, so a directory is named {variable[0]}. To have the "
+                "variable's value, pass the path through os.path.expandvars()."
+            )
     sections = dask.config.get("jobqueue", None)
     unread = [
         f"jobqueue.{system}.{key}"

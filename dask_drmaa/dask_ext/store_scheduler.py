@@ -88,7 +88,8 @@ class StoreScheduler(distributed.Scheduler):
         """Answer for the holder, in the protocol of ``Worker.get_data``."""
         held = [key for key in keys if is_only_in_store(self, self.tasks.get(key))]
         await comm.write({"status": "OK", "data": await self.drmaa_store.read(held)})
-        await comm.read()
+        if await comm.read() != "OK":  # the worker could not unpickle them, and has moved on
+            comm.abort()
         return Status.dont_reply
 
     def _compute_or_revive(self, key: Key, stimulus_id: str) -> RecsMsgs:

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -29,8 +29,12 @@ class WorkerStore:
 
     def __init__(self, worker: distributed.Worker) -> None:
         self._worker = worker
+        self._writes: set[asyncio.Task[None]] = set()
         self._holds: set[asyncio.Task[None]] = set()
-        worker.stream_handlers[WRITE] = self._write
+        # Dask would await a coroutine, and read no other message from the scheduler meanwhile.
+        worker.stream_handlers[WRITE] = lambda **request: _start(
+            self._write(**request), self._writes
+        )
 
     async def _write(self, space: Sequence[Any], keys: Sequence[Key]) -> None:
         """Write results to the space that the scheduler has reserved, and tell it the outcomes."""
@@ -65,9 +69,7 @@ class WorkerStore:
         Otherwise a task that crashes at once would take the result before it along.
         """
         if seconds >= COSTLY_SECONDS:
-            hold = asyncio.ensure_future(self._hold(key, seconds))
-            self._holds.add(hold)
-            hold.add_done_callback(self._holds.discard)
+            _start(self._hold(key, seconds), self._holds)
 
     async def _hold(self, key: Key, seconds: float) -> None:
         longest = min(_HOLD_FRACTION * seconds, _HOLD_SECONDS)
@@ -80,3 +82,10 @@ class WorkerStore:
         if holds := set(self._holds):
             await asyncio.wait(holds)
         return bool(holds)
+
+
+def _start(work: Awaitable[None], running: set[asyncio.Task[None]]) -> None:
+    """Run ``work`` in the background, and keep it in ``running`` until it ends."""
+    task = asyncio.ensure_future(work)
+    running.add(task)
+    task.add_done_callback(running.discard)

@@ -42,11 +42,23 @@ async def fetch_singly(
     Dask fetches results in batches, and one that cannot be pickled fails its whole batch.
     """
     arrived = {}
+    _close_idle_comms(worker, address)
     for key in keys:
-        with contextlib.suppress(Exception):
+        try:
             reply: Any = await get_data_from_worker(worker.rpc, [key], address, who=worker.address)
             arrived.update(reply.get("data", {}))
+        except Exception:
+            _close_idle_comms(worker, address)
     return arrived
+
+
+def _close_idle_comms(worker: distributed.Worker, address: str) -> None:
+    """Close the comm of a fetch that has failed. Dask would use it again.
+
+    The sender still waits on it for an acknowledgement, and would take the next request for that.
+    """
+    for comm in list(worker.rpc.available[address]):
+        comm.abort()
 
 
 def spill(worker: distributed.Worker, nbytes: int) -> None:

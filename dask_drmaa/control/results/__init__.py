@@ -112,7 +112,8 @@ class ResultStore:
     def storable_bytes(self) -> dict[WorkerState, float]:
         """Return for each worker the bytes of its results that are stored, or could be.
 
-        No job has to stay for those. If not all fit, each worker gets its share of the space.
+        No job has to stay for those. If not all fit, each worker gets its share of the space,
+        and a warning says why the jobs of an idle cluster stay.
         """
         catalog, saver = self._catalog, self._saver
         workers = self._scheduler.workers.values()
@@ -134,5 +135,7 @@ class ResultStore:
                 elif can_write and task not in catalog.unstorable:
                     writable[worker] += task.get_nbytes()
                     needed += saver.size(task)
+        if needed > room and not any(worker.processing for worker in workers):
+            catalog.warn_full()
         share = 1 if needed <= room else max(0, room) / needed
         return {worker: stored[worker] + share * writable[worker] for worker in workers}

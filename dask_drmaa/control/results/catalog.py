@@ -152,8 +152,8 @@ class Catalog(SchedulerPlugin):
             self.warn("may take no more of its file system, which is nearly full")
         else:
             self._events.warn(
-                f"A result does not fit in the store, whose max_store is "
-                f"{units.short_size(self.max_store)}. Such results are only in the workers' "
+                f"Some results do not fit in the store, whose max_store is "
+                f"{units.short_size(self.max_store)}. They are only in the workers' "
                 "memory, so jobs stay to hold them. Release futures that you no longer need, or "
                 "raise max_store=."
             )

@@ -133,7 +133,7 @@ def test_the_store_keeps_to_its_limit_and_uses_the_space_of_released_results(sys
     threading.Thread(target=watch, daemon=True).start()
     wait(futures := client.map(make, range(200)))
     cluster.adapt(minimum=0, idle_timeout="1s")
-    wait_until(lambda: warned("does not fit in the store, whose max_store is 16 MiB"))
+    wait_until(lambda: warned("do not fit in the store, whose max_store is 16 MiB"))
     stays(lambda: len(system.queue()) == 1, 2)
 
     futures = futures[::2]
@@ -177,6 +177,7 @@ def test_a_result_that_cannot_be_unpickled_is_computed_again_where_it_is_needed(
     assert client.submit(lambda it: it.number, result).result(60) == 3
 
     [other] = cluster.start_workers()
+    cluster.wait_for_workers(2)
     with pytest.raises(BatchSystemError, match=f"{result.key}', which cannot be sent .*no number"):
         client.submit(id, result, workers=[other]).result(60)
 

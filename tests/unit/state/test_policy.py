@@ -201,6 +201,13 @@ def test_jobs_are_released_only_if_the_rest_have_room_for_their_results(data, re
     assert (decision.release if decision else ()) == released
 
 
+@pytest.mark.parametrize(("storable", "released"), [(90, ("0",)), (89, ())])
+def test_the_last_job_is_released_only_if_the_store_can_take_all_its_results(storable, released):
+    inputs = PolicyInput([], 0, 1, [JobLoad("0", False, 90, 100, storable=storable)], 0, 1)
+    decision = Policy(5, 0, 0).decide(inputs, 0)
+    assert (decision.release if decision and decision.wanted < 1 else ()) == released
+
+
 @pytest.mark.parametrize("limit", [10, 40, 3600, 14 * 86400])
 @pytest.mark.parametrize("wait", [0, *QUEUE_WAITS])
 def test_handovers_fit_any_walltime_and_are_spread_out(limit, wait):
