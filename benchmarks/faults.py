@@ -1,9 +1,10 @@
-"""What the soak does to a cluster: to the batch system's commands, to its queue, and to jobs.
+"""What the soak does to the batch system's commands, to its queue, to jobs and to the store.
 
-A job is only ever told to go while another can take over, so no fault but SIGKILL excuses a loss.
+Only two things excuse a loss: SIGKILL before the data was stored, and damage to its own record.
 """
 
 import contextlib
+import os
 import shutil
 import signal
 import time
@@ -64,8 +65,8 @@ class Faults:
 
     def __init__(self, cell, cluster, client, random):
         self._cell, self._cluster, self._client, self._random = cell, cluster, client, random
-        #: Keys of the data that jobs held when they got SIGKILL.
-        self.killed_keys = set()
+        #: For each key whose data may be lost: why.
+        self.excuses = {}
 
     def all(self):
         return [
@@ -74,7 +75,9 @@ class Faults:
             self.deleted_logs,
             self.frozen_controller,
             self.default_time_limit,
+            self.closed_queue_at_time_limit,
             self.queued_jobs_cancelled,
+            self.damaged_store,
             self.cancelled_job,
             self.terminated_job,
             self.killed_job,
@@ -121,6 +124,29 @@ class Faults:
         self._wait(lambda: job.state == "ended")
         assert (job.reason, job.exit_status) in [("walltime", 0), ("walltime", None)], job
 
+    def closed_queue_at_time_limit(self):
+        self._end_all_jobs()
+        with self._cell.time_limit(1):
+            self._scale_and_wait()
+            jobs = self._jobs("running")
+            self._wait(lambda: all(job.status.limit_at for job in jobs))
+            with self._cell.closed():
+                self._wait(lambda: all(job.state == "ended" for job in jobs))
+        self._scale_and_wait()
+
+    def damaged_store(self):
+        """Change one byte in some records, and end all jobs so that the records are read."""
+        records = self._records()
+        for key in self._random.sample(list(records), len(records) // 4):
+            path, offset, size = records[key]
+            self.excuses[key] = "damaged record"
+            with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+                position = file.seek(offset + self._random.randrange(size))
+                byte = file.read(1)[0]
+                os.pwrite(file.fileno(), bytes([byte ^ 1]), position)
+        self._end_all_jobs()
+        self._scale_and_wait()
+
     def queued_jobs_cancelled(self):
         with self._cell.full():
             self._cell.cancel(*self._cluster.start_workers(40)[:3])
@@ -129,7 +155,7 @@ class Faults:
     # One job
 
     def cancelled_job(self):
-        job = self._victim(least=2)  # Slurm starts nothing on a node where it is ending a job
+        job = self._victim()
         self._cell.cancel(job.job_id)
         self._wait(lambda: job.state == "ended")
 
@@ -144,7 +170,8 @@ class Faults:
         [address], processes = job.status.addresses, self._processes(job)
         with stopped(processes):
             time.sleep(1)  # for its last messages
-            self.killed_keys.update(self._client.has_what([address])[address])
+            unstored = self._client.has_what([address])[address] - self._records().keys()
+            self.excuses.update(dict.fromkeys(unstored, "not yet stored"))
             for process in processes:
                 process.kill()
         self._rescale_until_ended(job)
@@ -188,12 +215,21 @@ class Faults:
             time.sleep(self._random.uniform(10, 25))
         self._working(size)
 
-    def _scale_and_wait(self, least=1):
-        self._cluster.scale(size := self._random.randint(least, MOST_JOBS))
+    def _scale_and_wait(self):
+        self._cluster.scale(size := self._random.randint(1, MOST_JOBS))
         self._working(size)
 
-    def _victim(self, least=1):
-        self._scale_and_wait(least)
+    def _end_all_jobs(self):
+        self._cluster.scale(0)
+        self._working(0)
+
+    def _records(self):
+        """Return where each key's record is."""
+        locations = self._cluster.scheduler.plugins["drmaa-catalog"].index.locations.copy()
+        return {task.key: location for task, location in locations.items()}
+
+    def _victim(self):
+        self._scale_and_wait()
         return self._random.choice(self._jobs("running"))
 
     def _processes(self, job):

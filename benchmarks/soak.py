@@ -1,6 +1,6 @@
-"""Run tasks and scattered data under random scaling and faults, on a private batch system.
+"""Run tasks, shuffles and scattered data under random scaling and faults, on a real batch system.
 
-It fails on a wrong result, a hang, a job that is left, or data lost to anything but SIGKILL. The
+It fails on a wrong result, a hang, a job that is left, or lost data that had an intact record. The
 seed decides the order and the length of the faults. Every fault occurs once, however short the run.
 """
 
@@ -21,7 +21,8 @@ from random import Random
 
 sys.path.insert(0, str(Path(__file__).absolute().parent.parent / "tests"))
 
-import dask.config
+import dask.array
+import numpy
 import psutil
 from cells import GridEngine, Slurm, wait_until
 from faults import COMMAND_FAULTS, HANG_SECONDS, PROLOGUE, Faults, Wrappers
@@ -49,11 +50,19 @@ def checksum(data, seconds):
     return zlib.crc32(data)
 
 
-class Workload:
-    """Each round scatters an item, and has two tasks in a row read each item that is kept."""
+def slowly(block):
+    time.sleep(0.1)
+    return block
 
-    def __init__(self, client, random, killed_keys, counts):
-        self._client, self._random, self._killed_keys = client, random, killed_keys
+
+class Workload:
+    """Each round scatters an item, and has two tasks in a row read each item that is kept.
+
+    Meanwhile an array is rechunked by a peer-to-peer shuffle.
+    """
+
+    def __init__(self, client, random, excuses, counts):
+        self._client, self._random, self._excuses = client, random, excuses
         self._counts = counts
         #: Each item's future, and its checksum.
         self._items = {}
@@ -72,7 +81,19 @@ class Workload:
     def _run(self, stop):
         while not stop.is_set():
             self._scatter()
-            self.check()
+            with self._shuffling():
+                self.check()
+
+    @contextlib.contextmanager
+    def _shuffling(self):
+        start = self._random.randrange(10**9)
+        rows = dask.array.arange(start, start + 360_000, chunks=60_000).reshape(600, 600)
+        columns = rows.map_blocks(slowly, meta=rows).rechunk((-1, 100), method="p2p")
+        result = self._client.compute(columns.map_blocks(slowly, meta=rows))
+        yield
+        expected = numpy.arange(start, start + 360_000)
+        assert (result.result(HANG_SECONDS).ravel() == expected).all(), "A wrong shuffle"
+        self._counts["shuffles checked"] += 1
 
     def _scatter(self):
         data = self._random.randbytes(100_000)
@@ -95,8 +116,8 @@ class Workload:
                 assert result.result(HANG_SECONDS) == hex(self._items[item]), "A wrong result"
                 self._counts["tasks checked"] += 2
             except CancelledError:
-                assert item.key in self._killed_keys, f"{item.key} was lost without SIGKILL"
-                self._counts["items lost to SIGKILL"] += 1
+                assert item.key in self._excuses, f"{item.key} was lost"
+                self._counts[f"items lost: {self._excuses[item.key]}"] += 1
                 del self._items[item]
 
 
@@ -118,7 +139,7 @@ def soak(cell, cluster, client, wrappers, seed, minutes):
     """The counts, and the usage with one idle job after the first pass and after the last."""
     random, counts, usages = Random(seed), Counter(), []
     faults, end = Faults(cell, cluster, client, random), time.monotonic() + 60 * minutes
-    workload = Workload(client, Random(seed), faults.killed_keys, counts)
+    workload = Workload(client, Random(seed), faults.excuses, counts)
     command_faults = itertools.cycle(random.sample(list(COMMAND_FAULTS), len(COMMAND_FAULTS)))
 
     def is_settled():
@@ -162,6 +183,7 @@ def main():
         )
         dask.config.set(QUIET_DASK)
         options = {"job_script_prologue": PROLOGUE, "scheduler_options": ON_LOOPBACK, **keywords}
+        options["store_directory"] = "store"  # apart from the logs, which one fault deletes
         with DRMAACluster(n_workers=1, **options) as cluster, cluster.get_client() as client:
             if arguments.verbose:
                 cluster.controller.subscribe(log_event)
@@ -173,10 +195,10 @@ def main():
 
     print(f"\nPassed on {arguments.system} in {(time.monotonic() - began) / 60:.1f} minutes")
     for name, count in sorted(counts.items()):
-        print(f"{name:24}{count:8}")
-    print(f"{'After the pass that was':24}{'first':>8}{'last':>8}")
+        print(f"{name:32}{count:8}")
+    print(f"{'After the pass that was':32}{'first':>8}{'last':>8}")
     for name in first:
-        print(f"{name:24}{first[name]:8}{last[name]:8}")
+        print(f"{name:32}{first[name]:8}{last[name]:8}")
 
 
 if __name__ == "__main__":
