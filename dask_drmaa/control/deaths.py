@@ -17,6 +17,7 @@ from ..causes import Cause, Kind
 from ..dask_ext import internals, tasks
 from ..dask_ext.scheduler import DeathReport, Scheduler, reschedule, run_soon
 from ..dask_ext.worker import DIED, SPILL_FAILED, UNREADABLE
+from ..state import walltime
 from ..state.cluster import ClusterState
 from ..state.events import QUIET_SECONDS
 from ..state.jobs import Job
@@ -53,8 +54,14 @@ class Deaths(distributed.SchedulerPlugin):
         self._deaths: dict[WorkerState, _Death] = {}
 
     def worker_lost(self, worker: WorkerState) -> DeathReport | None:
-        """Return the report that the errors of a lost worker's tasks should wait for."""
+        """Return the report that the errors of a lost worker's tasks should wait for.
+
+        If its job was about to be killed anyway, the loss does not count against those tasks.
+        """
         death = None if self._state.closed else self._death_of(worker)
+        if death and walltime.may_be_killed(death.job, monotonic()):
+            for task in worker.processing:
+                task.suspicious -= 1  # Dask is about to add one
         return partial(self._report, death) if death else None
 
     def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:

@@ -25,6 +25,8 @@ from .interruptions import Interruptions
 PATIENCE_SECONDS = 30
 #: How long other workers get to make room for results, by spilling to disk.
 _ROOM_SECONDS = 5
+#: A stop that is undone within this time, as by ``scale(0)`` and ``scale(1)``, brings no warning.
+_UNDO_SECONDS = 3
 _STIMULUS = "drmaa-drain"
 
 
@@ -38,7 +40,7 @@ class Drain:
         self._recipients, self._hand_over = recipients, HandOver(recipients)
         self._scheduler, self._store = recipients.scheduler, recipients.store
         self._began = monotonic()
-        self._tasks_exempted = self._tasks_counted = False
+        self._tasks_counted = False
 
     @property
     def _workers(self) -> list[WorkerState]:
@@ -61,7 +63,7 @@ class Drain:
 
     def _pause(self) -> float:
         """Return the seconds until the next step. Steps come quickly at first, and in a hurry."""
-        return 0.1 if self._is_pressed() else min(1, 0.05 + (monotonic() - self._began) / 20)
+        return 0.1 if self._may_be_killed() else min(1, 0.05 + (monotonic() - self._began) / 20)
 
     def _waits_for_shuffle(self) -> bool:
         """Return whether to let a shuffle finish first. It cannot while a worker drains."""
@@ -88,10 +90,11 @@ class Drain:
     async def _step(self) -> None:
         """Retire the workers if they are ready. Otherwise keep the job, warn, or give up."""
         busy = self._keeps_actors() or self._count_tasks() > 0
-        if self._is_pressed():
-            self._prepare_tasks_for_the_end()
+        if not self._tasks_counted and monotonic() >= walltime.evacuation_time(self._job):
+            self._tasks_counted = True
+            self._interruptions.interrupt_tasks(self._job)
         # Results are not moved early without need. Dask would drop the copies that no task uses.
-        hands_over = not busy or self._is_pressed() or not self._scheduler.running
+        hands_over = not busy or self._may_be_killed() or not self._scheduler.running
         if hands_over:
             await self._hand_over.advance(self._workers)
         is_safe = not self._store.at_risk(self._workers)
@@ -134,25 +137,17 @@ class Drain:
             )
             self._warn(situation, "If it ends first")
         elif not (is_expiring or has_peer or self._has_recipient()):
+            if self._has_waited_long() or (is_stuck and monotonic() > self._began + _UNDO_SECONDS):
+                condition = f"Unless you scale up within {PATIENCE_SECONDS} s of stopping it"
+                self._warn("is stopped with nowhere to hand over to", condition)
             if self._has_waited_long():
-                self._warn("is stopped with nowhere to hand over to", "So")
                 await retirement.remove(self._scheduler, self._workers, _STIMULUS)
-        elif is_stuck and (self._is_pressed() or (is_expiring and not self._worker_is_coming())):
+        elif is_stuck and (self._may_be_killed() or (is_expiring and not self._worker_is_coming())):
             why = "is near its walltime" if is_expiring else f"must go ({job.detail})"
             self._warn(f"{why}, and no other worker is up", "Unless one starts")
-        elif self._has_waited_long() and not (is_expiring or self._is_pressed()):
+        elif self._has_waited_long() and not (is_expiring or self._may_be_killed()):
             why = ", since other workers are paused or not yet up" if is_stuck else ""
             self._warn(f"is still draining{why}", "If close() ends it first")
-
-    def _prepare_tasks_for_the_end(self) -> None:
-        """Keep Dask from blaming the running tasks if the job is killed. They may yet finish."""
-        if not self._tasks_exempted:
-            self._tasks_exempted = True
-            for task in [task for worker in self._workers for task in worker.processing]:
-                task.suspicious -= 1
-        if not self._tasks_counted and monotonic() >= walltime.evacuation_time(self._job):
-            self._tasks_counted = True
-            self._interruptions.interrupt_tasks(self._job)
 
     def _keeps_actors(self) -> bool:
         """Return whether the job stays for its actors, which cannot move, and warn of them.
@@ -207,9 +202,8 @@ class Drain:
         departure, found = self._job.departure, self._state.find(self._job.job_id)
         return bool(departure and departure.idle and found and found[0].cap == math.inf)
 
-    def _is_pressed(self) -> bool:
-        """Return whether the job may be killed at any moment."""
-        return self._job.evacuate_at < math.inf or self._out_of_time()
+    def _may_be_killed(self) -> bool:
+        return walltime.may_be_killed(self._job, monotonic())
 
     def _out_of_time(self) -> bool:
         """Return whether the running tasks have had their time to finish."""

@@ -144,7 +144,7 @@ class HandOver:
         #: The results that were at risk at the last call of ``advance``.
         self._at_risk: set[TaskState] = set()
         self._round_at = -math.inf
-        #: When a result was last added, handed over, or being written.
+        #: When a result was last added, handed over or being written, or no worker was up.
         self.progress_at = -math.inf
 
     @property
@@ -160,7 +160,7 @@ class HandOver:
     async def advance(self, workers: Sequence[WorkerState]) -> None:
         """Find a place for each result of these workers that is at risk."""
         earlier, self._at_risk = self._at_risk, self._store.at_risk(workers)
-        if self._at_risk != earlier or self.is_saving:
+        if self._at_risk != earlier or self.is_saving or not self._scheduler.running:
             self.progress_at = monotonic()
         self._moves.settle()
         is_due = monotonic() >= self._round_at + _ROUND_SECONDS

@@ -36,6 +36,7 @@ MEMBERS = {
     "client": "_maybe_call_security_loader",
     "comm.tcp": "MAX_BUFFER_SIZE",
     "core.AsyncTaskGroup": "call_later",
+    "dask._task_spec": "Alias",
     "deploy.Cluster": "_close _repr_html_ _start _update_worker_status _wait_for_workers _widget",
     "scheduler": "WorkerStatusPlugin",
     "scheduler.WorkerState": "_memory_unmanaged_old",

@@ -7,6 +7,7 @@ of those, and output tasks that depend on the barrier.
 from collections.abc import Collection
 
 import distributed
+from dask._task_spec import Alias
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
@@ -31,9 +32,14 @@ def is_bookkeeping(task: TaskState) -> bool:
     Such a result only says that the shuffle's workers have got some data. It is worthless without
     those workers, and must never be kept in place of running the task again.
     """
-    return _is_barrier(task) or (
-        len(task.dependents) == 1 and all(map(_is_barrier, task.dependents))
-    )
+    if _is_barrier(task):
+        return True
+    # A transfer that Dask has fused with earlier tasks has a new key. Its old one is an alias.
+    while len(task.dependents) == 1:
+        [task] = task.dependents
+        if not isinstance(task.run_spec, Alias):
+            return _is_barrier(task)
+    return False
 
 
 def is_part_of_shuffle(task: TaskState) -> bool:

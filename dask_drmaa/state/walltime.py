@@ -56,3 +56,8 @@ def evacuation_time(job: Job) -> float:
     if job.limit_at is None or job.walltime is None:
         return math.inf
     return job.limit_at - margin(job.walltime) / 2
+
+
+def may_be_killed(job: Job, now: float) -> bool:
+    """Return whether a job is cancelled, preempted or so near its limit that it may end any time."""
+    return job.evacuate_at < math.inf or now >= evacuation_time(job)

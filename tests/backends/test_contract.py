@@ -223,8 +223,11 @@ def test_dasks_own_adaptive_grows_shrinks_and_keeps_data(system):
     cluster.wait_for_workers(2, timeout=90)
     data = client.scatter(list(range(4)))
 
-    adaptive.minimum = adaptive.maximum = 0  # it now keeps trying to retire every worker
-    wait_until(lambda: sum(entry["status"] == "down" for _, entry in list(adaptive.log)) >= 3)
+    adaptive.minimum = adaptive.maximum = 0
+    if system.name == "htcondor":  # it has no store, so the jobs stay for their data
+        wait_until(lambda: sum(entry["status"] == "down" for _, entry in list(adaptive.log)) >= 3)
+    else:
+        wait_until(lambda: not cluster.workers)
     assert client.gather(data) == list(range(4))
     client.cancel(data)
     wait_until(lambda: not cluster.workers and not system.queue())

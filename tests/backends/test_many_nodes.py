@@ -206,8 +206,8 @@ def test_a_signal_to_the_jobs_shell_alone_starts_the_handover(system, number):
         ]
         shells = [shell for shell in shells if "-job.sh" in str(shell.info)]
         min(shells, key=lambda shell: shell.pid).send_signal(number)
-    wait_until(lambda: job.state == "ended")
-    assert (client.gather(data), len(names(cluster))) == (ITEMS, 2)
+    wait_until(lambda: job.state == "ended" and len(names(cluster)) == 2)
+    assert client.gather(data) == ITEMS
 
 
 @pytest.mark.on("slurm", "two-gridengine")

@@ -134,9 +134,10 @@ class Catalog(SchedulerPlugin):
         current = [task for task in records if self.index.locations.get(task) == records[task]]
         for task in current:
             self.drop(task)
-        keys = [task.key for task in current if is_only_in_store(self._scheduler, task)]
-        stimulus = f"drmaa-store-{next(self._losses)}"
-        self._scheduler.transitions(dict.fromkeys(keys, "released"), stimulus)
+        lost = [task for task in current if is_only_in_store(self._scheduler, task)]
+        # Scattered data must be forgotten, or Dask would try to run it for the tasks that wait.
+        states: Any = {task.key: "released" if task.run_spec else "forgotten" for task in lost}
+        self._scheduler.transitions(states, f"drmaa-store-{next(self._losses)}")
 
     def warn(self, trouble: str) -> None:
         """Warn of trouble with the directory. All its signs together bring one warning."""

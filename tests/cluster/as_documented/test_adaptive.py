@@ -30,10 +30,8 @@ def test_unseen_tasks_get_one_array_and_all_run_at_once(system):
     wait_until(lambda: starts() == [0, 1, 2, 3])  # so late workers took work from early ones
     assert (len(cluster.jobs), len(arrays(cluster.jobs))) == (4, 1)
     finish()
-    wait_until(lambda: len(system.queue()) == len(cluster.workers) == 1)
-    assert client.gather(futures) == starts() == [0, 1, 2, 3]
-    client.cancel(futures)
     wait_until(lambda: not system.queue() and not cluster.workers)
+    assert client.gather(futures) == starts() == [0, 1, 2, 3]
 
     assert len(cluster.jobs) == 4
     decisions = [(each["jobs"], each["reason"]) for _, each in cluster.decisions]
@@ -82,10 +80,10 @@ def test_a_manual_scale_ends_adaptation(system):
 
 
 @pytest.mark.on("gridengine")
-def test_full_memory_brings_another_job(system):
+def test_full_memory_brings_another_job_if_the_store_cannot_take_the_results(system):
     config = {f"distributed.worker.memory.{key}": False for key in ("pause", "terminate", "spill")}
     with dask.config.set(config):
-        cluster = system.cluster(memory="300MB")
+        cluster = system.cluster(memory="300MB", max_store="100MB")
     client = system.client(cluster)
     cluster.adapt(maximum=4)
     future = client.submit(bytes, 200_000_000)

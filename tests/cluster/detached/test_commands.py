@@ -69,6 +69,7 @@ def test_a_start_that_is_refused_says_so_and_leaves_no_cluster(system):
 
 
 def test_the_command_that_loses_results_says_so(system):
-    with DRMAACluster.detached("night", n_workers=1) as cluster, cluster.get_client() as client:
+    cluster = DRMAACluster.detached("night", n_workers=1, max_store=0)
+    with cluster, cluster.get_client() as client:
         client.publish_dataset(data=client.scatter([1]))
     assert "will be lost" in run("scale", "night", "0").stderr

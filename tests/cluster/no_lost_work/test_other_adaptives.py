@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 
+import dask
 import distributed
 import pytest
 from cells import wait_until
@@ -35,6 +36,14 @@ class Choosy(distributed.Adaptive):
 
     async def scale_down(self, workers):
         self.cluster.scale_down(workers)
+
+
+@pytest.fixture
+def no_store(monkeypatch):
+    """Only without a store does it matter who shrinks a cluster: a user's call may lose data."""
+    monkeypatch.setattr("dask_drmaa.control.drain.PATIENCE_SECONDS", 3)
+    with dask.config.set({"drmaa.max-store": 0}):
+        yield
 
 
 def start(cluster, way, kind, **keywords):
@@ -78,6 +87,7 @@ def test_an_adaptive_does_not_end_a_pause(system, way):
 
 @pytest.mark.parametrize("way", ["adapt()", "by hand"])
 @pytest.mark.parametrize("kind", [distributed.Adaptive, Blunt, Choosy])
+@pytest.mark.usefixtures("no_store")
 def test_on_an_asynchronous_cluster_an_adaptive_keeps_data_and_a_user_does_not(system, way, kind):
     async def main():
         async with (
@@ -108,7 +118,7 @@ def test_on_an_asynchronous_cluster_an_adaptive_keeps_data_and_a_user_does_not(s
 
 @pytest.mark.on("local", "gridengine", "slurm")
 @pytest.mark.parametrize("call", ["scale", "scale_down"])
-def test_an_adaptive_that_agrees_with_a_user_does_not_undo_the_choice(system, call):
+def test_an_adaptive_that_agrees_with_a_user_does_not_undo_the_choice(system, call, no_store):
     class Echo(distributed.Adaptive):
         async def adapt(self):
             getattr(cluster, call)(0 if call == "scale" else list(cluster.observed))
@@ -131,7 +141,7 @@ def test_a_scale_from_a_callback_ends_adaptation(system):
     wait_until(lambda: adaptive.state == "stopped")
 
 
-def test_a_scale_from_a_callback_is_the_users(system, warned):
+def test_a_scale_from_a_callback_is_the_users(system, warned, no_store):
     cluster, client = system.running(1)
     data = client.scatter(7)
     cluster.loop.add_callback(cluster.scale, 0)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import dask
 import dask.array
@@ -91,6 +92,25 @@ def test_a_shuffle_that_was_interrupted_once_is_not_redone_when_other_jobs_go(sy
         cluster.stop_workers(job_id, sync=True)
     cluster.scale(1)
     assert (array.sum().compute(), starts()) == (64, runs)
+
+
+def test_a_costly_transfer_is_run_again_for_a_restarted_shuffle(system):
+    """Its result is only a receipt from workers that have gone, so the store must not serve it."""
+    task, starts, finish = gated("gate")
+
+    def load(block, block_id):
+        time.sleep(1.1 if block_id == (1, 0) else 0)
+        return block * task(1) if block_id == (0, 0) else block
+
+    cluster, client = system.running(1, cores=2)
+    rows = dask.array.ones((2, 8), chunks=(1, 8)).map_blocks(load, meta=dask.array.ones((1, 1)))
+    future = client.compute(rows.rechunk((2, 4), method="p2p").sum())
+    wait_until(starts), run_of(cluster)
+    wait_until(lambda: [len(keys) for keys in client.processing().values()] == [1])
+    job_processes(client, *client.nthreads())[0].kill()
+    wait_until(lambda: len(starts()) == 2)
+    finish()
+    assert future.result(60) == 16
 
 
 def test_a_shuffle_that_keeps_losing_workers_fails_without_advice_on_walltime(system, monkeypatch):

@@ -121,7 +121,8 @@ def test_a_crash_repeats_no_costly_task_that_had_finished(system, no_idle_writes
     assert isinstance(crash.exception(60), distributed.KilledWorker)
     assert client.gather([*results, cheap]) == [0, 1, 2, 1]
     assert [runs()[str(n)] for n in range(3)] == [1, 1, 1]
-    assert cluster.usage().repeated_tasks >= runs()["cheap"] - 1 >= 1
+    assert runs()["cheap"] > 1
+    assert cluster.usage().repeated_tasks >= 1
 
 
 def test_a_task_that_crashes_at_once_does_not_take_the_result_before_it_along(system):

@@ -1,5 +1,6 @@
 """A store that is full, slow, hung, damaged or gone brings one warning, and fails no task."""
 
+import operator
 import os
 import resource
 import shutil
@@ -7,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import dask
 import numpy
 import pytest
 from cells import wait_until
@@ -35,6 +37,21 @@ def damage(text):
     with open(file, "r+b") as opened:
         opened.seek(opened.read().index(text))
         opened.write(b"X")
+
+
+@pytest.mark.core
+def test_tasks_that_need_damaged_scattered_data_are_cancelled_and_others_go_on(system):
+    with dask.config.set({"distributed.scheduler.validate": True}):
+        cluster, client = system.running(1)
+    damaged, intact = client.scatter(["DAMAGED", "INTACT"])
+    end_all_jobs(system, cluster)
+    damage(b"DAMAGED")
+    doomed = client.map(operator.mul, [damaged] * 20, range(20))
+    others = client.map(operator.mul, [intact] * 20, range(20))
+
+    cluster.scale(1)
+    assert [future.result(60) for future in others] == ["INTACT" * n for n in range(20)]
+    wait_until(lambda: all(future.cancelled() for future in doomed))
 
 
 @pytest.mark.core

@@ -91,7 +91,7 @@ def test_a_task_that_waits_to_kill_a_first_worker_costs_no_job(system):
 
 @pytest.mark.core
 def test_a_task_whose_scattered_input_dies_with_it_is_told_the_cause(system):
-    cluster, client = system.running(1)
+    cluster, client = system.running(1, max_store=0)
     [job] = cluster.workers.values()
     future = client.submit(lambda _: os.abort(), client.scatter(1))
     cause = f"job {job.job_id} on .* killed by SIGABRT" if clients_accept_cause() else future.key
