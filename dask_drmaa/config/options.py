@@ -31,7 +31,15 @@ def _timeout_or_never(value: Any) -> float:
     return math.inf if value in (math.inf, "inf", "infinity") else units.timeout(value)
 
 
-def _size_or_zero(value: Any) -> int:
+def _shared_directory(value: Any) -> str:
+    if "://" in checks.text(value):
+        raise ValueError(f"{value!r} is a URL. Give a directory that the nodes share")
+    return checks.path(value)
+
+
+def _store_size(value: Any) -> int:
+    if value in (math.inf, "inf", "infinity"):
+        return sys.maxsize
     if not isinstance(value, bool) and units.read_size(str(value)) == 0:
         return 0
     try:
@@ -152,8 +160,8 @@ class ClusterOptions:
     security: Annotated[Security | bool, _security] = True
     scheduler_options: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
     log_directory: Annotated[str, checks.path] = "dask-logs"
-    store_directory: Annotated[str | None, checks.path] = None
-    max_store: Annotated[int, _size_or_zero] = 10 * 1024 * units.MiB
+    store_directory: Annotated[str | None, _shared_directory] = None
+    max_store: Annotated[int, _store_size] = 10 * 1024 * units.MiB
     connection_file: Annotated[str | None, checks.path] = None
     template: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
     max_jobs: Annotated[int, checks.positive] = 10_000

@@ -53,7 +53,7 @@ class Recipients:
         limit = worker.memory_limit or 2**50
         return fraction * limit - retirement.memory_in_use(worker) - self.incoming[worker]
 
-    async def load(self, keys: Collection[object]) -> None:
+    async def bring_back(self, keys: Collection[object]) -> None:
         """Bring stored results into workers that have room, for a client that asks where they are.
 
         Such a client either wants to fetch them from there, or to run its own code beside them.
@@ -98,12 +98,12 @@ class _Moves:
         heapq.heapify(heap)
         left = []
         for task in tasks:
-            lack, address, worker = heap[0]
-            if need(task) > -lack:
+            negative_room, address, worker = heap[0]
+            if need(task) > -negative_room:
                 left.append(task)
                 continue
             size = math.ceil(weight * task.get_nbytes())
-            heapq.heapreplace(heap, (lack + size, address, worker))
+            heapq.heapreplace(heap, (negative_room + size, address, worker))
             self.under_way[task] = worker, size
             self._recipients.incoming[worker] += size
         return left

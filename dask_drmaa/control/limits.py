@@ -70,7 +70,8 @@ class ActivityTracker(SchedulerPlugin):
             self._used.add(pool)
             self._state.meter.note_task(pool, seconds, concurrent)
             is_interrupted = finish == "released" and (task.who_wants or task.waiters)
-            if is_interrupted or key in self._repeats:
+            is_cut_off = finish == "erred" and self._state.over_budget and seconds > 0
+            if is_interrupted or is_cut_off or key in self._repeats:
                 self._state.meter.note_repeat(pool, seconds)
         self._repeats.discard(key)
 

@@ -152,7 +152,7 @@ class Runtime:
             worker_lost=deaths.worker_lost,
             before_scatter=scatters.before_scatter,
             before_direct_scatter=scatters.before_direct_scatter,
-            before_who_has=self._recipients.load,
+            before_who_has=self._recipients.bring_back,
             shuffle_workers=self._interruptions.workers_for_shuffle,
             check_wait=self.monitor.running_workers,
             job_signalled=self._signalled,

@@ -88,7 +88,7 @@ class UnmovableResults(SchedulerPlugin):
         for result in filter(None, map(scheduler.tasks.get, msg["keys"])):
             is_stored = is_only_in_store(scheduler, result)
             if is_stored and result.run_spec and not result.has_lost_dependencies:
-                self._store.reject(result)
+                self._store.compute_again(result)
             # A result of a leaving worker is computed again when that has gone.
             elif is_stored or not scheduler.running.isdisjoint(result.who_has or ()):
                 for task in worker.processing.intersection(result.waiters or ()):

@@ -28,7 +28,7 @@ MEMBERS = {
         _TRANSITIONS_TABLE _add_to_memory _reschedule _task_to_msg _transition_released_waiting
         add_replica broadcast check_worker_ttl gather get_ncores_running get_who_has
         handle_request_refresh_who_has identity remove_replica remove_worker scatter send_all
-        subscribe_worker_status update_data worker_send
+        stimulus_retry subscribe_worker_status update_data worker_send
     """,
     "Worker": "execute gather_dep handle_stream",
     "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",

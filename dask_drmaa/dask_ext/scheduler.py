@@ -10,7 +10,7 @@ import inspect
 import itertools
 import pickle
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import distributed
@@ -79,8 +79,8 @@ class Scheduler(StoreScheduler):
         #: By address: the messages about removed workers that the others have yet to get.
         self._removal_notices: dict[str, dict[str, Any]] = {}
         self._removed_workers: deque[str] = deque()
-        self._removal_numbers = itertools.count()
-        #: Maps each asyncio task that removes a lost worker to {client: cancelled keys}.
+        self._stimulus_numbers = itertools.count()
+        #: Maps each asyncio task that is giving up lost data to {client: cancelled keys}.
         self._held_cancellations: dict[object, dict[str, list[Any]]] = {}
         super().__init__(*arguments, **keywords)
         try:
@@ -111,7 +111,7 @@ class Scheduler(StoreScheduler):
             self._closing_workers[address].set()
             return "OK"
         # Dask would restart each shuffle that any removal with this stimulus has interrupted.
-        stimulus_id = f"{keywords['stimulus_id']}-{next(self._removal_numbers)}"
+        stimulus_id = f"{keywords['stimulus_id']}-{next(self._stimulus_numbers)}"
         keywords["stimulus_id"] = stimulus_id
         if worker := self.workers.get(address):
             self.drmaa_hooks.worker_leaves(worker)
@@ -151,13 +151,12 @@ class Scheduler(StoreScheduler):
                     lift_restriction,
                 )
                 task.suspicious = self.allowed_failures - 1
-        cancelled = self._held_cancellations[asyncio.current_task()] = {}
-        try:
+
+        async def cause() -> str:
+            return f"The only worker that had the data has died. It {await report()}"
+
+        with self._explaining_cancellations(cause):
             return await self._remove_now(worker.address, **keywords)
-        finally:
-            del self._held_cancellations[asyncio.current_task()]
-            if cancelled:
-                run_soon(self, self._cancel_with_cause, cancelled, report)
 
     async def _fail_killed(
         self,
@@ -172,17 +171,28 @@ class Scheduler(StoreScheduler):
         lift_restriction()
         tasks.fail(self, task, error)
 
+    @contextlib.contextmanager
+    def _explaining_cancellations(self, explain: Callable[[], Awaitable[str]]) -> Iterator[None]:
+        """Hold back the cancellations that this asyncio task causes, and send them with a cause."""
+        cancelled = self._held_cancellations[asyncio.current_task()] = {}
+        try:
+            yield
+        finally:
+            del self._held_cancellations[asyncio.current_task()]
+            if cancelled:
+                run_soon(self, self._cancel_with_cause, cancelled, explain)
+
     async def _cancel_with_cause(
-        self, cancelled: dict[str, list[Any]], report: DeathReport
+        self, cancelled: dict[str, list[Any]], explain: Callable[[], Awaitable[str]]
     ) -> None:
-        message = f"The only worker that had the data has died. It {await report()}"
+        message = await explain()
         cause = {"reason": "lost scattered data", "msg": message} if clients_accept_cause() else {}
         for client, keys in cancelled.items():
             lost = [key for key in keys if key not in self.tasks]  # others were scattered again
             self.client_send(client, {"op": "cancelled-keys", "keys": lost, **cause})
 
     def send_all(self, client_msgs: dict[str, Any], worker_msgs: dict[str, Any]) -> None:
-        """Hold back the cancellations that ``_remove_lost`` causes."""
+        """Hold back cancellations for ``_explaining_cancellations``."""
         held = self._held_cancellations
         if held and (cancelled := held.get(asyncio.current_task())) is not None:
             for client, messages in client_msgs.items():
@@ -296,6 +306,18 @@ class _BackgroundTasks(distributed.core.AsyncTaskGroup):
         """Drop the task that Dask keeps for an hour for each removed worker, to empty its log."""
         if getattr(function, "__name__", None) != "remove_worker_from_events":
             super().call_later(delay, function, *arguments, **keywords)
+
+
+def give_up_results(scheduler: Scheduler, lost: Iterable[TaskState], cause: str) -> None:
+    """Have lost results computed again. If that cannot be, cancel their futures with ``cause``."""
+
+    async def explain() -> str:
+        return cause
+
+    # Scattered data must be forgotten, or Dask would try to run it for the tasks that wait for it.
+    states: Any = {task.key: "released" if task.run_spec else "forgotten" for task in lost}
+    with scheduler._explaining_cancellations(explain):
+        scheduler.transitions(states, f"drmaa-lost-{next(scheduler._stimulus_numbers)}")
 
 
 def is_our_worker(worker: WorkerState) -> bool:

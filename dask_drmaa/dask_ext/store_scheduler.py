@@ -24,6 +24,8 @@ class Store(Protocol):
 
     def has_record(self, task: TaskState) -> bool: ...
 
+    def before_retry(self, tasks: Collection[TaskState]) -> None: ...
+
     def scattered(self, who_has: dict[Key, list[str]]) -> None:
         """Note that these workers have got new data under these keys."""
 
@@ -77,6 +79,10 @@ class StoreScheduler(distributed.Scheduler):
         super().update_data(who_has=who_has, **keywords)
         self.drmaa_store.scattered(who_has)
 
+    def stimulus_retry(self, keys: Collection[Key], client: str | None = None) -> tuple[Key, ...]:
+        self.drmaa_store.before_retry([self.tasks[key] for key in keys])
+        return super().stimulus_retry(keys, client)
+
     async def gather(self, keys: Collection[Key], **keywords: Any) -> dict[Key, object]:  # type: ignore[override]
         stored = await self.drmaa_store.read(keys)
         reply: Any = await super().gather([key for key in keys if key not in stored], **keywords)
@@ -100,9 +106,9 @@ class StoreScheduler(distributed.Scheduler):
         following: Any = {}
         to_clients: Any = {}
         task.waiters = {other for other in task.dependents if other.state == "waiting"}
-        no_class: Any = None  # only a client's future would show it
+        pickled_type: Any = None  # only futures use it, and a released result has none
         self._add_to_memory(
-            task, self.drmaa_holder, following, to_clients, no_class, str(task.type)
+            task, self.drmaa_holder, following, to_clients, pickled_type, str(task.type)
         )
         return following, to_clients, {}
 

@@ -21,7 +21,7 @@ STALLED = "drmaa-stalled"
 #: A result is written as soon as it is ready if it has taken this long to compute.
 COSTLY_SECONDS = 1
 #: The next task waits for that write for at most this fraction of the time, and this many seconds.
-_HOLD_FRACTION, _HOLD_SECONDS = 0.1, 2
+_DELAY_FRACTION, _DELAY_SECONDS = 0.1, 2
 
 
 class WorkerStore:
@@ -30,7 +30,7 @@ class WorkerStore:
     def __init__(self, worker: distributed.Worker) -> None:
         self._worker = worker
         self._writes: set[asyncio.Task[None]] = set()
-        self._holds: set[asyncio.Task[None]] = set()
+        self._delays: set[asyncio.Task[None]] = set()
         # Dask would await a coroutine, and read no other message from the scheduler meanwhile.
         worker.stream_handlers[WRITE] = lambda **request: _start(
             self._write(**request), self._writes
@@ -66,22 +66,22 @@ class WorkerStore:
     def task_finished(self, key: Key, seconds: float) -> None:
         """Make the next task wait a moment for a costly result's record.
 
-        Otherwise a task that crashes at once would take the result before it along.
+        Otherwise a task that crashes at once would also destroy the previous task's result.
         """
         if seconds >= COSTLY_SECONDS:
-            _start(self._hold(key, seconds), self._holds)
+            _start(self._delay(key, seconds), self._delays)
 
-    async def _hold(self, key: Key, seconds: float) -> None:
-        longest = min(_HOLD_FRACTION * seconds, _HOLD_SECONDS)
+    async def _delay(self, key: Key, seconds: float) -> None:
+        longest = min(_DELAY_FRACTION * seconds, _DELAY_SECONDS)
         with contextlib.suppress(OSError, RuntimeError, asyncio.TimeoutError):
             wait = self._worker.scheduler.drmaa_await_record(key=key, seconds=longest)
             await asyncio.wait_for(wait, longest)
 
-    async def wait_for_holds(self) -> bool:
+    async def wait_for_delays(self) -> bool:
         """Wait before a task starts, and return whether there was anything to wait for."""
-        if holds := set(self._holds):
-            await asyncio.wait(holds)
-        return bool(holds)
+        if delays := set(self._delays):
+            await asyncio.wait(delays)
+        return bool(delays)
 
 
 def _start(work: Awaitable[None], running: set[asyncio.Task[None]]) -> None:

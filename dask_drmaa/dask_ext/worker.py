@@ -60,7 +60,7 @@ class JobWorker(distributed.Worker):
 
         The signal also kills a task's subprocesses, so the task may fail or return too little.
         """
-        if await self.drmaa_store.wait_for_holds() and not _has_inputs(self, key):
+        if await self.drmaa_store.wait_for_delays() and not _has_inputs(self, key):
             return worker_state_machine.RescheduleEvent(key=key, stimulus_id=stimulus_id)
         programs_before = self.drmaa_programs.count_ended()
         try:

@@ -59,5 +59,5 @@ def evacuation_time(job: Job) -> float:
 
 
 def may_be_killed(job: Job, now: float) -> bool:
-    """Return whether a job is cancelled, preempted or so near its limit that it may end any time."""
+    """Return whether a job is cancelled, preempted or near its limit, and so may end at once."""
     return job.evacuate_at < math.inf or now >= evacuation_time(job)

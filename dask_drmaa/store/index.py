@@ -4,7 +4,12 @@ Files only grow. A record is **live** until it is removed, and its bytes are the
 space comes back when the file is **compacted**: its live records are copied, and it is deleted.
 
 A file has one writer at a time, who first reserves the space. So the store never exceeds its limit,
-and has only as many files that still grow as there have been writers at once.
+and has only as many files that still grow as there have been writers at once. Its space::
+
+    |<------------------------------ limit ------------------------------>|
+    |<--------------------- capacity -------------------->| max_file_size |
+    |<------------- size -------------->|<----- free ---->|  (to compact) |
+    |   live   |  garbage  |  reserved  |
 """
 
 import os
@@ -40,7 +45,7 @@ class File(Generic[_K]):
     is_being_written: bool = False
     #: A sealed file gets no more records.
     is_sealed: bool = False
-    #: Whether a record has come or gone since the last call of ``Index.to_compact``.
+    #: Whether a record has come or gone since the last call of ``Index.choose_to_compact``.
     has_changed: bool = True
 
     @property
@@ -59,23 +64,31 @@ class Index(Generic[_K]):
         self.size = self.live = 0
 
     @property
-    def file_size(self) -> int:
+    def max_file_size(self) -> int:
         return int(self.limit * _FILE_FRACTION)
 
     @property
     def capacity(self) -> int:
         """The most that new records may fill."""
-        return self.limit - self.file_size
+        return self.limit - self.max_file_size
 
     @property
     def free(self) -> int:
         """The space that can be reserved for new records now."""
         return self.capacity - self.size - len(HEADER)
 
+    @property
+    def written(self) -> int:
+        """The bytes that are in the files, without the space that is reserved."""
+        return sum(file.written for file in self.files.values())
+
     def reserve(self, size: int) -> Location:
         """Reserve space at the end of a file, until ``finish`` is called with the result."""
         for file in self.files.values():
-            if not (file.is_being_written or file.is_sealed) and file.size + size <= self.file_size:
+            if (
+                not (file.is_being_written or file.is_sealed)
+                and file.size + size <= self.max_file_size
+            ):
                 break
         else:
             file = File(os.path.join(self.directory, f"{secrets.token_hex(6)}.records"))
@@ -114,11 +127,11 @@ class Index(Generic[_K]):
             file.keys.remove(key)
             self._count(file, -location.size)
 
-    def to_compact(self, is_urgent: bool) -> list[File[_K]]:
+    def choose_to_compact(self, is_urgent: bool) -> list[File[_K]]:
         """Return the files to compact, those with the largest share of garbage first.
 
-        A file that is still changing is left alone, since its other records may soon go too. If
-        space is urgently needed, any garbage will do.
+        A file that has changed since the last call is left alone, since its other records may soon
+        go too. If space is urgently needed, any garbage will do.
         """
         chosen = []
         for file in [file for file in self.files.values() if not file.is_being_written]:

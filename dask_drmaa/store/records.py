@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
     offset: int | None = None
     #: The record's size, also if it did not fit.
     size: int = 0
-    #: Whether the value could be turned into bytes.
+    #: False if the value cannot be pickled, or the record to be copied is damaged.
     is_storable: bool = True
 
 
@@ -74,7 +74,7 @@ def _first_checksum(path: str, offset: int) -> int:
 # Writing
 
 
-class _Writer:
+class _RecordWriter:
     """What pickle writes one record to. Past the end of ``space``, it only counts the bytes."""
 
     def __init__(self, file: BinaryIO, space: Location, progress: Progress) -> None:
@@ -132,7 +132,7 @@ def write(values: Iterable[object], space: Location, progress: Progress) -> list
     outcomes = []
     with _appending(space) as file:
         for value in values:
-            writer = _Writer(file, space, progress)
+            writer = _RecordWriter(file, space, progress)
             try:
                 _Pickler(writer, protocol=5).dump(value)
             except BaseException:  # a class's own __reduce__ may raise anything
@@ -149,7 +149,7 @@ def copy(locations: Sequence[Location], space: Location, progress: Progress) -> 
     outcomes = []
     with open(locations[0].path, "rb") as source, _appending(space) as file:
         for location in locations:
-            writer, is_intact = _Writer(file, space, progress), True
+            writer, is_intact = _RecordWriter(file, space, progress), True
             try:
                 for block in _blocks(source, location, progress):
                     writer.write(block)
@@ -161,12 +161,18 @@ def copy(locations: Sequence[Location], space: Location, progress: Progress) -> 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        """Keep a broadcast array small, such as a chunk of ``da.ones``. NumPy would expand it."""
+        """Keep what Dask keeps when it sends a value, and pickle would change."""
         numpy = sys.modules.get("numpy")
-        is_array = numpy and type(value) is numpy.ndarray and value.size
-        if numpy and is_array and 0 in value.strides and not value.flags.writeable:
-            distinct = value[tuple(slice(None if step else 1) for step in value.strides)]
-            return numpy.broadcast_to, (distinct.copy(), value.shape)
+        if numpy and type(value) is numpy.ndarray and value.size:
+            if 0 in value.strides and not value.flags.writeable:  # such as a chunk of da.ones
+                distinct = value[tuple(slice(None if step else 1) for step in value.strides)]
+                return numpy.broadcast_to, (distinct.copy(), value.shape)
+            if not (value.dtype.isnative or value.flags.forc):  # it would lose its byte order
+                return value.copy().__reduce_ex__(5)
+        if type(value) is memoryview:  # it would become bytes
+            if value.format == "B" and value.ndim == 1:
+                return memoryview, (bytes(value) if value.readonly else bytearray(value),)
+            return memoryview.cast, (memoryview(bytearray(value)), value.format, value.shape)
         return super().reducer_override(value)
 
 
@@ -229,6 +235,12 @@ def pickled(blocks: Blocks) -> bytearray:
     for block in blocks:
         whole += block
     return whole
+
+
+def verify(blocks: Blocks) -> None:
+    """Decode nothing, so that a record is only read and checked."""
+    for _ in blocks:
+        pass
 
 
 def reference(location: Location) -> bytes:

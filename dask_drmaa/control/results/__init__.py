@@ -47,6 +47,7 @@ class ResultStore:
         scheduler.add_plugin(catalog, name="drmaa-catalog")
         scheduler.add_plugin(saver, name="drmaa-saver")
         self.has_record, self.is_safe = catalog.has_record, catalog.is_safe
+        self.before_retry = catalog.before_retry
         self.save, self.is_saving, self.size = saver.save, saver.is_saving, saver.size
         self.scattered, self.read = saver.scattered, Loader(scheduler, catalog, saver).read
 
@@ -62,9 +63,9 @@ class ResultStore:
         ]
 
     async def _review(self) -> None:
-        await self._saver.run()
+        await self._saver.review()
         self._free_memory()
-        self._meter.note_store(len(self._catalog.index.locations), self._catalog.index.size)
+        self._meter.note_store(len(self._catalog.index.locations), self._catalog.index.written)
 
     def _free_memory(self) -> None:
         """Make workers that are out of memory drop the stored results that no task waits for."""
@@ -89,10 +90,10 @@ class ResultStore:
         tasks = filter(None, map(self._scheduler.tasks.get, keys))
         await self._saver.wait(list(tasks), _SCATTER_SECONDS)
 
-    def reject(self, task: TaskState) -> None:
+    def compute_again(self, task: TaskState) -> None:
         """Compute again a result whose record cannot be unpickled, and keep it in memory."""
         self._catalog.unstorable.add(task)
-        self._catalog.lose({task: self._catalog.index.locations[task]})
+        self._catalog.lose({task: self._catalog.index.locations[task]}, "it cannot be unpickled")
 
     def at_risk(self, workers: Iterable[WorkerState]) -> set[TaskState]:
         """Return these leaving workers' results that are neither stored nor on a staying worker.
@@ -119,23 +120,25 @@ class ResultStore:
         workers = self._scheduler.workers.values()
         if not self.is_on:
             return dict.fromkeys(workers, 0)
-        room = catalog.index.capacity - catalog.index.live
-        is_plain = not (catalog.unstorable or saver.sizes) and all(map(saver.can_write, workers))
-        if is_plain and sum(worker.nbytes for worker in workers) <= room:  # no need to count
+        room = max(0, catalog.index.capacity - catalog.index.live)
+        has_trouble = catalog.unstorable or saver.sizes or not all(map(saver.can_write, workers))
+        if not has_trouble and sum(it.nbytes for it in workers) <= room:  # no need to count
             return {worker: worker.nbytes for worker in workers}
 
         stored = dict.fromkeys(workers, 0)
         writable = dict.fromkeys(workers, 0)
-        needed = 0
+        needed, is_any_too_large = 0, False
         for worker in workers:
             can_write = saver.can_write(worker)
             for task in worker.has_what:
                 if self.is_safe(task):
                     stored[worker] += task.get_nbytes()
+                elif saver.size(task) > room:
+                    is_any_too_large = True
                 elif can_write and task not in catalog.unstorable:
                     writable[worker] += task.get_nbytes()
                     needed += saver.size(task)
-        if needed > room and not any(worker.processing for worker in workers):
+        if (needed > room or is_any_too_large) and not any(it.processing for it in workers):
             catalog.warn_full()
-        share = 1 if needed <= room else max(0, room) / needed
+        share = 1 if needed <= room else room / needed
         return {worker: stored[worker] + share * writable[worker] for worker in workers}

@@ -5,7 +5,6 @@ the task ends, and if that task's own result were then lost, all its inputs woul
 So a released result's record is **retained** until everything that was made from it is stored too.
 """
 
-import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +12,7 @@ import distributed
 from distributed import SchedulerPlugin
 from distributed.scheduler import TaskState
 
-from ...dask_ext.scheduler import Scheduler
+from ...dask_ext.scheduler import Scheduler, give_up_results
 from ...dask_ext.store_scheduler import is_only_in_store
 from ...state.events import EventStream
 from ...store.index import Index
@@ -43,7 +42,6 @@ class Catalog(SchedulerPlugin):
         self.costs: dict[TaskState, float] = {}
         #: For each retained record: a result that was made from it and is not stored, once known.
         self._retained: dict[TaskState, TaskState | None] = {}
-        self._losses = itertools.count()
 
     def has_record(self, task: TaskState) -> bool:
         return task in self.index.locations
@@ -86,6 +84,16 @@ class Catalog(SchedulerPlugin):
             for task in self._retained.keys() & map(scheduler.tasks.get, tasks):
                 self.drop(task)
 
+    def before_retry(self, tasks: Collection[TaskState]) -> None:
+        """Let the released inputs of retried tasks run again too. The user may have fixed one."""
+        seen, stack = set(tasks), list(tasks) if self._retained else []
+        while stack:
+            for source in stack.pop().dependencies - seen:
+                if source.state != "memory":
+                    self.drop(source)
+                    seen.add(source)
+                    stack.append(source)
+
     # Retained records
 
     def review_retained(self) -> list[TaskState]:
@@ -93,15 +101,15 @@ class Catalog(SchedulerPlugin):
 
         Returns the results that are worth storing because that would free a larger record.
         """
-        worth_storing, harmless = [], set[TaskState]()
-        for task, needing in list(self._retained.items()):
-            if needing and needing.state == "memory" and not self.has_record(needing):
+        worth_storing, dead_ends = [], set[TaskState]()
+        for task, descendant in list(self._retained.items()):
+            if descendant and descendant.state == "memory" and not self.has_record(descendant):
                 continue
-            needing = self._retained[task] = self._find_unstored_descendant(task, harmless)
-            if needing is None:
+            descendant = self._retained[task] = self._find_unstored_descendant(task, dead_ends)
+            if descendant is None:
                 self.drop(task)
-            elif needing.get_nbytes() <= max(self.index.locations[task].size, units.MiB):
-                worth_storing.append(needing)
+            elif descendant.get_nbytes() <= max(self.index.locations[task].size, units.MiB):
+                worth_storing.append(descendant)
         return worth_storing
 
     def drop_retained(self) -> None:
@@ -109,35 +117,33 @@ class Catalog(SchedulerPlugin):
             self.drop(task)
 
     def _find_unstored_descendant(
-        self, task: TaskState, harmless: set[TaskState]
+        self, task: TaskState, dead_ends: set[TaskState]
     ) -> TaskState | None:
         """Return a result whose loss would make Dask need this task again.
 
-        ``harmless`` collects the tasks that are known to lead to no such result.
+        ``dead_ends`` collects the tasks that are known to lead to no such result.
         """
         seen, stack = set(), list(task.dependents)
         while stack:
             descendant = stack.pop()
-            if descendant in seen or descendant in harmless or self.has_record(descendant):
+            if descendant in seen or descendant in dead_ends or self.has_record(descendant):
                 continue
             if descendant.state == "memory":
                 return descendant
             seen.add(descendant)
             stack += descendant.dependents if descendant.state == "released" else ()
-        harmless |= seen
+        dead_ends |= seen
         return None
 
     # Trouble
 
-    def lose(self, records: dict[TaskState, Location]) -> None:
+    def lose(self, records: dict[TaskState, Location], why: str) -> None:
         """Give up these records. Dask computes again the results that no worker has."""
         current = [task for task in records if self.index.locations.get(task) == records[task]]
         for task in current:
             self.drop(task)
         lost = [task for task in current if is_only_in_store(self._scheduler, task)]
-        # Scattered data must be forgotten, or Dask would try to run it for the tasks that wait.
-        states: Any = {task.key: "released" if task.run_spec else "forgotten" for task in lost}
-        self._scheduler.transitions(states, f"drmaa-store-{next(self._losses)}")
+        give_up_results(self._scheduler, lost, f"The store had the only copy of the data: {why}")
 
     def warn(self, trouble: str) -> None:
         """Warn of trouble with the directory. All its signs together bring one warning."""

@@ -6,7 +6,6 @@ for it, so one node with a broken mount destroys nothing.
 
 import asyncio
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from time import monotonic
@@ -75,7 +74,7 @@ class Loader:
                 "store cannot take them. Gather fewer at a time, use "
                 "client.gather(futures, direct=True), or give the scheduler more memory."
             )
-        intact = await self._read(tasks, lambda blocks: deque(blocks, maxlen=0))
+        intact = await self._read(tasks, records.verify)
         stored = filter(self._catalog.has_record, intact)
         return {task: records.reference(self._locations[task]) for task in stored}
 
@@ -112,8 +111,9 @@ class Loader:
         errors = {task: errors[task] for task in errors if self._is_current(task, locations[task])}
         final = DamagedError, FileNotFoundError
         if damaged := [task for task, error in errors.items() if isinstance(error, final)]:
-            self._catalog.warn(f"has lost a result: {errors[damaged[0]]}")
-            self._catalog.lose({task: locations[task] for task in damaged})
+            why = str(errors[damaged[0]])
+            self._catalog.warn(f"has lost a result: {why}")
+            self._catalog.lose({task: locations[task] for task in damaged}, why)
         if others := {task: locations[task] for task in errors.keys() - damaged}:
             self._wait_or_lose(others, str(errors[next(iter(others))]), began)
             await asyncio.sleep(1)
@@ -127,7 +127,8 @@ class Loader:
         """
         self._catalog.warn(f"cannot be read ({error})")
         waited = monotonic() - began
-        self._catalog.lose({it: locations[it] for it in locations if waited > self._cost(it)})
+        quicker = {task: locations[task] for task in locations if waited > self._cost(task)}
+        self._catalog.lose(quicker, error)
         return any(self._is_current(task, location) for task, location in locations.items())
 
     def _is_current(self, task: TaskState, location: Location) -> bool:

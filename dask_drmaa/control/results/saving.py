@@ -49,8 +49,8 @@ class _Request:
     """The wish to store one result."""
 
     task: TaskState
-    #: The longest that the write may be expected to take.
-    seconds: float
+    #: The seconds of writing that the result is worth.
+    worth: float
     #: Whether it is wanted only because the worker is idle.
     is_optional: bool
     #: Who is to write it. None while it is deferred, for lack of space or of a worker that can.
@@ -69,9 +69,9 @@ class _Writer:
     resume_at: float = -math.inf
     backoff: Backoff = field(default_factory=lambda: Backoff(2, longest=300, factor=2))
     #: The number and the bytes of the results that it had at the last look.
-    holds: tuple[int, int] = (0, 0)
-    #: When it last had a task or got a result. Infinite once its results have been requested.
-    busy_at: float = math.inf
+    contents: tuple[int, int] = (0, 0)
+    #: When its results are to be written, unless it gets a task or a result first.
+    idle_write_at: float = math.inf
 
 
 class Saver(SchedulerPlugin):
@@ -95,9 +95,9 @@ class Saver(SchedulerPlugin):
     # For other parts of the controller
 
     def save(
-        self, tasks: Iterable[TaskState], seconds: float = math.inf, is_optional: bool = False
+        self, tasks: Iterable[TaskState], worth: float = math.inf, is_optional: bool = False
     ) -> None:
-        """Have these results written, each if that is expected to take at most ``seconds``.
+        """Have these results written, each if that should take at most ``worth`` seconds.
 
         They go ahead of all that were requested before, unless they are optional.
         """
@@ -105,9 +105,9 @@ class Saver(SchedulerPlugin):
             return
         unstored = filter(self._lacks_record, tasks)
         for task in sorted(unstored, key=self.size, reverse=not is_optional):  # the smallest first
-            request = self._requests.setdefault(task, _Request(task, seconds, is_optional))
+            request = self._requests.setdefault(task, _Request(task, worth, is_optional))
             is_upgraded = request.is_optional and not is_optional
-            request.seconds = max(request.seconds, seconds)
+            request.worth = max(request.worth, worth)
             request.is_optional &= is_optional
             if not self.is_saving(task) or (is_upgraded and not request.is_sent):
                 self._enqueue(request)
@@ -138,22 +138,21 @@ class Saver(SchedulerPlugin):
         """Store scattered data. Its key may have had another value before."""
         tasks = [self._scheduler.tasks[key] for key in who_has]
         for task in tasks:
-            self._forget(task)
+            self._end_request(task)
             self._catalog.drop(task)
             self._catalog.unstorable.discard(task)
         self.save(tasks)
 
-    async def run(self) -> None:
+    async def review(self) -> None:
         """Request the results of idle workers, and try the deferred requests again."""
         now = monotonic()
         for address, writer in self._writers.items():
             worker = self._scheduler.workers[address]
-            if (
-                holds := (len(worker.has_what), worker.nbytes)
-            ) != writer.holds or worker.processing:
-                writer.holds, writer.busy_at = holds, now
-            elif now > writer.busy_at + _IDLE_SECONDS and self.can_write(worker):
-                writer.busy_at = math.inf
+            contents = len(worker.has_what), worker.nbytes
+            if contents != writer.contents or worker.processing:
+                writer.contents, writer.idle_write_at = contents, now + _IDLE_SECONDS
+            elif now > writer.idle_write_at and self.can_write(worker):
+                writer.idle_write_at = math.inf
                 self.save(worker.has_what, is_optional=True)
             self._send(worker)
         if now >= self._retry_deferred_at:
@@ -178,7 +177,7 @@ class Saver(SchedulerPlugin):
         if start == "processing" and finish == "memory":
             self._finished(self._scheduler.tasks[key], details["startstops"])
         elif start == "memory":
-            self._forget(self._scheduler.tasks[key])
+            self._end_request(self._scheduler.tasks[key])
         if finish == "forgotten" and (dependents := self._scheduler.tasks[key].dependents):
             self.save(dependents)  # without this input, nothing could compute them again
 
@@ -196,7 +195,7 @@ class Saver(SchedulerPlugin):
         if cost >= store_worker.COSTLY_SECONDS and (task.who_wants or task.waiters):
             self.save([task], cost * _WRITE_FRACTION)
 
-    def _forget(self, task: TaskState) -> None:
+    def _end_request(self, task: TaskState) -> None:
         self._requests.pop(task, None)
         self.sizes.pop(task, None)
 
@@ -227,7 +226,7 @@ class Saver(SchedulerPlugin):
                 self._defer(request)
             return
         if request.is_sent:  # to a worker that has stalled, and whose answer no longer counts
-            request = _Request(request.task, request.seconds, request.is_optional)
+            request = _Request(request.task, request.worth, request.is_optional)
             self._requests[request.task] = request
         request.worker, queue = worker, self._writers[worker.address].queue
         if not queue:  # wait for the other results of this moment
@@ -265,7 +264,7 @@ class Saver(SchedulerPlugin):
     ) -> tuple[list[_Request], int]:
         """Take the next requests that are worth their time and fit. Return them with their size."""
         requests: list[_Request] = []
-        total, most = 0, min(_BATCH_BYTES, self._index.file_size // 2)
+        total, most = 0, min(_BATCH_BYTES, self._index.max_file_size // 2)
         while queue and len(requests) < _BATCH_RESULTS:
             if requests and total + self.size(queue[0].task) > most:
                 break
@@ -274,7 +273,7 @@ class Saver(SchedulerPlugin):
             is_current = self._requests.get(task) is request and request.worker is worker
             if request.is_sent or not is_current:
                 continue
-            if size / self._rate > request.seconds or (request.is_optional and worker.processing):
+            if size / self._rate > request.worth or (request.is_optional and worker.processing):
                 del self._requests[task]
             elif self._fits(request, total + size):
                 request.is_sent, total = True, total + size
@@ -310,7 +309,7 @@ class Saver(SchedulerPlugin):
         else:
             writer.backoff.reset()
             writer.resume_at = min(writer.resume_at, monotonic())
-            used = self._record(requests, [Outcome(*outcome) for outcome in outcomes], space)
+            used = self._note_outcomes(requests, [Outcome(*outcome) for outcome in outcomes], space)
             self._index.finish(space, used)
             if used >= _MEASURABLE_BYTES:
                 self._rate = (self._rate + used / seconds) / 2
@@ -319,7 +318,9 @@ class Saver(SchedulerPlugin):
         self._written.set()
         self._written.clear()
 
-    def _record(self, requests: list[_Request], outcomes: list[Outcome], space: Location) -> int:
+    def _note_outcomes(
+        self, requests: list[_Request], outcomes: list[Outcome], space: Location
+    ) -> int:
         """Note the outcomes of a batch, and return the bytes that it has taken."""
         for request, (offset, size, is_storable) in zip(requests, outcomes, strict=True):
             task = request.task
@@ -327,10 +328,10 @@ class Saver(SchedulerPlugin):
                 continue
             if offset is not None:
                 self._index.add(task, Location(space.path, offset, size))
-                self._forget(task)
+                self._end_request(task)
             elif not is_storable:
                 self._catalog.unstorable.add(task)
-                self._forget(task)
+                self._end_request(task)
             elif size:
                 self.sizes[task] = size
         return sum(outcome.size for outcome in outcomes if outcome.offset is not None)

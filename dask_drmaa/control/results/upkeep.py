@@ -51,8 +51,9 @@ class Upkeep:
             file.is_sealed = True
             locations = {task: index.locations[task] for task in file.keys}
             if lost := {task: it for task, it in locations.items() if it.end > sizes[file]}:
-                catalog.warn(f"has lost results: {file.path} has been deleted or cut short")
-                catalog.lose(lost)
+                why = f"{file.path} has been deleted or cut short"
+                catalog.warn(f"has lost results: {why}")
+                catalog.lose(lost, why)
                 self._saver.save(lost)
 
     def _measure(
@@ -82,7 +83,7 @@ class Upkeep:
         needed, catalog.space_needed = catalog.space_needed, 0
         if not catalog.is_readable:
             return
-        for file in index.to_compact(is_urgent=needed > index.free):
+        for file in index.choose_to_compact(is_urgent=needed > index.free):
             if 0 < needed <= index.free:
                 break
             may_copy = index.can_copy(file) and monotonic() >= self._paused_until
@@ -116,6 +117,7 @@ class Upkeep:
             if outcome.offset is not None and index.locations.get(task) == locations[task]:
                 index.add(task, Location(space.path, outcome.offset, outcome.size))
         if damaged := [task for task in tasks if index.locations.get(task) == locations[task]]:
-            self._catalog.warn(f"has lost a result: {locations[damaged[0]].path} is damaged")
-            self._catalog.lose(locations)
+            why = f"{locations[damaged[0]].path} is damaged"
+            self._catalog.warn(f"has lost a result: {why}")
+            self._catalog.lose(locations, why)
             self._saver.save(damaged)

@@ -245,6 +245,7 @@ def test_at_the_limit_jobs_end_and_tasks_fail_until_it_is_raised(system, warned)
     finish()
     later.retry()
     assert (later.result(), len(names(cluster))) == (190, 1)
+    assert cluster.usage().repeated_tasks == len(starts()) - len(futures) == 8
 
 
 @pytest.mark.on("local")

@@ -39,7 +39,7 @@ class Choosy(distributed.Adaptive):
 
 
 @pytest.fixture
-def no_store(monkeypatch):
+def no_store(system, monkeypatch):
     """Only without a store does it matter who shrinks a cluster: a user's call may lose data."""
     monkeypatch.setattr("dask_drmaa.control.drain.PATIENCE_SECONDS", 3)
     with dask.config.set({"drmaa.max-store": 0}):

@@ -1,6 +1,7 @@
 """Finished work is on disk, so it outlives its job and needs none to hold it."""
 
 import ctypes
+import math
 import os
 import signal
 import sys
@@ -162,6 +163,25 @@ def test_a_costly_input_is_kept_until_what_was_made_from_it_is_safe(system, no_i
     wait(small)
     del large
     wait_until(lambda: stored_keys(cluster) == {small.key})
+
+
+@pytest.mark.parametrize("text", ["1", "not a number"])
+def test_a_retry_runs_the_released_inputs_again(system, no_idle_writes, text):
+    path = Path("input").absolute()
+    path.write_text(text)
+    cluster, client = system.running(1, max_store=math.inf)
+    source = client.submit(lambda: time.sleep(1.05) or path.read_text())
+    wait_until_stored(cluster, 1)
+    large = client.submit(lambda it: (it, numpy.ones(MIB)), source)  # so the record is retained
+    number, key = client.submit(lambda it: (int(it), numpy.ones(MIB)), source), source.key
+    wait([large, number])
+    del source
+    wait_until(lambda: cluster.scheduler.tasks[key].state == "released")
+    assert key in stored_keys(cluster)
+
+    path.write_text("2")
+    number.retry()
+    assert number.result(60)[0] == 2
 
 
 def test_what_was_made_from_released_scattered_data_survives_a_crash(system, no_idle_writes):

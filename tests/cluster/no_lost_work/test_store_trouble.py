@@ -6,6 +6,7 @@ import resource
 import shutil
 import threading
 import time
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import dask
@@ -16,6 +17,7 @@ from distributed import wait
 from helpers import counted, end_all_jobs, names, stays, store_files, wait_until_stored
 
 from dask_drmaa import BatchSystemError, DRMAACluster
+from dask_drmaa.dask_ext.scheduler import clients_accept_cause
 from dask_drmaa.store import watchdog
 
 MIB = 2**20
@@ -51,7 +53,10 @@ def test_tasks_that_need_damaged_scattered_data_are_cancelled_and_others_go_on(s
 
     cluster.scale(1)
     assert [future.result(60) for future in others] == ["INTACT" * n for n in range(20)]
-    wait_until(lambda: all(future.cancelled() for future in doomed))
+    for future in (damaged, *doomed):
+        cause = "The store had the only copy .* damaged" if clients_accept_cause() else future.key
+        with pytest.raises(CancelledError, match=cause):
+            future.result(60)
 
 
 @pytest.mark.core

@@ -61,6 +61,7 @@ def test_times(given, seconds):
         ({"cores": 2, "processes": 2, "nanny": False}, "needs nannies"),
         *[({"memory": bad}, '"8GB", "8GiB"') for bad in (8, "8", "8000", -1e9, "lots", "1e999GB")],
         *[({"walltime": bad}, '"90m"') for bad in ("10:00", 60, "60", "0s", "1:99:00", "5 mo", "")],
+        ({"store_directory": "s3://bucket/x"}, "is a URL"),
         *[({"max_store": bad}, '"8GiB".*or 0 for no store') for bad in (10, -1, "lots", True)],
         ({"queue": "a -l gpu=8"}, "queue=.*one word"),
         ({"account": "a\nb"}, "account=.*one word"),

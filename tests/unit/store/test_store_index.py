@@ -13,7 +13,7 @@ WRITERS = 4
 
 
 def compact(index, is_urgent):
-    for file in index.to_compact(is_urgent):
+    for file in index.choose_to_compact(is_urgent):
         file.is_sealed = True
         if file.keys:
             assert index.can_copy(file)
@@ -67,7 +67,12 @@ def test_a_file_is_compacted_only_when_its_records_have_stopped_going():
     for key in range(3):
         index.add(key, Location(space.path, space.offset + key * 100_000, 100_000))
     index.finish(space, 300_000)
-    assert index.to_compact(False) == index.to_compact(False) == index.to_compact(True) == []
+    assert (
+        index.choose_to_compact(False)
+        == index.choose_to_compact(False)
+        == index.choose_to_compact(True)
+        == []
+    )
     index.remove(0)
-    assert index.to_compact(False) == []
-    assert index.to_compact(False) == list(index.files.values())
+    assert index.choose_to_compact(False) == []
+    assert index.choose_to_compact(False) == list(index.files.values())

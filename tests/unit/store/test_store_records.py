@@ -44,6 +44,8 @@ def test_a_file_has_format_1():
         numpy.arange(2 * MIB),
         numpy.asfortranarray(numpy.arange(12).reshape(3, 4)),
         numpy.arange(12).reshape(3, 4)[::2, ::-1],
+        numpy.arange(12, dtype=">i4")[::2],
+        numpy.ones(4, [("a", ">f8"), ("b", "<i2")])[::2],
         numpy.arange(3)[None],
         numpy.empty((0, 3)),
         numpy.array(5),
@@ -57,6 +59,17 @@ def test_an_array_comes_back_the_same(array):
     [back] = read(*write(array))
     assert (type(back), back.dtype, back.shape) == (type(array), array.dtype, array.shape)
     assert (back.tolist(), back.flags.writeable) == (array.tolist(), array.flags.writeable)
+
+
+@pytest.mark.parametrize("source", [b"ab", bytearray(b"ab"), numpy.ones((2, 3))])
+def test_a_memoryview_comes_back_the_same(source):
+    view = memoryview(source)
+    [back] = read(*write(view))
+    assert (back.format, back.readonly, back.tolist()) == (
+        view.format,
+        view.readonly,
+        view.tolist(),
+    )
 
 
 def test_a_broadcast_array_stays_small():
