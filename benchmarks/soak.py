@@ -171,6 +171,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="log each change of a job")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    logging.getLogger("distributed.shuffle").setLevel(logging.ERROR)  # or two lines for each
     logging.info("%s, seed %d", arguments.system, arguments.seed)
 
     make_cell, keywords = SYSTEMS[arguments.system]
