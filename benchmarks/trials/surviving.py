@@ -56,6 +56,7 @@ def _figures(name, futures, expected, tasks):
     return {
         f"{name}: core time in tasks, over undisturbed": spent / (tasks * _TASK_SECONDS),
         "  share of the results that were there at the end": len(finished) / len(futures),
+        "  share that had failed": sum(it.status == "error" for it in futures) / len(futures),
         "  time until the end, s": seconds,
     }
 

@@ -41,7 +41,7 @@ MEMBERS = {
     "scheduler": "WorkerStatusPlugin",
     "scheduler.WorkerState": "_memory_unmanaged_old",
     "shuffle._core": "barrier_key id_from_key",
-    "shuffle._scheduler_plugin.ShuffleSchedulerPlugin": "get_or_create remove_worker",
+    "shuffle.ShuffleSchedulerPlugin": "_restart_recommendations get_or_create remove_worker",
     "utils": "_forkserver_preload_set",
     "worker_state_machine": """
         ExecuteFailureEvent ExecuteSuccessEvent GatherDepFailureEvent GatherDepSuccessEvent

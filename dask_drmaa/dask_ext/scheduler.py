@@ -89,6 +89,7 @@ class Scheduler(StoreScheduler):
             self.http_server.stop()
             raise
         self._ongoing_background_tasks = _BackgroundTasks()
+        shuffles.ShufflePlugin.extend(self.extensions["shuffle"])
         self.handlers.update(
             scatter=_forwarding_errors(self.scatter),
             gather=_forwarding_errors(self.gather),

@@ -2,14 +2,42 @@
 
 A shuffle has *transfer* tasks that send data to its workers, one *barrier* task that waits for all
 of those, and output tasks that depend on the barrier.
+
+Dask may *fuse* a transfer with the tasks before it. The fused task then has a new key, and the
+barrier depends on an alias of it.
 """
 
 from collections.abc import Collection
+from typing import Any
 
 import distributed
 from dask._task_spec import Alias
 from distributed import Scheduler
-from distributed.scheduler import TaskState
+from distributed.scheduler import Recs, TaskState
+from distributed.shuffle import ShuffleSchedulerPlugin
+
+from . import internals
+
+
+class ShufflePlugin(ShuffleSchedulerPlugin):
+    """Dask's own plug-in, with restarts that also work for fused transfers."""
+
+    @classmethod
+    def extend(cls, plugin: ShuffleSchedulerPlugin) -> None:
+        plugin.__class__ = internals.combine(cls, type(plugin))  # type: ignore[arg-type]
+
+    def _restart_recommendations(self, id: Any) -> Recs:
+        """Run the fused transfers again, where Dask would run only their aliases.
+
+        A transfer that was running or had just ended would otherwise fail the whole computation.
+        """
+        recommendations = super()._restart_recommendations(id)
+        if recommendations and (barrier := barrier_of(self.scheduler, id)):
+            for task in barrier.dependencies:
+                while isinstance(task.run_spec, Alias) and task.dependencies:
+                    [task] = task.dependencies
+                    recommendations[task.key] = "released"
+        return recommendations
 
 
 def barrier_of(scheduler: Scheduler, shuffle_id: str) -> TaskState | None:
@@ -34,7 +62,6 @@ def is_bookkeeping(task: TaskState) -> bool:
     """
     if _is_barrier(task):
         return True
-    # A transfer that Dask has fused with earlier tasks has a new key. Its old one is an alias.
     while len(task.dependents) == 1:
         [task] = task.dependents
         if not isinstance(task.run_spec, Alias):

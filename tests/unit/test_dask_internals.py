@@ -16,6 +16,7 @@ from dask_drmaa.dask_ext import (
     internals,
     nanny,
     scheduler,
+    shuffles,
     store_scheduler,
     worker,
 )
@@ -51,6 +52,7 @@ def test_every_private_member_that_we_use_is_listed():
     [
         ("Scheduler", scheduler.Scheduler),
         ("Scheduler", store_scheduler.StoreScheduler),
+        ("shuffle.ShuffleSchedulerPlugin", shuffles.ShufflePlugin),
         ("Worker", worker.JobWorker),
         ("Nanny", nanny.JobNanny),
         ("Client", client.Client),

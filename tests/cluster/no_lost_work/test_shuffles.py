@@ -113,6 +113,25 @@ def test_a_costly_transfer_is_run_again_for_a_restarted_shuffle(system):
     assert future.result(60) == 16
 
 
+def test_a_fused_transfer_that_had_just_ended_does_not_spoil_a_restarted_shuffle(system, caplog):
+    task, starts, finish = gated("gate")
+    cluster, client = system.running(2, cores=2)
+    future = client.compute(rechunked(task).sum())
+    wait_until(starts), run_of(cluster)
+    tasks = cluster.scheduler.tasks
+    wait_until(lambda: sum(it.state == "processing" for it in list(tasks.values())) == 1)
+    [fused] = [it for it in list(tasks.values()) if it.state == "processing"]
+    [alias], [other] = fused.dependents, set(client.nthreads()) - {fused.processing_on.address}
+
+    alias.worker_restrictions = {"nowhere"}
+    finish()
+    wait_until(lambda: alias.state == "no-worker")
+    alias.worker_restrictions = None
+    job_processes(client, other)[0].kill()
+    assert (future.result(60), starts()) == (64, [1, 1])
+    assert caplog.text.count("restarted due to") == 1
+
+
 def test_a_shuffle_that_keeps_losing_workers_fails_without_advice_on_walltime(system, monkeypatch):
     monkeypatch.setattr("dask_drmaa.control.interruptions.SHUFFLE_TRIES", 2)
     monkeypatch.setattr("dask_drmaa.control.interruptions.TOGETHER_SECONDS", 0)
