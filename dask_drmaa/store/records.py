@@ -12,7 +12,9 @@ All functions here block, and call ``progress()`` whenever they get further. See
 """
 
 import contextlib
+import ctypes
 import io
+import mmap
 import os
 import pickle
 import struct
@@ -36,8 +38,6 @@ _BLOCK_BYTES = 4 * 2**20
 _SYNC_BYTES = 256 * 2**20
 
 Progress = Callable[[], object]
-#: The checked blocks of one record. Each is valid only until the next is taken.
-Blocks = Iterator[memoryview]
 
 
 class DamagedError(Exception):
@@ -151,7 +151,7 @@ def copy(locations: Sequence[Location], space: Location, progress: Progress) -> 
         for location in locations:
             writer, is_intact = _RecordWriter(file, space, progress), True
             try:
-                for block in _blocks(source, location, progress):
+                for block in Reader(source, location, progress).blocks():
                     writer.write(block)
             except DamagedError:
                 is_intact = False
@@ -180,7 +180,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def read(
-    locations: Mapping[_K, Location], decode: Callable[[Blocks], _T], progress: Progress
+    locations: Mapping[_K, Location], decode: Callable[["Reader"], _T], progress: Progress
 ) -> tuple[dict[_K, _T], dict[_K, Exception]]:
     """Return the values that could be read, and an error for each of the others.
 
@@ -193,7 +193,7 @@ def read(
             with open(path, "rb") as file:
                 for key in keys:
                     try:
-                        values[key] = decode(_blocks(file, locations[key], progress))
+                        values[key] = decode(Reader(file, locations[key], progress))
                     except Exception as error:
                         errors[key] = error
         except OSError as error:
@@ -209,37 +209,72 @@ def by_file(locations: Mapping[_K, Location]) -> dict[str, list[_K]]:
     return groups
 
 
-def _blocks(file: io.BufferedReader, location: Location, progress: Progress) -> Blocks:
-    buffer = memoryview(bytearray(min(location.size, _BLOCK_BYTES)))
-    checksum, position = _first_checksum(location.path, location.offset), file.seek(location.offset)
-    while position < location.end:
-        header = file.read(_BLOCK_HEADER.size).ljust(_BLOCK_HEADER.size, b"\0")
-        size, expected = _BLOCK_HEADER.unpack(header)
-        block = buffer[: file.readinto(buffer[:size])]
-        checksum = crc32(block, checksum)
-        if not size or len(block) < size or checksum != expected:
-            raise DamagedError(f"{location.path} is damaged near byte {position}")
-        position += len(header) + size
-        progress()
-        yield block
+class Reader(io.RawIOBase):
+    """The bytes of one record. Each call gives at most one block, which has been checked."""
+
+    def __init__(self, file: io.BufferedReader, location: Location, progress: Progress) -> None:
+        self._file, self.location, self._progress = file, location, progress
+        self._position = file.seek(location.offset)
+        self._checksum = _first_checksum(location.path, location.offset)
+        #: The part of the last block for which the caller had no room.
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest and self._position < self.location.end:
+            header = self._file.read(_BLOCK_HEADER.size).ljust(_BLOCK_HEADER.size, b"\0")
+            size, checksum = _BLOCK_HEADER.unpack(header)
+            if size <= len(buffer):  # then it needs no copy
+                _ask_for_huge_pages(buffer)
+                return len(self._read_block(memoryview(buffer), size, checksum))
+            spare = memoryview(bytearray(min(size, _BLOCK_BYTES)))
+            self._rest = self._read_block(spare, size, checksum)
+        size = min(len(buffer), len(self._rest))
+        buffer[:size], self._rest = self._rest[:size], self._rest[size:]
+        return size
+
+    def _read_block(self, buffer: memoryview, size: int, checksum: int) -> memoryview:
+        block = buffer[: self._file.readinto(buffer[:size])]
+        self._checksum = crc32(block, self._checksum)
+        if not size or len(block) < size or self._checksum != checksum:
+            raise DamagedError(f"{self.location.path} is damaged near byte {self._position}")
+        self._position += _BLOCK_HEADER.size + size
+        self._progress()
+        return block
+
+    def blocks(self) -> Iterator[memoryview]:
+        """Yield the blocks. Each is valid only until the next is taken."""
+        buffer = memoryview(bytearray(min(self.location.size, _BLOCK_BYTES)))
+        while size := self.readinto(buffer):
+            yield buffer[:size]
 
 
-def load(blocks: Blocks) -> Any:
+def _ask_for_huge_pages(buffer: Any) -> None:
+    """Do for a large buffer of pickle's what NumPy does for its own. That halves a load's time."""
+    if len(buffer) > _BLOCK_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+        page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(page, ctypes.c_size_t(len(buffer)), mmap.MADV_HUGEPAGE)
+
+
+def load(reader: Reader) -> Any:
     """Decode a record by unpickling it."""
-    return pickle.load(io.BufferedReader(_Stream(blocks)))
+    return pickle.load(io.BufferedReader(reader))
 
 
-def pickled(blocks: Blocks) -> bytearray:
+def pickled(reader: Reader) -> bytearray:
     """Decode a record only as far as its pickle, for another process to load."""
     whole = bytearray()
-    for block in blocks:
+    for block in reader.blocks():
         whole += block
     return whole
 
 
-def verify(blocks: Blocks) -> None:
+def verify(reader: Reader) -> None:
     """Decode nothing, so that a record is only read and checked."""
-    for _ in blocks:
+    for _ in reader.blocks():
         pass
 
 
@@ -258,26 +293,10 @@ class _Reference(NamedTuple):
 def _load_reference(path: str, offset: int, size: int) -> Any:
     try:
         with open(path, "rb") as file:
-            return load(_blocks(file, Location(path, offset, size), progress=lambda: None))
+            return load(Reader(file, Location(path, offset, size), progress=lambda: None))
     except (DamagedError, OSError) as error:
         raise OSError(
             "This result is too large to pass through the scheduler, and cannot be read from the "
             f"store on this host ({error}). Use client.gather(futures, direct=True) while a "
             "worker is up, or give the scheduler more memory."
         ) from None
-
-
-class _Stream(io.RawIOBase):
-    """A record's blocks, joined into one readable stream."""
-
-    def __init__(self, blocks: Blocks) -> None:
-        self._blocks, self._rest = blocks, memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        rest = self._rest or next(self._blocks, self._rest)
-        size = min(len(buffer), len(rest))
-        buffer[:size], self._rest = rest[:size], rest[size:]
-        return size

@@ -19,7 +19,7 @@ from ...dask_ext.scheduler import Scheduler
 from ...dask_ext.store_scheduler import is_only_in_store
 from ...errors import BatchSystemError
 from ...store import records, watchdog
-from ...store.records import Blocks, DamagedError, Location
+from ...store.records import DamagedError, Location, Reader
 from ...utils import units
 from .catalog import Catalog
 from .saving import Saver
@@ -79,7 +79,7 @@ class Loader:
         return {task: records.reference(self._locations[task]) for task in stored}
 
     async def _read(
-        self, tasks: Sequence[TaskState], decode: Callable[[Blocks], _T]
+        self, tasks: Sequence[TaskState], decode: Callable[[Reader], _T]
     ) -> dict[TaskState, _T]:
         """Read these results' records, until each has either been read or been given up."""
         values: dict[TaskState, _T] = {}
@@ -97,7 +97,7 @@ class Loader:
         return values
 
     async def _read_file(
-        self, locations: dict[TaskState, Location], decode: Callable[[Blocks], _T], began: float
+        self, locations: dict[TaskState, Location], decode: Callable[[Reader], _T], began: float
     ) -> dict[TaskState, _T]:
         def on_stall(seconds: int) -> None:
             if not self._wait_or_lose(locations, f"no answer in {seconds} s", began):
