@@ -92,7 +92,7 @@ def rates():
 
 def many(results, max_store_gib):
     """Compute many small results and end the job. Without a store, they are then lost."""
-    cluster = cluster_with(n_workers=1, max_store=max_store_gib * 2**30)
+    cluster = cluster_with(cores=8, n_workers=1, max_store=max_store_gib * 2**30)
     with cluster, cluster.get_client() as client:
         client.wait_for_workers(1)
         memory = megabytes()
