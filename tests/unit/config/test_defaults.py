@@ -73,6 +73,14 @@ def test_a_sites_paths_can_name_each_users_directories(read):
     assert (cluster.log_directory, job.python) == ("/scratch/ada/logs", ("/home/ada/python",))
 
 
+def test_a_site_can_place_and_size_the_store(read):
+    cluster, _ = read(
+        "drmaa:\n  store-directory: /scratch/$ME\n  max-store: 2 TiB\n", {"ME": "ada"}
+    )
+    assert (cluster.store_directory, cluster.max_store) == ("/scratch/ada", 2 * 2**40)
+    assert read("", {"DASK_DRMAA__MAX_STORE": "0"})[0].max_store == 0
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
