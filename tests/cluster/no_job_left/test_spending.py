@@ -151,7 +151,8 @@ def test_plain_work_starts_an_adapting_pools_job_and_leaves_a_special_pool_aslee
 
 
 def test_an_idle_job_whose_results_cannot_move_stays_whole_and_serves_the_next_task(system):
-    cluster, client = system.running(4, cores=2, processes=2, max_idle="2s")
+    # With a store, both jobs could try to leave and be taken back before any look at them.
+    cluster, client = system.running(4, cores=2, processes=2, max_idle="2s", max_store=0)
     jobs = list(cluster.workers.values())
     assert list(client.run(time.sleep, 4).values()) == [None] * 4  # which no idleness cuts off
     cluster.scale(4)
