@@ -1,5 +1,6 @@
 """Without a store, results move between workers, and never into one that has no room for them."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -7,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy
+import psutil
 import pytest
 from cells import wait_until
 from distributed import wait
@@ -90,7 +92,8 @@ def test_a_task_that_ends_after_a_signal_is_repeated_only_if_its_program_was_hit
     data, future = client.scatter(7), client.submit(task)
     wait_until(Path("ready").exists)
     for process in job_processes(client, *job.status.addresses):
-        process.send_signal(signal.SIGUSR1)
+        with contextlib.suppress(psutil.NoSuchProcess):  # such as one of the program's sleeps
+            process.send_signal(signal.SIGUSR1)
     wait_until(lambda: job.state == "draining")
     Path("open").touch()
     wait_until(lambda: job.state == "ended")
