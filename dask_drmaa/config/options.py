@@ -19,6 +19,8 @@ from ..backends.system import Allocation
 from ..utils import checks, units
 from . import hints, places, template, worker_args
 
+#: The ways to write "no limit".
+_INFINITY = (math.inf, "inf", "infinity")
 #: Keywords of a cluster that are short for a key of ``scheduler_options``.
 SHORTCUTS = {
     "scheduler_port": "port",
@@ -28,7 +30,7 @@ SHORTCUTS = {
 
 
 def _timeout_or_never(value: Any) -> float:
-    return math.inf if value in (math.inf, "inf", "infinity") else units.timeout(value)
+    return math.inf if value in _INFINITY else units.timeout(value)
 
 
 def _shared_directory(value: Any) -> str:
@@ -38,7 +40,7 @@ def _shared_directory(value: Any) -> str:
 
 
 def _store_size(value: Any) -> int:
-    if value in (math.inf, "inf", "infinity"):
+    if value in _INFINITY:
         return sys.maxsize
     if not isinstance(value, bool) and units.read_size(str(value)) == 0:
         return 0

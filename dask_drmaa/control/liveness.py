@@ -24,7 +24,7 @@ from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import Job
-from ..utils import units
+from ..utils import background, units
 
 #: How long a lost worker's nanny gets to answer, before we stop expecting a restart.
 _RESTART_CHECK_SECONDS = 5
@@ -93,9 +93,7 @@ class WorkerTracker(SchedulerPlugin):
         workers.disconnected(job_set, job, worker, monotonic())
         self._on_loss()
         if job.reason is None and not retired:
-            check = asyncio.ensure_future(self._look_for_restart(job, nanny, host))
-            self._checks.add(check)
-            check.add_done_callback(self._checks.discard)
+            background.start(self._look_for_restart(job, nanny, host), self._checks)
 
     async def _look_for_restart(self, job: Job, nanny: str | None, host: str) -> None:
         """Ask a lost worker's nanny until the worker is back, or the nanny has gone too.

@@ -310,7 +310,7 @@ class _BackgroundTasks(distributed.core.AsyncTaskGroup):
 
 
 def give_up_results(scheduler: Scheduler, lost: Iterable[TaskState], cause: str) -> None:
-    """Have lost results computed again. If that cannot be, cancel their futures with ``cause``."""
+    """Recompute lost results. Cancel, with ``cause``, the futures that need scattered data."""
 
     async def explain() -> str:
         return cause

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -12,6 +12,7 @@ from dask.typing import Key
 
 from ..store import records, watchdog
 from ..store.records import Location, Outcome
+from ..utils import background
 
 # Messages on a worker's stream.
 WRITE = "drmaa-write"
@@ -32,7 +33,7 @@ class WorkerStore:
         self._writes: set[asyncio.Task[None]] = set()
         self._delays: set[asyncio.Task[None]] = set()
         # Dask would await a coroutine, and read no other message from the scheduler meanwhile.
-        worker.stream_handlers[WRITE] = lambda **request: _start(
+        worker.stream_handlers[WRITE] = lambda **request: background.start(
             self._write(**request), self._writes
         )
 
@@ -69,7 +70,7 @@ class WorkerStore:
         Otherwise a task that crashes at once would also destroy the previous task's result.
         """
         if seconds >= COSTLY_SECONDS:
-            _start(self._delay(key, seconds), self._delays)
+            background.start(self._delay(key, seconds), self._delays)
 
     async def _delay(self, key: Key, seconds: float) -> None:
         longest = min(_DELAY_FRACTION * seconds, _DELAY_SECONDS)
@@ -82,10 +83,3 @@ class WorkerStore:
         if delays := set(self._delays):
             await asyncio.wait(delays)
         return bool(delays)
-
-
-def _start(work: Awaitable[None], running: set[asyncio.Task[None]]) -> None:
-    """Run ``work`` in the background, and keep it in ``running`` until it ends."""
-    task = asyncio.ensure_future(work)
-    running.add(task)
-    task.add_done_callback(running.discard)

@@ -53,9 +53,9 @@ async def fetch_singly(
 
 
 def _close_idle_comms(worker: distributed.Worker, address: str) -> None:
-    """Close the comm of a fetch that has failed. Dask would use it again.
+    """Close the idle comms to a worker, so that Dask does not reuse that of a failed fetch.
 
-    The sender still waits on it for an acknowledgement, and would take the next request for that.
+    The sender still waits there for an acknowledgement, and would mistake the next request for one.
     """
     for comm in list(worker.rpc.available[address]):
         comm.abort()

@@ -19,7 +19,7 @@ from ..control.interface import JobEvent, Listener, Snapshot, WarningEvent
 from ..dask_ext import client
 from ..dask_ext.scheduler import NO_ANSWER
 from ..errors import ClosedError
-from ..utils import checks, output
+from ..utils import background, checks, output
 from .health import SILENT_SECONDS
 from .protocol import Update, unpack
 from .records import RELEASE, Record
@@ -96,9 +96,7 @@ class Connection:
 
     def start_task(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Start a task that ``close`` cancels."""
-        self._tasks.add(task := asyncio.ensure_future(coroutine))
-        task.add_done_callback(self._tasks.discard)
-        return task
+        return background.start(coroutine, self._tasks)
 
     # Keeping up to date
 

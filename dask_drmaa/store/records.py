@@ -161,15 +161,15 @@ def copy(locations: Sequence[Location], space: Location, progress: Progress) -> 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
-        """Keep what Dask keeps when it sends a value, and pickle would change."""
+        """Preserve what plain pickle would lose, and a transfer between workers does not."""
         numpy = sys.modules.get("numpy")
         if numpy and type(value) is numpy.ndarray and value.size:
-            if 0 in value.strides and not value.flags.writeable:  # such as a chunk of da.ones
+            if 0 in value.strides and not value.flags.writeable:  # broadcast, as from da.ones
                 distinct = value[tuple(slice(None if step else 1) for step in value.strides)]
                 return numpy.broadcast_to, (distinct.copy(), value.shape)
-            if not (value.dtype.isnative or value.flags.forc):  # it would lose its byte order
+            if not (value.dtype.isnative or value.flags.forc):  # NumPy would swap its bytes
                 return value.copy().__reduce_ex__(5)
-        if type(value) is memoryview:  # it would become bytes
+        if type(value) is memoryview:  # cloudpickle would turn it into bytes
             if value.format == "B" and value.ndim == 1:
                 return memoryview, (bytes(value) if value.readonly else bytearray(value),)
             return memoryview.cast, (memoryview(bytearray(value)), value.format, value.shape)
@@ -210,10 +210,10 @@ def by_file(locations: Mapping[_K, Location]) -> dict[str, list[_K]]:
 
 
 class Reader(io.RawIOBase):
-    """The bytes of one record. Each call gives at most one block, which has been checked."""
+    """One record as a stream. A read returns at most one block, after checking its CRC."""
 
     def __init__(self, file: io.BufferedReader, location: Location, progress: Progress) -> None:
-        self._file, self.location, self._progress = file, location, progress
+        self._file, self._location, self._progress = file, location, progress
         self._position = file.seek(location.offset)
         self._checksum = _first_checksum(location.path, location.offset)
         #: The part of the last block for which the caller had no room.
@@ -223,10 +223,10 @@ class Reader(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        if not self._rest and self._position < self.location.end:
+        if not self._rest and self._position < self._location.end:
             header = self._file.read(_BLOCK_HEADER.size).ljust(_BLOCK_HEADER.size, b"\0")
             size, checksum = _BLOCK_HEADER.unpack(header)
-            if size <= len(buffer):  # then it needs no copy
+            if size <= len(buffer):  # read straight into the caller's memory
                 _ask_for_huge_pages(buffer)
                 return len(self._read_block(memoryview(buffer), size, checksum))
             spare = memoryview(bytearray(min(size, _BLOCK_BYTES)))
@@ -239,20 +239,20 @@ class Reader(io.RawIOBase):
         block = buffer[: self._file.readinto(buffer[:size])]
         self._checksum = crc32(block, self._checksum)
         if not size or len(block) < size or self._checksum != checksum:
-            raise DamagedError(f"{self.location.path} is damaged near byte {self._position}")
+            raise DamagedError(f"{self._location.path} is damaged near byte {self._position}")
         self._position += _BLOCK_HEADER.size + size
         self._progress()
         return block
 
     def blocks(self) -> Iterator[memoryview]:
         """Yield the blocks. Each is valid only until the next is taken."""
-        buffer = memoryview(bytearray(min(self.location.size, _BLOCK_BYTES)))
+        buffer = memoryview(bytearray(min(self._location.size, _BLOCK_BYTES)))
         while size := self.readinto(buffer):
             yield buffer[:size]
 
 
 def _ask_for_huge_pages(buffer: Any) -> None:
-    """Do for a large buffer of pickle's what NumPy does for its own. That halves a load's time."""
+    """Ask Linux for huge pages, as NumPy does. Page faults take most of a large load's time."""
     if len(buffer) > _BLOCK_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
         address = ctypes.addressof(ctypes.c_char.from_buffer(buffer))
         page = ctypes.c_void_p(address - address % mmap.PAGESIZE)

@@ -86,7 +86,9 @@ class Catalog(SchedulerPlugin):
 
     def before_retry(self, tasks: Collection[TaskState]) -> None:
         """Let the released inputs of retried tasks run again too. The user may have fixed one."""
-        seen, stack = set(tasks), list(tasks) if self._retained else []
+        if not self._retained:
+            return
+        seen, stack = set(tasks), list(tasks)
         while stack:
             for source in stack.pop().dependencies - seen:
                 if source.state != "memory":

@@ -127,8 +127,8 @@ class Loader:
         """
         self._catalog.warn(f"cannot be read ({error})")
         waited = monotonic() - began
-        quicker = {task: locations[task] for task in locations if waited > self._cost(task)}
-        self._catalog.lose(quicker, error)
+        overdue = {task: locations[task] for task in locations if waited > self._cost(task)}
+        self._catalog.lose(overdue, error)
         return any(self._is_current(task, location) for task, location in locations.items())
 
     def _is_current(self, task: TaskState, location: Location) -> bool:

@@ -69,7 +69,7 @@ def test_a_staying_worker_is_not_overfilled(system, warned, relief):
     assert cluster.usage().repeated_tasks == 0
 
 
-@pytest.mark.on("local")
+@pytest.mark.on("local", "slurm")
 @pytest.mark.parametrize("program", ["none", "long before", "cut short"])
 def test_a_task_that_ends_after_a_signal_is_repeated_only_if_its_program_was_hit(system, program):
     def task():
