@@ -8,6 +8,7 @@ from .errors import (
     LibraryLoadError,
     LibraryNotFoundError,
     SubmissionError,
+    TaskTimeoutError,
     UnreachableError,
     WorkerStartError,
 )
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .adaptive import Adaptive
     from .cluster import DRMAACluster, SGECluster
     from .dask_ext.client import connect
+    from .dask_ext.runs import time_left
 
 __version__ = "2.0.0"
 
@@ -27,9 +29,11 @@ __all__ = [
     "LibraryNotFoundError",
     "SGECluster",
     "SubmissionError",
+    "TaskTimeoutError",
     "UnreachableError",
     "WorkerStartError",
     "connect",
+    "time_left",
 ]
 
 # The module of each name that is imported on first use. These modules import Dask, which would slow
@@ -39,6 +43,7 @@ _LAZY = {
     "DRMAACluster": "cluster",
     "SGECluster": "cluster",
     "connect": "dask_ext.client",
+    "time_left": "dask_ext.runs",
 }
 
 if not TYPE_CHECKING:  # a type checker that saw __getattr__ would accept any name

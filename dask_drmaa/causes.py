@@ -19,9 +19,13 @@ class Kind(str, Enum):
 
     OUT_OF_MEMORY = "out-of-memory"
     CRASHED = "crashed"
+    #: By SIGKILL, which is also how the kernel ends a process for lack of memory.
+    SIGKILLED = "sigkilled"
+    #: By any other signal that is no crash.
     KILLED = "killed"
     EXITED = "exited"
     NO_HEARTBEAT = "no-heartbeat"
+    TIMED_OUT = "timed-out"
     SCRATCH_FULL = "scratch-full"
     UNREADABLE_TASK = "unreadable-task"
     PROLOGUE_FAILED = "prologue-failed"
@@ -97,7 +101,10 @@ def from_exit_status(status: int, memory_limit: int = 0) -> Cause:
     if number == signal.SIGKILL:
         limit = f" (its limit was {units.mebibytes(memory_limit)} MiB)" if memory_limit else ""
         hint = f"often a sign that it ran out of memory{limit}. If so: {_MORE_MEMORY}"
-        return Cause(Kind.KILLED, f"{killed}, {hint}")
+        return Cause(Kind.SIGKILLED, f"{killed}, {hint}")
+    if number == signal.SIGALRM:
+        hint = "as happens when a task_timeout passes while a task holds the GIL."
+        return Cause(Kind.TIMED_OUT, f"{killed}, {hint}")
     if number in CRASH_SIGNALS:
         hint = "a crash in compiled code. The log shows which Python line called it."
         return Cause(Kind.CRASHED, f"{killed}, {hint}")

@@ -51,7 +51,7 @@ class DRMAACluster(BaseCluster):
     ...     cluster.scale(20)
     ...     client = cluster.get_client()
 
-    Every keyword is optional. Those from ``nodes`` to ``max_idle`` are the job keywords, which
+    Every keyword is optional. Those from ``nodes`` to ``max_memory`` are the job keywords, which
     describe one job. Defaults can be set under ``drmaa:`` in Dask's configuration. A timeout is a
     number of seconds, or text such as ``"5m"``. The manual's page "Options and API" has more.
     """
@@ -498,10 +498,10 @@ class DRMAACluster(BaseCluster):
 
 @reference.with_parameters(reference.JOB, reference.CLUSTER)
 class SGECluster(DRMAACluster):
-    """A ``DRMAACluster`` for Grid Engine, which sizes jobs for tasks that need much memory.
+    """A ``DRMAACluster`` for Grid Engine, with ``backend="drmaa"`` and ``dialect="gridengine"``.
 
     Under ``adapt()``, a task with ``resources={"memory": bytes}`` that no pool can serve gets a
-    job that is large enough. ``backend`` defaults to "drmaa", and ``dialect`` to "gridengine".
+    job that is large enough, even without ``max_memory``.
     """
 
     _fixed = {"backend": "drmaa", "dialect": "gridengine"}

@@ -94,6 +94,16 @@ class WorkerStartError(BatchSystemError):
     """
 
 
+class TaskTimeoutError(BatchSystemError):
+    """A task ran for longer than its ``task_timeout``, and was ended.
+
+    Parameters
+    ----------
+    *args : str
+        The message, which names the task and shows where it was stuck.
+    """
+
+
 class ClosedError(RuntimeError):
     """A cluster was used after it closed, or closed during the call."""
 

@@ -12,6 +12,8 @@ from ..utils import checks, units
 NATIVE_ARGUMENTS = "nativeArguments"
 #: What DRMAA replaces with a job's index in a log path.
 DRMAA_INDEX = "$drmaa_incr_ph$"
+#: Far more than any job or node has. A script for more would take minutes to write.
+_MOST_NODES, MOST_CORES, _MOST_GPUS = 100_000, 100_000, 1_000
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,13 @@ class ClusterTag:
 class JobRequest:
     """The keywords that a batch system gets to see. Sizes are bytes and times are seconds."""
 
-    nodes: Annotated[int, checks.positive] = 1
+    nodes: Annotated[int, checks.between(1, _MOST_NODES)] = 1
     #: ``cores``, ``processes``, ``memory`` and ``gpus`` are for each node.
-    cores: Annotated[int, checks.positive] = 1
-    processes: Annotated[int, checks.positive] = 1
+    cores: Annotated[int, checks.between(1, MOST_CORES)] = 1
+    processes: Annotated[int, checks.between(1, MOST_CORES)] = 1
     memory: Annotated[int | None, units.size] = None
     walltime: Annotated[float | None, units.duration] = None
-    gpus: Annotated[int, checks.count] = 0
+    gpus: Annotated[int, checks.between(0, _MOST_GPUS)] = 0
     queue: Annotated[str | None, checks.word] = None
     account: Annotated[str | None, checks.word] = None
     project: Annotated[str | None, checks.word] = None

@@ -9,12 +9,12 @@ from typing import Any
 
 from ..backends.jobs import Size
 from ..backends.requests import JobRequest
-from ..utils import checks
+from ..utils import annotations, checks, units
 from . import template, worker_args
 from .options import JobOptions
 from .places import Place
 
-#: The Dask resources that a task asks for, as pairs of a name and an amount.
+#: The Dask resources that a task asks for, and any ``task_duration``, as names and amounts.
 Needs = tuple[tuple[str, float], ...]
 
 
@@ -86,12 +86,28 @@ class JobSpec(JobOptions):
                 "their walltime, and hand over their work."
             )
 
+    @cached_property
+    def worker_memory(self) -> int:
+        """The bytes of memory that are asked for one worker, or 0 if that is left to the site."""
+        limits, _ = worker_args.take(self.worker_extra_args, "--memory-limit")
+        share = (self.memory or 0) // self.processes
+        own = units.read_size(limits[-1]) if limits else None
+        return own if own and own >= units.MiB else share  # less is a fraction, or no limit
+
+    @cached_property
+    def all_resources(self) -> Mapping[str, float]:
+        """A worker's Dask resources, with those that it has implicitly."""
+        memory = {annotations.MEMORY: self.worker_memory} if self.worker_memory else {}
+        return {**memory, **({annotations.ANY_GPU: 0} if self.gpus else {}), **self.resources}
+
     def slots(self, needs: Needs) -> int:
-        """Return how many tasks with these needs one job can run at a time."""
-        if any(name not in self.resources for name, _ in needs):
+        """Return how many tasks that need these resources one job can run at a time."""
+        asked, have = dict(needs), self.all_resources
+        asked.pop(annotations.DURATION, None)
+        if not asked.keys() <= have.keys():
             return 0
-        fits = [math.floor(self.resources[name] / amount) for name, amount in needs if amount > 0]
-        return self.workers * min([self.threads, *fits])
+        fits = [have[name] / amount for name, amount in asked.items() if amount > 0]
+        return self.workers * math.floor(min([self.threads, *fits]))
 
     def size(self, unit: str) -> int:
         """Return the size of one job in "workers", "jobs", "cores" or bytes of "memory"."""

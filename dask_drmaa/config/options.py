@@ -14,7 +14,7 @@ from typing import Annotated, Any, get_type_hints
 from distributed import Scheduler, Security
 
 from ..backends import registry
-from ..backends.requests import JobRequest
+from ..backends.requests import MOST_CORES, JobRequest
 from ..backends.system import Allocation
 from ..utils import checks, units
 from . import hints, places, template, worker_args
@@ -29,7 +29,8 @@ SHORTCUTS = {
 }
 
 
-def _timeout_or_never(value: Any) -> float:
+def timeout_or_never(value: Any) -> float:
+    """Accept a timeout, or infinity."""
     return math.inf if value in _INFINITY else units.timeout(value)
 
 
@@ -67,7 +68,7 @@ class JobOptions(JobRequest):
 
     job_name: Annotated[str | None, checks.name] = None
     resource_spec: Annotated[str | None, checks.argument] = None
-    job_cpu: Annotated[int | None, checks.positive] = None
+    job_cpu: Annotated[int | None, checks.between(1, MOST_CORES)] = None
     job_mem: Annotated[int | None, units.size] = None
     env: Annotated[Mapping[str, str], checks.environment] = field(default_factory=dict)
     login_shell: Annotated[bool, checks.flag] = False
@@ -83,7 +84,10 @@ class JobOptions(JobRequest):
     death_timeout: Annotated[float, units.timeout] = 60
     start_timeout: Annotated[float, units.timeout] = 300
     retry_timeout: Annotated[float, units.timeout] = 1800
-    max_idle: Annotated[float | None, _timeout_or_never] = None
+    max_idle: Annotated[float | None, timeout_or_never] = None
+    task_timeout: Annotated[float | None, timeout_or_never] = None
+    task_duration: Annotated[float | None, units.timeout] = None
+    max_memory: Annotated[int | None, units.size] = None
     #: This is no keyword. It holds the template attributes among the overrides of a pool or call.
     attributes: Mapping[str, Any] = field(default_factory=dict)
 
@@ -95,6 +99,19 @@ class JobOptions(JobRequest):
             )
         if self.processes > 1 and not self.nanny:
             raise ValueError("Bad nanny=False: a job of several processes needs nannies.")
+        if (self.task_duration or 0) > (self.task_timeout or math.inf):
+            raise ValueError(
+                f"Bad task_duration={self.task_duration:g}: such a task would always run past "
+                f"task_timeout={self.task_timeout:g}. Both are in seconds here."
+            )
+
+    def check_max_memory(self) -> None:
+        """Raise if ``max_memory`` is below ``memory``. A pool may inherit a lower one."""
+        if self.max_memory and self.memory and self.max_memory < self.memory:
+            raise ValueError(
+                f"Bad max_memory: {units.short_size(self.max_memory)} is less than memory, which "
+                f"is {units.short_size(self.memory)}."
+            )
 
     def changed(self, overrides: Mapping[str, Any]) -> "JobOptions":
         """Check ``overrides``, and return a copy of these options with them applied.
@@ -110,7 +127,10 @@ class JobOptions(JobRequest):
             if used in keywords:
                 keywords.setdefault(requested, None)
         keywords["attributes"] = template.combined(self.attributes, attributes)
-        return JobOptions(**_without_none({**vars(self), **keywords}))
+        options = JobOptions(**_without_none({**vars(self), **keywords}))
+        if "max_memory" in keywords:
+            options.check_max_memory()
+        return options
 
 
 def _security(value: Any) -> Security | bool:
@@ -172,14 +192,14 @@ class ClusterOptions:
     silence_logs: Annotated[int, _log_level] = logging.WARNING
     #: These two are only for detached clusters.
     scheduler_job: Annotated[Mapping[str, Any] | None, _scheduler_job] = None
-    unused_timeout: Annotated[float, _timeout_or_never] = 3600
+    unused_timeout: Annotated[float, timeout_or_never] = 3600
 
     # The remaining fields are not keywords.
 
     scheduler_class: type[Scheduler] = Scheduler
     #: Warnings about the keywords and the configuration, which are shown at the start.
     warnings: tuple[str, ...] = ()
-    #: Whether adaptive scaling submits larger jobs for tasks with a ``memory`` resource.
+    #: Whether adaptive scaling submits large jobs for a ``memory`` resource without ``max_memory``.
     fits_large_tasks: bool = False
     #: A sentence to add to the error when a submission fails.
     submit_advice: str = ""
@@ -219,8 +239,9 @@ def parse(keywords: Mapping[str, Any]) -> tuple[ClusterOptions, JobOptions]:
             raise ValueError('Bad scheduler_job: backend="allocation" submits no job.')
         room, values = places.divide(granted := registry.read_allocation(), values)
         values = _without_none({**values, "granted": granted, "room": tuple(room)})
-    job_values = {name: values.pop(name) for name in JOB_CHECKS if name in values}
-    return ClusterOptions(**values), JobOptions(**job_values)
+    job = JobOptions(**{name: values.pop(name) for name in JOB_CHECKS if name in values})
+    job.check_max_memory()
+    return ClusterOptions(**values), job
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -94,6 +94,14 @@ retry_timeout : str or float, default "30m"
 max_idle : str or float, optional
     End the jobs after this long without a task, and resubmit them for the next task. By default,
     idle jobs run until their walltime and are not renewed. ``math.inf`` renews them for ever.
+task_timeout : str or float, optional
+    End a task that runs for longer, with ``TaskTimeoutError``. An annotation of that name wins.
+task_duration : str or float, optional
+    Start a task only in a job that has this much time left. By default that is the time which
+    tasks of the same name have taken. An annotation of that name wins.
+max_memory : str or int, optional
+    The most memory for a large job, which is submitted for a task that has run out of memory or
+    asks for more with ``resources={"memory": n}``. By default no such job is submitted.
 """
 
 CLUSTER = """

@@ -34,6 +34,13 @@ class AllocationMonitor:
         self._failed: list[JobRecord] = []
         self._warned_of = math.inf
         state.events.subscribe(self._note)
+        self._set_deadline()
+
+    def _set_deadline(self) -> None:
+        seconds = (
+            self._granted.ends - time.time() - walltime.margin(self._granted.walltime or 0) / 2
+        )
+        self._state.allocation_deadline = monotonic() + seconds
 
     def _note(self, event: Event) -> None:
         """Count the starts that have worked or failed on each host."""
@@ -54,6 +61,7 @@ class AllocationMonitor:
         soon = self._needs_reading or self._is_ending()
         if monotonic() > self._read_at + (_SOONEST_SECONDS if soon else _USUAL_SECONDS):
             await self._read()
+            self._set_deadline()
         if self._is_ending():
             self._warned_of = self._granted.ends
             self._state.events.warn(

@@ -17,8 +17,9 @@ from ..state.adaptation import Demand
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..state.policy import JobLoad, Work
+from ..utils import annotations
 
-#: joblib runs this task to see whether a worker comes.
+#: joblib runs this task to see whether a worker comes, unless its client has our overrides.
 _JOBLIB_PROBE = "joblib_probe_task"
 
 
@@ -152,11 +153,10 @@ class TaskCounter:
         """
         await self._refresh()
         scheduler = self._scheduler
-        kinds = [kind for kind in self._unrunnable if tasks.NOWHERE not in (kind[2] or ())]
-        needs = {needs for _, needs, _ in kinds}
-        if scheduler.queued and not scheduler.workers:
-            needs.add(())
-        awaited = {places for _, _, places in kinds if places}
+        needs = {needs for _, needs, _ in self._unrunnable}
+        if scheduler.queued and not any(it.processing for it in scheduler.workers.values()):
+            needs.add(needs_of(scheduler.queued.peek()))
+        awaited = {places for _, _, places in self._unrunnable if places}
         present = {*scheduler.workers, *scheduler.aliases, *scheduler.host_info} if awaited else ()
         return needs, {places for places in awaited if places.isdisjoint(present)}
 
@@ -172,7 +172,7 @@ class TaskCounter:
             change = sum(abs(now - then) for now, then in zip(sizes, self._sizes, strict=True))
             if monotonic() < self._valid_until and change <= sum(sizes) / 10:
                 return
-            # Dask queues only tasks without needs, and there may be millions, so a sample will do.
+            # Dask queues no task with resources, and there may be millions, so a sample will do.
             sample = Counter(map(_kind, islice(scheduler.queued, _BATCH)))
             others = Counter({kind: n * queued // sample.total() for kind, n in sample.items()})
             # A task that has seceded holds no thread.
@@ -185,7 +185,8 @@ class TaskCounter:
 
 async def fail_unrunnable(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
     """Raise ``error`` in whoever waits for a task with these needs that no worker can run."""
-    unrunnable = ("no-worker",) if scheduler.workers else ("no-worker", "queued")
+    is_working = any(worker.processing for worker in scheduler.workers.values())
+    unrunnable = ("no-worker",) if is_working else ("no-worker", "queued")
     await _fail(scheduler, error, lambda task: task.state in unrunnable and needs_of(task) == needs)
 
 
@@ -234,12 +235,15 @@ async def _in_batches(many: Iterable[TaskState]) -> AsyncIterator[list[TaskState
 def _kind(task: TaskState) -> _Kind:
     needs = needs_of(task)
     # Dask takes a name that no connected worker has for that of a host.
-    if (task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions:
+    if tasks.is_tied(task):
         places = *(task.worker_restrictions or ()), *(task.host_restrictions or ())
         return task.prefix, needs, frozenset(map(str, places))
     return task.prefix, needs, None
 
 
 def needs_of(task: TaskState) -> Needs:
-    """Return the Dask resources that a task asks for."""
-    return tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
+    """Return the Dask resources that a task asks for, and then any ``task_duration``."""
+    needs = tuple(task.resource_restrictions.items()) if task.resource_restrictions else ()
+    if task.annotations and annotations.DURATION in task.annotations:
+        return (*needs, (annotations.DURATION, task.annotations[annotations.DURATION]))
+    return needs

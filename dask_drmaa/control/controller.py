@@ -18,6 +18,7 @@ from ..dask_ext import client, credentials, internals, network, threads
 from ..dask_ext.scheduler import Scheduler
 from ..errors import ClosedError
 from ..jobscript.files import ClusterFiles
+from ..state import walltime
 from ..state.cluster import ClusterState
 from ..state.events import EventStream, Listener, ScalingEvent
 from ..state.jobs import Job
@@ -56,6 +57,7 @@ class Controller:
         }
         self._state = ClusterState(template, options.max_jobs, options.room)
         self._state.add_pool(DEFAULT_POOL, job)
+        self._state.pools[DEFAULT_POOL].has_unlimited_memory = options.fits_large_tasks
         self._state.limit_spending(options.max_core_hours, time.monotonic())
         self._runtime: Runtime | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -162,6 +164,7 @@ class Controller:
         self.require_open()
         state = self._state.pools[pool]
         spec = resolve(state.base.options.changed(overrides), self.template)
+        walltime.check_task_duration(spec)
         if self._options.room:
             most = {name: getattr(self._job, name) or 0 for name in places.GRANTED}
             places.check(vars(spec), most, "in this allocation, each of the cluster's jobs has")
@@ -215,8 +218,7 @@ class Controller:
     async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:
         if self._state.closed:
             return []
-        fit = self._options.fits_large_tasks and pool == DEFAULT_POOL
-        if events := await self._started.scaler.adapt(self._state.pools[pool], settings, fit):
+        if events := await self._started.scaler.adapt(self._state.pools[pool], settings):
             self._started.wake()
         return events
 

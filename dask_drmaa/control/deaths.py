@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,18 +13,19 @@ from distributed.scheduler import TaskState, WorkerState
 from .. import causes
 from ..backends.jobs import State
 from ..causes import Cause, Kind
+from ..config.job import JobSpec
 from ..dask_ext import internals, tasks
-from ..dask_ext.scheduler import DeathReport, Scheduler, reschedule, run_soon
+from ..dask_ext.scheduler import Scheduler, reschedule, run_soon
 from ..dask_ext.worker import DIED, SPILL_FAILED, UNREADABLE
-from ..state import walltime
 from ..state.cluster import ClusterState
 from ..state.events import QUIET_SECONDS
 from ..state.jobs import Job
+from ..utils import crash_record
 from . import failures
 from .history import JobRecord
 from .liveness import host_of, job_of
 
-#: How long a task's error is held back, for a nanny or the batch system to report the cause.
+#: How long a dead worker's tasks are held back, for a nanny or the batch system to say why.
 _CAUSE_SECONDS = 15
 _OUT_OF_MEMORY = "worker-restart-memory"  # an event of Dask's own nanny
 _MODULE_ADVICE = (
@@ -38,12 +38,27 @@ _OLD_CODE_ADVICE = (
 
 
 @dataclass
-class _Death:
+class Death:
     """A worker that has died. Its cause may be reported before or after Dask removes it."""
 
     worker: WorkerState
     job: Job
+    spec: JobSpec
     cause: Cause | None = None
+    #: Whether our nanny has reported the death, and what it has found the worker running.
+    is_reported: bool = False
+    record: crash_record.Contents | None = None
+
+    def kind(self) -> Kind | None:
+        """Return how the worker died, or None if nothing suggests that a task was the cause."""
+        if self.cause:
+            return self.cause.kind
+        if self.job.cause == causes.OVER_MEMORY_LIMIT:
+            return Kind.OUT_OF_MEMORY
+        if not self.worker.nanny and self.job.exit_status:
+            kind = causes.from_exit_status(self.job.exit_status).kind
+            return None if kind in (Kind.KILLED, Kind.SIGKILLED) else kind  # as by a cancellation
+        return None
 
 
 class Deaths(distributed.SchedulerPlugin):
@@ -51,18 +66,7 @@ class Deaths(distributed.SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
         self._scheduler, self._state = scheduler, state
-        self._deaths: dict[WorkerState, _Death] = {}
-
-    def worker_lost(self, worker: WorkerState) -> DeathReport | None:
-        """Return the report that the errors of a lost worker's tasks should wait for.
-
-        If its job was about to be killed anyway, the loss does not count against those tasks.
-        """
-        death = None if self._state.closed else self._death_of(worker)
-        if death and walltime.may_be_killed(death.job, monotonic()):
-            for task in worker.processing:
-                task.suspicious -= 1  # Dask is about to add one
-        return partial(self._report, death) if death else None
+        self._deaths: dict[WorkerState, Death] = {}
 
     def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
         """Warn if the new worker has other versions of Python or Dask."""
@@ -77,7 +81,11 @@ class Deaths(distributed.SchedulerPlugin):
         """Take a cause from an event of a worker, a nanny or the scheduler."""
         if topic == DIED:
             for death in self._find(lambda worker: worker.extra.get("token") == msg["token"]):
-                self._set_cause(death, Cause.from_event(msg["cause"]))
+                if msg["cause"]:
+                    self._set_cause(death, Cause.from_event(msg["cause"]))
+                if "record" in msg:  # a worker's own report of its death has none
+                    death.is_reported = True
+                    death.record = msg["record"] and crash_record.Contents(*msg["record"])
         elif topic == _OUT_OF_MEMORY:
             for death in self._find(lambda worker: worker.address == msg["worker"]):
                 self._set_cause(death, _out_of_memory(death.worker))
@@ -91,18 +99,20 @@ class Deaths(distributed.SchedulerPlugin):
             for death in self._find(lambda worker: worker.address in msg["workers"]):
                 self._set_cause(death, causes.NO_HEARTBEAT)
 
-    def _find(self, matches: Callable[[WorkerState], bool]) -> list[_Death]:
+    def _find(self, matches: Callable[[WorkerState], bool]) -> list[Death]:
         """Look among the workers that are connected or were recently lost."""
         workers = {*self._scheduler.workers.values(), *self._deaths}
-        return [death for worker in filter(matches, workers) if (death := self._death_of(worker))]
+        return [death for worker in filter(matches, workers) if (death := self.death_of(worker))]
 
-    def _death_of(self, worker: WorkerState) -> _Death | None:
-        if worker not in self._deaths and (job := job_of(worker, self._state)):
-            self._deaths[worker] = _Death(worker, job)
+    def death_of(self, worker: WorkerState) -> Death | None:
+        """Return the record of a worker's death, or None if the worker is in none of our jobs."""
+        found = self._state.find(worker.extra.get("job_id", worker.name))
+        if worker not in self._deaths and found:
+            self._deaths[worker] = Death(worker, found[1], found[0].spec)
             asyncio.get_running_loop().call_later(4 * _CAUSE_SECONDS, self._deaths.pop, worker)
         return self._deaths.get(worker)
 
-    def _set_cause(self, death: _Death, cause: Cause) -> None:
+    def _set_cause(self, death: Death, cause: Cause) -> None:
         """Keep the first cause. The nanny's report comes last, and has only the exit status."""
         if not death.cause:
             death.cause = cause
@@ -119,10 +129,10 @@ class Deaths(distributed.SchedulerPlugin):
         if not self._state.closed:
             run_soon(self._scheduler, warn)
 
-    async def _report(self, death: _Death) -> str:
+    async def report(self, death: Death) -> str:
         """Say where and why the worker died, as soon as that is known."""
         job, worker, deadline = death.job, death.worker, monotonic() + _CAUSE_SECONDS
-        while not (death.cause or job.state is State.ENDED) and monotonic() < deadline:
+        while not self._is_explained(death) and monotonic() < deadline:
             await asyncio.sleep(0.05)
         lines = [
             f"was in job {job.job_id} on {host_of(worker)}. {death.cause or _end_of_job(death)}",
@@ -130,6 +140,13 @@ class Deaths(distributed.SchedulerPlugin):
             f"Its log is {await _log_of(job, worker)}",
         ]
         return "\n".join(filter(None, lines))
+
+    def _is_explained(self, death: Death) -> bool:
+        """Return whether nothing more can be learnt. A nanny reports before it starts a worker."""
+        worker = death.worker
+        is_restarted = self._scheduler.aliases.get(worker.name, worker.address) != worker.address
+        is_told = death.is_reported or (death.cause and not worker.nanny)
+        return bool(is_told or is_restarted or death.job.state is State.ENDED)
 
 
 class UnreadableTasks(distributed.SchedulerPlugin):
@@ -205,7 +222,7 @@ async def _log_of(job: Job, worker: WorkerState) -> str:
     return await failures.log_of(JobRecord(job.job_id, job), worker.extra.get("job_node"))
 
 
-def _end_of_job(death: _Death) -> str:
+def _end_of_job(death: Death) -> str:
     """Explain the death of a worker that had no nanny, or died together with its nanny."""
     job, status = death.job, death.job.exit_status
     if not job.reason:

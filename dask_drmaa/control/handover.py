@@ -12,12 +12,14 @@ import heapq
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import groupby
 from time import monotonic
 
 from distributed.scheduler import TaskState, WorkerState
 
 from ..dask_ext import retirement
-from ..dask_ext.scheduler import BATCH_SECONDS, WORKERS_PER_BATCH, Scheduler
+from ..dask_ext.removal import BATCH_SECONDS, WORKERS_PER_BATCH
+from ..dask_ext.scheduler import Scheduler
 from ..dask_ext.store_scheduler import is_only_in_store
 from .results import ResultStore
 
@@ -62,7 +64,10 @@ class Recipients:
         tasks = (scheduler.tasks.get(key) for key in keys)  # type: ignore[call-overload]
         if held := [task for task in tasks if is_only_in_store(scheduler, task)]:
             try:
-                moves.start(held, scheduler.running, TaskState.get_nbytes, lambda _: _FITS)
+                # A result of a task that has needed a GPU may be loadable only beside one.
+                for names, alike in groupby(sorted(held, key=_resource_names), _resource_names):
+                    workers = [it for it in scheduler.running if it.resources.keys() >= set(names)]
+                    moves.start(alike, workers, TaskState.get_nbytes, lambda _: _FITS)
                 moves.ask()
                 while moves.settle() and monotonic() < deadline:
                     await asyncio.sleep(0.05)
@@ -212,6 +217,10 @@ class HandOver:
 
     def close(self) -> None:
         self._moves.clear()
+
+
+def _resource_names(task: TaskState) -> list[str]:
+    return sorted(task.resource_restrictions or ())
 
 
 def _fraction_that_fits(worker: WorkerState) -> float:

@@ -12,12 +12,13 @@ from distributed.scheduler import TaskState, WorkerState
 from ..backends.jobs import Reason
 from ..dask_ext import shuffles, tasks
 from ..dask_ext.scheduler import Scheduler
-from ..dask_ext.worker import SIGNALLED
+from ..dask_ext.worker import RESCHEDULED, SIGNALLED
 from ..errors import BatchSystemError
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
-from ..utils import units
+from ..utils import annotations, units
 from .liveness import job_of
+from .placement import Placement
 
 #: Interruptions by a walltime after which work fails. The first may be bad luck, late in a job.
 TRIES = 3
@@ -25,8 +26,9 @@ TRIES = 3
 SHUFFLE_TRIES = 10
 #: Workers that go within this time of each other interrupt a shuffle only once.
 TOGETHER_SECONDS = 5
+_RESCHEDULES_IN_VAIN = 100
 _TOPIC = "overrun"
-_TASK_ADVICE = "Raise walltime=, or split the work into shorter tasks."
+_TASK_ADVICE = "Raise walltime=, split the work into shorter tasks, or have them watch time_left()."
 _SIGNAL_ADVICE = (
     "If a program of that task signals its process group, as `kill 0` does, start it with "
     "start_new_session=True."
@@ -55,24 +57,47 @@ class _Tries:
 class Interruptions(SchedulerPlugin):
     """Warns of work that the end of a job interrupts, and fails it if that keeps happening."""
 
-    def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
+    def __init__(self, scheduler: Scheduler, state: ClusterState, rules: Placement) -> None:
         self._scheduler, self._state, self._events = scheduler, state, state.events
+        self._rules = rules
+        #: For each task: how often it has asked for more time than a fresh job has.
+        self._in_vain: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()
         self._by_walltimes, self._restarts = _Tries(), _Tries()
         #: For each task: the workers that got a signal while they ran it.
         self._signalled: WeakKeyDictionary[TaskState, set[str]] = WeakKeyDictionary()
 
     def log_event(self, topic: str, msg: Any) -> None:
+        if topic in (SIGNALLED, RESCHEDULED) and (task := self._scheduler.tasks.get(msg["key"])):
+            if topic == SIGNALLED:
+                self._note_signal(task, msg["worker"])
+            elif msg["by_walltime"] and task.processing_on:
+                self._give_more_time(task, task.processing_on)
+
+    def _give_more_time(self, task: TaskState, worker: WorkerState) -> None:
+        """Send a task that has given up its job to one with twice as much time left, or more."""
+        if not self._rules.is_fresh(worker):
+            seconds = max(self._rules.time_left(worker), 0)
+            tasks.annotate(task, annotations.NEEDS_SECONDS, 2 * math.ceil(seconds) + 1)
+            self._in_vain.pop(task, None)
+            return
+        self._in_vain[task] = self._in_vain.get(task, 0) + 1
+        if self._in_vain[task] == _RESCHEDULES_IN_VAIN:
+            self._events.warn(
+                f"The task {task.key!r} keeps raising Reschedule in jobs that have only just "
+                "started. If it is waiting for more time_left(), raise walltime=."
+            )
+
+    def _note_signal(self, task: TaskState, address: str) -> None:
         """Warn of a task during which several jobs were signalled.
 
         The task does not fail for that, since a job cannot tell a task's own signal from
         preemption.
         """
-        if topic == SIGNALLED and (task := self._scheduler.tasks.get(msg["key"])):
-            workers = self._signalled.setdefault(task, set())
-            workers.add(msg["worker"])
-            if len(workers) == TRIES:
-                text = f"{TRIES} jobs were ended by a signal while they ran the task {task.key!r}."
-                self._events.warn(f"{text} {_SIGNAL_ADVICE}", (topic, task.prefix.name))
+        workers = self._signalled.setdefault(task, set())
+        workers.add(address)
+        if len(workers) == TRIES:
+            text = f"{TRIES} jobs were ended by a signal while they ran the task {task.key!r}."
+            self._events.warn(f"{text} {_SIGNAL_ADVICE}", (SIGNALLED, task.prefix.name))
 
     def interrupt_tasks(self, job: Job) -> None:
         """Count the tasks that a job abandons as its walltime ends.
@@ -85,6 +110,7 @@ class Interruptions(SchedulerPlugin):
                 has_inputs = all(worker in (it.who_has or ()) for it in task.dependencies)
                 if has_inputs and not shuffles.is_part_of_shuffle(task):
                     seconds = worker.executing.get(task, 0)
+                    tasks.annotate(task, annotations.NEEDS_SECONDS, math.inf)  # so, a fresh job
                     after = f" after {units.hms(seconds)}" if seconds >= 1 else ""
                     self._count_walltime(job, task, f"the task {task.key!r}{after}", _TASK_ADVICE)
 
@@ -105,14 +131,14 @@ class Interruptions(SchedulerPlugin):
                 self._warn_or_fail(barrier, text, advice, count, SHUFFLE_TRIES)
 
     def workers_for_shuffle(self, barrier: TaskState) -> Collection[str]:
-        """Return the workers that are not leaving, or none if all are.
+        """Return the workers of ordinary jobs that are not leaving, which may be none.
 
         A shuffle that has been interrupted before gets only those with much of their time left.
         """
         time_left = {}
         for worker in self._scheduler.workers.values():
             job = job_of(worker, self._state)
-            if not (job and job.reason):
+            if not (job and job.reason) and not self._rules.is_in_large_job(worker):
                 time_left[worker.address] = ((job and job.limit_at) or math.inf) - monotonic()
         if barrier not in self._restarts.counts:
             return time_left.keys()

@@ -8,12 +8,12 @@ from typing import Any
 
 import distributed
 from distributed import SchedulerPlugin
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
 from ..config.job import Needs
 from ..dask_ext import retirement
 from ..dask_ext.scheduler import Scheduler
-from ..dask_ext.worker import PEAK
+from ..dask_ext.worker import PEAK, RESCHEDULED
 from ..errors import RAISE_BUDGET
 from ..state import idleness
 from ..state.cluster import ClusterState
@@ -22,6 +22,7 @@ from ..utils import units
 from . import backlog
 from .backlog import needs_of
 from .liveness import job_of
+from .placement import Placement
 from .results import ResultStore
 
 _WARNING_SHARE = 0.8
@@ -31,8 +32,8 @@ _STIMULUS = "drmaa-budget"
 class ActivityTracker(SchedulerPlugin):
     """Records the tasks' time and the workers' peak memory, and which pools are in use."""
 
-    def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
-        self._scheduler, self._state = scheduler, state
+    def __init__(self, scheduler: Scheduler, state: ClusterState, rules: Placement) -> None:
+        self._scheduler, self._state, self._rules = scheduler, state, rules
         #: Since the last ``take_activity``: pools that have run a task, and new tasks' needs.
         self._used: set[str] = set()
         self._needs: set[Needs] = set()
@@ -66,6 +67,8 @@ class ActivityTracker(SchedulerPlugin):
             pool = worker.extra.get("pool", "")
             seconds = steps[-1]["stop"] - steps[-1]["start"] if steps else seconds
             concurrent = min(worker.nthreads, len(worker.processing) + 1)
+            if finish == "memory":
+                self._note_finished(task, worker, seconds)
         if pool:
             self._used.add(pool)
             self._state.meter.note_task(pool, seconds, concurrent)
@@ -75,8 +78,17 @@ class ActivityTracker(SchedulerPlugin):
                 self._state.meter.note_repeat(pool, seconds)
         self._repeats.discard(key)
 
+    def _note_finished(self, task: TaskState, worker: WorkerState, seconds: float) -> None:
+        self._rules.note_duration(task, seconds)
+        if task.resource_restrictions and (found := self._state.find(worker.extra.get("job_id"))):
+            job_set = found[0]
+            if job_set in self._state.pools[job_set.pool].large_sets:
+                self._state.meter.note_large_task(job_set.pool, seconds, job_set.spec.worker_memory)
+
     def log_event(self, topic: str, msg: Any) -> None:
-        """Record a worker's report of its peak memory."""
+        """Record a worker's report of its peak memory, or of a task that has saved its state."""
+        if topic == RESCHEDULED and (run := self._state.meter.tasks.pop(msg["key"], None)):
+            self._state.meter.note_task(*run, at_a_time=1)  # its time is not counted as repeated
         worker = self._scheduler.workers.get(msg["worker"]) if topic == PEAK else None
         if worker and (job := job_of(worker, self._state)):
             node = worker.extra.get("job_node", 0)
@@ -105,10 +117,11 @@ class Limits:
         state: ClusterState,
         counts: backlog.TaskCounter,
         store: ResultStore,
+        rules: Placement,
     ) -> None:
         self._store = store
         self._scheduler, self._state, self._counter = scheduler, state, counts
-        self._activity = ActivityTracker(scheduler, state)
+        self._activity = ActivityTracker(scheduler, state, rules)
         scheduler.add_plugin(self._activity, name="drmaa-activity")
 
     # Idleness

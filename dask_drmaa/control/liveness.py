@@ -16,6 +16,7 @@ from distributed import SchedulerPlugin
 from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
+from ..config.job import JobSpec
 from ..dask_ext import retirement
 from ..dask_ext.nanny import worker_is_stopped
 from ..dask_ext.retirement import stop_assigning
@@ -34,6 +35,12 @@ def job_of(worker: WorkerState, state: ClusterState) -> Job | None:
     """Return the live job that a worker is in, or None for a worker from elsewhere."""
     found = state.find(worker.extra.get("job_id", worker.name))
     return found[1] if found else None
+
+
+def spec_of(worker: WorkerState, state: ClusterState) -> JobSpec | None:
+    """Return the description of a worker's job, or None for a worker from elsewhere."""
+    found = state.find(worker.extra.get("job_id", worker.name))
+    return found[0].spec if found else None
 
 
 def host_of(worker: WorkerState) -> str:

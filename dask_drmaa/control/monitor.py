@@ -12,9 +12,9 @@ from ..backends.jobs import Reason
 from ..config.job import Needs
 from ..dask_ext import client
 from ..dask_ext.scheduler import Scheduler, subscribers_of, user_clients
-from ..errors import SubmissionError, WorkerStartError
+from ..errors import BatchSystemError, SubmissionError, WorkerStartError
 from ..jobscript.builder import JobBuilder
-from ..state import walltime
+from ..state import large_jobs, misfits, walltime
 from ..state.cluster import ClusterState
 from ..state.events import (
     QUIET_SECONDS,
@@ -26,6 +26,7 @@ from ..state.events import (
     WarningEvent,
 )
 from ..state.job_set import JobSet
+from ..state.pool import DEFAULT_POOL
 from ..utils import units
 from . import backlog, failures
 from .backlog import TaskCounter, fail_unrunnable
@@ -184,12 +185,17 @@ class Monitor:
         self._unrunnable_since = {
             needs: self._unrunnable_since.get(needs, now) for needs in unrunnable
         }
+        large_jobs.add_sets(self._state, unrunnable)
         for needs, capable in self._state.capable_sets(unrunnable).items():
             since = self._unrunnable_since[needs]
             paused = [job_set for job_set in capable if job_set.is_paused()]
             if self._state.places == [] and not self._state.jobs():
                 error: Exception = WorkerStartError(self._state.describe_room())
                 await fail_unrunnable(self._scheduler, error, needs)
+            elif not capable and (misfit := misfits.explain(self._state, needs)):
+                self._warn_while_found(misfit.text)
+                if now >= since + misfit.patience:
+                    await fail_unrunnable(self._scheduler, BatchSystemError(misfit.text), needs)
             elif paused and not any(self._may_deliver(job_set, needs) for job_set in capable):
                 error = (await failures.why_paused(paused[0].retries, self._builder)).error()
                 await fail_unrunnable(self._scheduler, error, needs)
@@ -241,7 +247,7 @@ class Monitor:
 
     def _hint(self, needs: Needs, capable: list[JobSet], waited: float) -> None:
         """Say why tasks with these needs wait. ``capable`` are the sets that could run them."""
-        asked = ", ".join(f"{name}={amount:g}" for name, amount in needs)
+        asked = ", ".join(map(misfits.describe, needs))
         tasks = f"Tasks that need {asked}" if needs else "Tasks"
         waiting = [job for job_set in capable for job in job_set.jobs.values() if job.waits]
         asked_for = any(job_set.wanted or job_set.jobs for job_set in capable)
@@ -258,7 +264,8 @@ class Monitor:
                 remedy=" Scale those down first, or have their pool adapt().",
             )
         elif not asked_for and monotonic() > self._full_at + _HINT_SECONDS:  # adapting takes time
-            owner = f"the pool {capable[0].pool!r}" if needs else "the cluster"
+            is_default = capable[0].pool == DEFAULT_POOL and not capable[0].spec.specialised
+            owner = f"the pool {capable[0].pool!r}" if needs and not is_default else "the cluster"
             self._warn_while_found(
                 f"{tasks} are waiting, but no job that could run them has been asked for.",
                 remedy=f" Call scale(n) or adapt() on {owner}.",

@@ -19,19 +19,24 @@ from ..backends.keeper.ledger import Ledger
 from ..config.job import resolve
 from ..config.options import ClusterOptions
 from ..dask_ext import client, credentials, network, tls
-from ..dask_ext.scheduler import Hooks, announce_removals, nannies_are_registering
+from ..dask_ext.hooks import Hooks
+from ..dask_ext.removal import announce_removals
+from ..dask_ext.scheduler import nannies_are_registering
 from ..dask_ext.store_scheduler import set_holder_address
 from ..errors import ClosedError
 from ..jobscript.builder import JobBuilder
 from ..jobscript.files import ClusterFiles
 from ..state import workers
 from ..state.cluster import ClusterState
+from ..state.events import WarningEvent
 from ..state.jobs import Job
 from ..state.pool import DEFAULT_POOL
 from ..utils.periodic import PeriodicTask
 from . import backlog, failures, usage
 from .allocation import AllocationMonitor
 from .backlog import TaskCounter
+from .blame import Blame
+from .code_version import CodeVersion
 from .deaths import Deaths, UnreadableTasks
 from .drain import Drain
 from .handover import Recipients
@@ -39,11 +44,14 @@ from .interruptions import Interruptions
 from .limits import Limits
 from .liveness import FrozenJobs, StallDetector, WorkerTracker
 from .monitor import Monitor, Notifier
+from .placement import Placement
 from .poller import Poller
+from .requirements import Requirements
+from .restarts import Restarts
 from .results import ResultStore
 from .scaler import Scaler, WaitingScatters
 from .submitter import KeeperCalls, Submitter
-from .task_warnings import EditedModules, UnmovableResults
+from .task_warnings import UnmovableResults
 
 #: At close: how long workers get to exit by themselves, and how long the whole close may take.
 _GRACE_SECONDS = 5
@@ -131,31 +139,40 @@ class Runtime:
             Recipients(scheduler, store),
         )
         self._tracker = WorkerTracker(scheduler, state, on_loss=self._poller.poll_soon)
-        self._edits = EditedModules(scheduler, state.events)
-        self._interruptions = Interruptions(scheduler, state)
-        deaths, unreadable = Deaths(scheduler, state), UnreadableTasks(scheduler, state)
-        unmovable = UnmovableResults(scheduler, store)
+        self._rules = rules = Placement(scheduler, state)
+        self._requirements = requirements = Requirements(scheduler, state, rules)
+        self._code = CodeVersion(scheduler, state.events)
+        self._interruptions = Interruptions(scheduler, state, rules)
+        self._restarts = Restarts(scheduler, state, self._recipients)
+        deaths = Deaths(scheduler, state)
+        blame = Blame(scheduler, state, deaths, rules, requirements)
         for plugin in (
-            self._tracker,
-            self._edits,
+            self._tracker,  # the others need to know a new worker's job
+            rules,
+            requirements,
+            self._code,
             self._interruptions,
+            self._restarts,
             deaths,
-            unreadable,
-            unmovable,
+            UnreadableTasks(scheduler, state),
+            UnmovableResults(scheduler, store, requirements),
         ):
             scheduler.add_plugin(plugin, name=f"drmaa-{type(plugin).__name__.lower()}")
-        self._limits = Limits(scheduler, state, counter, store)
-        scheduler.drmaa_store = store
+        self._limits = Limits(scheduler, state, counter, store, rules)
+        scheduler.drmaa_store, scheduler.drmaa_rules = store, rules
         scheduler.drmaa_hooks = Hooks(
             before_ttl_check=self._stalls.discount_stall,
             worker_leaves=self._interruptions.interrupt_shuffles,
-            worker_lost=deaths.worker_lost,
+            worker_lost=blame.worker_lost,
             before_scatter=scatters.before_scatter,
             before_direct_scatter=scatters.before_direct_scatter,
             before_who_has=self._recipients.bring_back,
             shuffle_workers=self._interruptions.workers_for_shuffle,
             check_wait=self.monitor.running_workers,
             job_signalled=self._signalled,
+            retry_with_more_memory=blame.retry_with_more_memory,
+            expected_threads=lambda: max(scheduler.total_nthreads, state.expected_threads()),
+            before_placing=requirements.before_placing,
         )
 
     def _start_loops(self, options: ClusterOptions, files: ClusterFiles) -> None:
@@ -163,6 +180,11 @@ class Runtime:
         state = self._state
         self._reconciling = PeriodicTask(self._reconcile, 0.25)
         self._submitting, self._polling = PeriodicTask(self._submit, 1), PeriodicTask(self._poll, 1)
+        notifying = PeriodicTask(self.notifier.run, 0.5)
+        # A client may exit as soon as it has the result that a warning is about.
+        state.events.subscribe(
+            lambda it: notifying.wake() if isinstance(it, WarningEvent) else None
+        )
         #: These only observe, and stop as soon as the cluster begins to close.
         self._observers = [
             PeriodicTask(self.monitor.run, 0.5),
@@ -171,11 +193,14 @@ class Runtime:
             PeriodicTask(
                 lambda: asyncio.to_thread(usage.save, files.logs, usage.report(state)), 30
             ),
-            PeriodicTask(self.notifier.run, 0.5),
+            notifying,
             PeriodicTask(
                 FrozenJobs(self.scheduler, state, self._stalls, self._store.is_safe).run, 3
             ),
-            PeriodicTask(self._edits.run, 2),
+            PeriodicTask(self._code.run, 0.5),
+            PeriodicTask(self._rules.renew_jobs, 0.5),
+            PeriodicTask(self.scaler.adapt_large_jobs, 0.5),
+            PeriodicTask(self._restarts.check_silent_workers, 3),
             PeriodicTask(partial(announce_removals, self.scheduler), 0.25),
             PeriodicTask(partial(failures.find_failed_nodes, state), 1),
             *self._store.start_loops(),
@@ -212,6 +237,8 @@ class Runtime:
         for job_set in state.sets:
             job_set.review(now, partial(backlog.load, self.scheduler), longest_task)
         self._limits.shrink_idle_pools(now)
+        self._rules.refresh()
+        self._requirements.refresh()
         for job_set in state.sets:
             for job in [] if state.closed or state.over_budget else job_set.to_drain():
                 if job not in self._drains:

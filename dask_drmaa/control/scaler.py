@@ -11,7 +11,8 @@ import dask.config
 from dask.utils import parse_timedelta
 
 from ..dask_ext.scheduler import Scheduler
-from ..state.adaptation import Demand, Round, add_sets_for_large_tasks
+from ..state import large_jobs
+from ..state.adaptation import Demand, Round
 from ..state.cluster import ClusterState
 from ..state.events import ScalingEvent
 from ..state.policy import Work
@@ -92,26 +93,33 @@ class Scaler:
         self._counter, self._scatters = counter, scatters
         self._round: Round | None = None
 
-    async def adapt(
-        self, pool: PoolState, settings: AdaptiveSettings, fit_large_tasks: bool
-    ) -> list[ScalingEvent]:
+    async def adapt(self, pool: PoolState, settings: AdaptiveSettings) -> list[ScalingEvent]:
         """Resize one pool, and return the decisions."""
         if pool.policies is None:  # the user has scaled it since this round was due
             return []
         state, policies, pool.settings = self._state, pool.policies, settings
-        shared = None if fit_large_tasks else self._round
-        if not (shared and shared.serves(pool, time.monotonic())):
+        if not ((shared := self._round) and shared.serves(pool, monotonic())):
             demand = await self._demand()
             if state.closed or policies is not pool.policies:  # someone has taken over
                 return []
             state.follow_template()
-            if fit_large_tasks:
-                add_sets_for_large_tasks(state, demand)
-            self._round = shared = Round(state, demand, time.monotonic())
-        decisions = shared.adapt(pool, settings, time.monotonic())
+            self._round = shared = Round(state, demand, monotonic())
+        return self._emit(shared.adapt(pool, settings, monotonic()))
+
+    async def adapt_large_jobs(self) -> None:
+        """Submit large jobs for the tasks that need them, and release those that are idle."""
+        state, pools = self._state, self._state.pools.values()
+        if any(pool.base.spec.max_memory or pool.has_unlimited_memory for pool in pools):
+            large_jobs.add_sets(state, {needs for needs, _ in await self._counter.work()})
+        if any(pool.large_sets for pool in pools):
+            this_round = Round(state, await self._demand(), monotonic())
+            for pool in [] if state.closed else pools:
+                self._emit(this_round.adapt_large_sets(pool, monotonic()))
+
+    def _emit(self, decisions: list[dict[str, Any]]) -> list[ScalingEvent]:
         events = [ScalingEvent(time.time(), decision) for decision in decisions]
         for event in events:
-            state.events.emit(event)
+            self._state.events.emit(event)
         return events
 
     async def _demand(self) -> Demand:

@@ -1,20 +1,16 @@
 """Clients of our clusters, and the connection files with which other processes join one."""
 
-import asyncio
-import functools
 import json
 import os
 import uuid
-from collections.abc import Awaitable
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 import distributed
 from distributed import Security
 
 from ..utils import atomic, output
-from . import credentials, internals, tls
+from . import client_overrides, credentials, internals, tls
 
 #: Clients from ``connect()`` get our warnings on this topic.
 WARNING_TOPIC = "drmaa-warning"
@@ -26,42 +22,11 @@ _FILE_FORMAT = 1
 class Client(distributed.Client):
     """What ``connect()`` returns. Dask begins a client's id with this class's name."""
 
-    async def _wait_for_workers(self, n_workers: int, timeout: float | None = None) -> None:
-        await _wait_or_raise(self, n_workers, super()._wait_for_workers(n_workers, timeout))
-
     async def _close(self, fast: bool = False) -> None:
         """Close, and stop BatchedSend's timer. It prints an error if it fires as the loop stops."""
         await super()._close(fast)
         if self.scheduler_comm is not None:
             await self.scheduler_comm.close()
-
-
-@functools.cache
-def patch_plain_clients() -> None:
-    """Let ``wait_for_workers`` raise the cause in a plain ``Client(address)`` of this process.
-
-    This is a patch of the whole process, because the user makes such a client from Dask's own
-    class, and it has no cluster object to ask. Clients of other schedulers wait as before.
-    """
-    usual = distributed.Client._wait_for_workers
-
-    async def wait(client: Any, n_workers: int, timeout: float | None = None) -> None:
-        await _wait_or_raise(client, n_workers, usual(client, n_workers, timeout))
-
-    distributed.Client._wait_for_workers = wait  # type: ignore[assignment,method-assign]
-
-
-async def _wait_or_raise(client: Any, n_workers: int, wait: Awaitable[None]) -> None:
-    """Run Dask's ``wait``, which only counts workers, and ask our scheduler if they can come."""
-    if "dask_drmaa" not in client._scheduler_identity:
-        return await wait
-    began, waiting = monotonic(), asyncio.ensure_future(wait)
-    try:
-        while not (await asyncio.wait([waiting], timeout=0.5))[0]:
-            await client.scheduler.drmaa_check_wait(awaited=n_workers, waited=monotonic() - began)
-        return await waiting
-    finally:
-        waiting.cancel()
 
 
 def local_ids() -> set[str]:
@@ -107,6 +72,7 @@ def connect(path: str | os.PathLike[str], **keywords: Any) -> distributed.Client
         raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
     internals.check()
     tls.install()
+    client_overrides.install()
     keywords["name"] = "-".join(filter(None, [keywords.get("name"), NAME_SUFFIX]))
     client = Client(address, security=credentials.of_client(keys), **keywords)
     internals.check(client)

@@ -17,7 +17,7 @@ from distributed.deploy import Cluster
 from distributed.utils import NoOpAwaitable
 
 from ..errors import ClosedError
-from . import client, internals, threads
+from . import client_overrides, internals, threads
 from .log_filter import LogFilter
 from .scheduler import Scheduler
 
@@ -49,7 +49,7 @@ class BaseCluster(Cluster):
     def __init__(self, lifecycle: Lifecycle, asynchronous: bool, loop: Any) -> None:
         self._lifecycle, self.security = lifecycle, lifecycle.security
         internals.check()
-        client.patch_plain_clients()
+        client_overrides.install()
         self._owns_loop = loop is None and not asynchronous
         self._log_filter = LogFilter(
             lifecycle.silence_logs, lambda: getattr(_calling_adaptive(), "cluster", None) is self

@@ -25,14 +25,21 @@ OLDEST, NEWEST = "2024.12.1", "2026.11.0"
 #: Methods, functions and classes, by where they are below ``distributed``.
 MEMBERS = {
     "Scheduler": """
-        _TRANSITIONS_TABLE _add_to_memory _reschedule _task_to_msg _transition_released_waiting
-        add_replica broadcast check_worker_ttl gather get_ncores_running get_who_has
-        handle_request_refresh_who_has identity remove_replica remove_worker scatter send_all
-        stimulus_retry subscribe_worker_status update_data worker_send
+        _TRANSITIONS_TABLE _add_to_memory _reschedule _task_to_msg _transition_queued_processing
+        _transition_released_waiting _transition_waiting_processing add_replica broadcast
+        bulk_schedule_unrunnable_after_adding_worker check_idle_saturated check_worker_ttl
+        decide_worker_non_rootish decide_worker_rootish_queuing_disabled gather get_ncores_running
+        get_who_has handle_request_refresh_who_has handle_task_erred identity is_rootish
+        remove_replica remove_worker scatter send_all stimulus_queue_slots_maybe_opened
+        stimulus_retry subscribe_worker_status update_data valid_workers worker_objective
+        worker_send
     """,
-    "Worker": "execute gather_dep handle_stream",
+    "Worker": "execute gather_dep handle_stream plugin_add",
     "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
-    "Client": "_close _handle_cancelled_keys _instances _shutdown _wait_for_workers",
+    "Client": """
+        _close _ensure_connected _handle_cancelled_keys _instances _send_to_scheduler _shutdown
+        _wait_for_workers ncores
+    """,
     "client": "_maybe_call_security_loader",
     "comm.tcp": "MAX_BUFFER_SIZE",
     "core.AsyncTaskGroup": "call_later",
@@ -47,6 +54,7 @@ MEMBERS = {
         ExecuteFailureEvent ExecuteSuccessEvent GatherDepFailureEvent GatherDepSuccessEvent
         RescheduleEvent
     """,
+    "worker_state_machine.WorkerState": "_next_ready_task",
 }
 #: Attributes that exist only once an object has been made, by its class.
 ATTRIBUTES = {

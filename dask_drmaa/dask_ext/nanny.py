@@ -10,7 +10,7 @@ import psutil
 from distributed import Status
 
 from .. import causes
-from ..utils import processes, signals
+from ..utils import crash_record, processes, signals
 from .worker import DIED
 
 #: Starts of a first worker. A task that was waiting may kill it before it has answered its nanny.
@@ -24,6 +24,8 @@ class JobNanny(distributed.Nanny):
     def __init__(self, address: str, **keywords: Any) -> None:
         super().__init__(address, **keywords)
         self.env[processes.TOKEN] = processes.new_token()
+        self.crash_record = crash_record.CrashRecord()
+        self.env[crash_record.PATH] = self.crash_record.path
         self._killing = False
         #: The exit status of the last worker that died, as a shell gives it.
         self.exit_status = 0
@@ -52,15 +54,20 @@ class JobNanny(distributed.Nanny):
             self._killing = False
 
     def _on_worker_exit_sync(self, exitcode: int) -> None:
-        """End the worker's subprocesses, and report its death unless that was intended."""
+        """End the worker's subprocesses. Report what it ran, and any unintended death's cause."""
         processes.end_subprocesses(token := self.env[processes.TOKEN])
         self.env[processes.TOKEN] = processes.new_token()
+        record, cause = self.crash_record.read(), None
+        self.crash_record.clear()
         if self.status in _WATCHING and not self._is_intended(exitcode):
             status = exitcode if exitcode >= 0 else 128 - exitcode
             self.exit_status = status or 1
             cause = causes.from_exit_status(status, self.memory_manager.memory_limit or 0)
-            print(f"Worker {self.name} has ended with status {status}", file=sys.stderr)
-            self.log_event(DIED, {"token": token, "cause": cause.to_event()})
+            stacks = record.stacks if record else ""
+            print(f"{stacks}Worker {self.name} has ended with status {status}", file=sys.stderr)
+        if self.status in _WATCHING:
+            report = {"cause": cause and cause.to_event(), "record": record and tuple(record)}
+            self.log_event(DIED, {"token": token, **report})
         super()._on_worker_exit_sync(exitcode)  # type: ignore[no-untyped-call]
 
     async def _on_worker_exit(self, exitcode: int) -> None:
@@ -79,6 +86,12 @@ class JobNanny(distributed.Nanny):
 def worker_is_stopped(dask_worker: distributed.Nanny) -> bool:
     """Return whether a signal such as SIGSTOP has stopped this nanny's worker."""
     return psutil.Process(dask_worker.pid).status() == psutil.STATUS_STOPPED
+
+
+def running_in_worker(dask_worker: JobNanny) -> list[int]:
+    """Return the ids of the runs in this nanny's worker, which may be unable to answer itself."""
+    record = dask_worker.crash_record.read()
+    return record.run_ids if record else []
 
 
 def skip_forkserver_preload() -> None:

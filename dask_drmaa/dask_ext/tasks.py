@@ -1,4 +1,4 @@
-"""Act on one task in any state: estimate its duration, fail it, or restrict where it runs."""
+"""Act on one task in any state: estimate its duration, annotate it, fail it, or restrict it."""
 
 import pickle
 from collections.abc import Callable, Collection
@@ -9,8 +9,6 @@ from distributed import Scheduler
 from distributed.scheduler import TaskPrefix, TaskState, WorkerState
 
 _STIMULUS = "drmaa-task"
-#: No worker has this address, so a task that is restricted to it waits.
-NOWHERE = "drmaa-nowhere"
 
 
 class KilledWorker(distributed.KilledWorker):
@@ -26,6 +24,20 @@ def seconds(prefix: TaskPrefix) -> float:
     """Return the average duration of such tasks, or until one ends, the longest run so far."""
     seen = prefix.duration_average >= 0
     return float(prefix.duration_average if seen else max(0, prefix.max_exec_time))
+
+
+def annotation(task: TaskState, name: str) -> Any:
+    """Return the value of one of a task's annotations, or None."""
+    return task.annotations.get(name) if task.annotations else None
+
+
+def annotate(task: TaskState, name: str, value: object) -> None:
+    task.annotations = {**(task.annotations or {}), name: value}
+
+
+def is_tied(task: TaskState) -> bool:
+    """Return whether a task may run only on certain workers or hosts."""
+    return bool(task.worker_restrictions or task.host_restrictions) and not task.loose_restrictions
 
 
 def killed_worker(task: TaskState, worker: WorkerState, tries: int, text: str) -> KilledWorker:

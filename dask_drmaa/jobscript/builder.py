@@ -189,7 +189,7 @@ class JobBuilder:
 
 
 def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dict[str, Any]:
-    """Return the variables, module path and versions that a job takes from the driver."""
+    """Return the settings that a job takes from the driver, beyond Dask's own."""
     env = _dask_environment(settings)
     if same_python and (directories := os.environ.get("PYTHONPATH")):  # for tasks' subprocesses too
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, directories.split(os.pathsep)))
@@ -199,6 +199,7 @@ def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dic
     return {
         "env": {**env, **spec.env},
         "path": [given + first, last],
+        "task-timeout": spec.task_timeout,
         "versions": internals.installed_versions(),
     }
 

@@ -1,7 +1,7 @@
 """The Dask preload that runs in each worker's process, also under the user's own job script.
 
-It tells the scheduler which job the worker is in, and adds two plug-ins that report to the
-controller: one the peak memory, and one the user's files that tasks have imported.
+It tells the scheduler which job the worker is in, and gives it our overrides, and adds a plug-in
+that reports its peak memory.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from distributed import Status, Worker, WorkerPlugin
 
 from .. import __version__, causes
 from ..dask_ext import internals, tls
-from ..dask_ext.worker import IMPORTED, PEAK, JobWorker
+from ..dask_ext.worker import PEAK, JobWorker
 from ..utils import modules, processes, signals
 
 #: The unit in which getrusage() gives ``ru_maxrss``.
@@ -55,7 +55,6 @@ async def dask_setup(worker: Worker) -> None:
         # Processes that tasks start are spawned, as they are on a LocalCluster.
         multiprocessing.set_start_method("spawn", force=True)
     JobWorker.extend(worker)
-    await worker.plugin_add(plugin=ImportedFiles(), name="drmaa-imports")
     await worker.plugin_add(plugin=PeakMemory(), name="drmaa-peak")
     job_id, started = os.environ["DRMAA_JOB_ID"], float(os.environ["DRMAA_JOB_START"])
     worker.startup_information.update(
@@ -141,33 +140,3 @@ def _usage_with_children() -> tuple[int, int]:
             total += getattr(memory, "pss", memory.uss)
             threads += child.num_threads()
     return total, threads
-
-
-class ImportedFiles(WorkerPlugin):
-    """Reports each of the user's files that is imported, so that the driver can notice an edit."""
-
-    def setup(self, worker: Worker) -> None:
-        self._worker, self._seen = worker, set(sys.modules)
-        self._count = len(sys.modules)
-
-    def transition(self, *_: Any, **__: Any) -> None:
-        if len(sys.modules) == self._count:
-            return
-        loaded = sys.modules.copy()
-        new = [loaded[name] for name in loaded.keys() - self._seen]
-        self._seen, self._count = set(loaded), len(loaded)
-        own = [path for path in map(_source_file, new) if path and not modules.is_library(path)]
-        # upload_file() puts files in the worker's directory, and reloads them itself.
-        if own := [path for path in own if not path.startswith(self._worker.local_directory)]:
-            files = [(path, modules.digest(path)) for path in own]
-            self._worker.log_event(IMPORTED, {"files": files})
-
-
-def _source_file(module: object) -> str | None:
-    """Return the path of the file from which a module was loaded, if there is one."""
-    try:
-        # An ordinary getattr() would make a lazy module load itself.
-        path = object.__getattribute__(module, "__file__")
-    except AttributeError:
-        return None
-    return os.path.abspath(path) if isinstance(path, str) else None

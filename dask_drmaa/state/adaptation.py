@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..backends.jobs import Reason, State
-from ..config.job import Needs, resolve
+from ..config.job import Needs
+from ..utils import annotations
+from . import large_jobs
 from .cluster import ClusterState
 from .job_set import JobSet
 from .policy import Decision, JobLoad, Policy, PolicyInput, Work
-from .pool import DEFAULT_POOL, AdaptiveSettings, PoolState
+from .pool import AdaptiveSettings, PoolState
 
 #: After this long, a round's view of the scheduler is too old to use.
 _ROUND_SECONDS = 0.5
@@ -59,11 +62,29 @@ class Round:
             return []
         for gone in pool.policies.keys() - set(pool.sets):
             del pool.policies[gone]
+        for new in set(pool.sets) - pool.policies.keys() - pool.large_sets.keys():
+            pool.policies[new] = Policy(
+                settings.target_duration, settings.linger, settings.idle_timeout
+            )
+        policies = {it: pool.policies[it] for it in pool.sets if it in pool.policies}
+        return self._resize(pool, policies, settings, now)
+
+    def adapt_large_sets(self, pool: PoolState, now: float) -> list[dict[str, Any]]:
+        """Do the same for the pool's large jobs. A fixed pool may have one for each worker."""
+        ordinary = pool.wanted("workers") - sum(job_set.wanted for job_set in pool.large_sets)
+        fixed = AdaptiveSettings(0, max(1, 2 * ordinary), 0, 0, None)
+        return self._resize(pool, pool.large_sets, pool.settings or fixed, now)
+
+    def _resize(
+        self,
+        pool: PoolState,
+        policies: Mapping[JobSet, Policy],
+        settings: AdaptiveSettings,
+        now: float,
+    ) -> list[dict[str, Any]]:
         changes = []
-        for job_set in pool.sets:
-            new = Policy(settings.target_duration, settings.linger, settings.idle_timeout)
-            situation = self._situation(pool, job_set, settings, now)
-            decision = pool.policies.setdefault(job_set, new).decide(situation, now)
+        for job_set, policy in policies.items():
+            decision = policy.decide(self._situation(pool, job_set, settings, now), now)
             if decision and (change := _carry_out(self._state, job_set, decision, now)):
                 changes.append(change)
         return changes
@@ -74,10 +95,11 @@ class Round:
         """Collect the facts on which the policy decides the size of one job set."""
         demand, work = self._demand, self._work.get(job_set, [])
         minimum, maximum = _bounds(pool, job_set, settings, has_work=bool(work))
+        is_large = job_set in pool.large_sets  # it takes no other tasks, and so waits for none
         staying = [job for job in job_set.jobs.values() if job.reason is None]
         return PolicyInput(
             work=work,
-            blocked=demand.blocked / job_set.spec.slots(()),
+            blocked=0 if is_large else demand.blocked / job_set.spec.slots(()),
             wanted=job_set.wanted,
             connected=[demand.connected[job.job_id] for job in staying if job.addresses],
             starting=sum(job.state is State.STARTING for job in staying),
@@ -88,43 +110,33 @@ class Round:
         )
 
 
-def add_sets_for_large_tasks(state: ClusterState, demand: Demand) -> None:
-    """Add a job set for each ``memory`` resource that tasks need and no pool can provide.
-
-    Only ``SGECluster`` does this. The largest need comes first, since its jobs also serve the rest.
-    """
-    base = state.pools[DEFAULT_POOL].base
-    every_need = {needs for needs, _ in demand.work}
-    for needs in sorted(every_need, key=lambda needs: -dict(needs).get("memory", 0)):
-        if (memory := dict(needs).get("memory")) and not _routes(state, [needs])[needs]:
-            # Half of the job's memory is for running tasks, and half for the results that it holds.
-            total = int(max(4 * memory, base.spec.memory or 0, 2**30))
-            overrides = {
-                "memory": total,
-                "processes": 1,
-                "resources": {**base.spec.resources, "memory": total / 2},
-                "args": [f"--memory-limit={total // 2}"],
-            }
-            options = base.options.changed(overrides)
-            if resolve(options, state.template).slots(needs):
-                state.add_set(DEFAULT_POOL, options)
-
-
 def _routes(state: ClusterState, every_need: Iterable[Needs]) -> dict[Needs, JobSet | None]:
     """Return the job set that grows for each of these needs, or None if no set can."""
     routes = {}
     for needs, able in state.capable_sets(every_need).items():
-        growing = [
-            job_set for job_set in able if state.pools[job_set.pool].grows_for(job_set, needs)
-        ]
-        routes[needs] = min(growing, key=_preference, default=None)
+        growing = _growing_sets([(state.pools[it.pool], it) for it in able], needs)
+        routes[needs] = min(growing, key=partial(_preference, needs), default=None)
     return routes
 
 
-def _preference(job_set: JobSet) -> tuple[float, ...]:
-    """Rank job sets: unpaused ones first, then those with the fewest GPUs and resources."""
+def _growing_sets(able: list[tuple[PoolState, JobSet]], needs: Needs) -> list[JobSet]:
+    """Return those of the able sets that may grow for such tasks. Large jobs are a last resort."""
+    ordinary = [(pool, it) for pool, it in able if it not in pool.large_sets]
+    serving = [(pool, it) for pool, it in ordinary if pool.would_submit(it, needs)]
+    # If jobs for plain tasks can run these too, no other jobs are started for them.
+    is_plain = any(it is pool.base and not it.spec.specialised for pool, it in serving)
+    growing = [it for pool, it in ordinary if pool.grows_for(it, () if is_plain else needs)]
+    if any(pool.is_meant_for(it, needs) for pool, it in serving):
+        return growing
+    large = [(pool, it) for pool, it in able if large_jobs.is_sized_for(pool, it, needs)]
+    return [it for pool, it in large if pool.grows_for(it, needs)] or growing
+
+
+def _preference(needs: Needs, job_set: JobSet) -> tuple[float, ...]:
+    """Rank job sets: unpaused ones first, then those with the least that the tasks do not need."""
     spec = job_set.spec
-    return bool(job_set.retries.paused_by), spec.gpus, sum(spec.resources.values())
+    memory = spec.worker_memory if annotations.MEMORY in dict(needs) else 0
+    return bool(job_set.retries.paused_by), spec.gpus, sum(spec.resources.values()), memory
 
 
 def _bounds(

@@ -12,11 +12,15 @@ from ..config.job import Needs, resolve
 from ..config.options import JobOptions
 from ..config.places import Place
 from ..errors import RAISE_BUDGET, BatchSystemError
+from ..utils import annotations
 from .events import Change, EventStream
 from .job_set import JobSet, Load
 from .jobs import Job
 from .meter import Meter
-from .pool import PoolState
+from .pool import DEFAULT_POOL, PoolState
+
+#: What an adapting pool without a maximum is expected to grow to.
+_WORKERS_WITHOUT_MAXIMUM = 64
 
 
 class ClusterState:
@@ -38,6 +42,8 @@ class ClusterState:
         self.closed = False
         #: Inside an allocation: where jobs can run, the best place first. Otherwise None.
         self.places = places
+        #: Inside an allocation: shortly before it ends, and kills the running tasks.
+        self.allocation_deadline = math.inf
         #: For each host of the allocation that cannot be used, a sentence that says why.
         self.unused_hosts: dict[str, str] = {}
         self._max_jobs = max_jobs
@@ -83,14 +89,23 @@ class ClusterState:
         """Map the needs of each task to the sets whose jobs could run that task."""
         sets, by_resource = self.sets, defaultdict(list)
         for job_set in sets:
-            for name in job_set.spec.resources:
+            for name in (*job_set.spec.all_resources, annotations.DURATION):
                 by_resource[name].append(job_set)
         # There may be many pools, so look only at the sets that have a task's first resource.
         candidates = {needs: by_resource[needs[0][0]] if needs else sets for needs in all_needs}
         return {
-            needs: [job_set for job_set in candidates[needs] if job_set.spec.slots(needs)]
+            needs: [job_set for job_set in candidates[needs] if job_set.can_run(needs)]
             for needs in candidates
         }
+
+    def expected_threads(self) -> int:
+        """Return the threads that the default pool wants, or may grow to if it adapts."""
+        pool = self.pools[DEFAULT_POOL]
+        most = pool.settings.maximum if pool.settings else math.inf if pool.adapts else 0
+        workers = max(
+            pool.wanted("workers"), _WORKERS_WITHOUT_MAXIMUM if most == math.inf else most
+        )
+        return int(min(workers, self.job_limit * pool.base.spec.workers)) * pool.base.spec.threads
 
     def check_size(self, jobs: float, instead_of: Collection[JobSet] = ()) -> None:
         """Raise ValueError if this many more jobs would exceed ``max_jobs`` or the allocation.
@@ -158,10 +173,17 @@ class ClusterState:
         return added
 
     def prune(self) -> None:
-        """Forget the added sets that neither want nor have any job."""
+        """Forget the added sets that neither want nor have any job.
+
+        Those of large jobs stay, but a later task gets another try after a pause.
+        """
         for pool in self.pools.values():
-            in_use = [job_set for job_set in pool.sets[1:] if job_set.wanted or job_set.jobs]
-            pool.sets = [pool.base, *in_use]
+            unused = [job_set for job_set in pool.sets[1:] if not (job_set.wanted or job_set.jobs)]
+            for job_set in unused:
+                if job_set in pool.large_sets:
+                    job_set.retries.reset()
+                else:
+                    pool.sets = [other for other in pool.sets if other is not job_set]
 
     def restore(self, job_set: JobSet) -> None:
         """Put back a set that ``prune`` may have forgotten, because jobs of it have turned up."""
@@ -213,8 +235,7 @@ class ClusterState:
     def wake_for(self, *all_needs: Needs) -> None:
         """Wake the pools that would submit jobs for tasks with these needs.
 
-        For a task without needs, a pool with GPUs or other resources wakes only if no other would
-        run it.
+        A pool with GPUs or other resources wakes only if no other would run the task.
         """
         for needs, capable in self.capable_sets(all_needs).items():
             willing = [
@@ -222,7 +243,7 @@ class ClusterState:
                 for job_set in capable
                 if self.pools[job_set.pool].would_submit(job_set, needs)
             ]
-            plain = [job_set for job_set in willing if not (needs or job_set.spec.specialised)]
+            plain = [job_set for job_set in willing if not job_set.spec.specialised]
             self.wake(job_set.pool for job_set in plain or willing)
 
     def resize(self, job_set: JobSet, jobs: int, by_adaptive: bool) -> None:

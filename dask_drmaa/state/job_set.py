@@ -19,9 +19,10 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..backends.jobs import WAITING, Reason, State
-from ..config.job import JobSpec
+from ..config.job import JobSpec, Needs
 from ..config.options import JobOptions
 from ..errors import SubmissionError
+from ..utils import annotations
 from . import walltime
 from .events import Change, EventStream, JobEvent
 from .jobs import Departure, Job, JobArray, JobStatus, Stage, status_fields
@@ -68,6 +69,8 @@ class JobSet:
         self._by_adaptive = False
         #: Seconds from submission to the first worker, for the job that connected last.
         self.last_wait = 0.0
+        #: The time limit in seconds: the last that a job was seen to have, or else the keyword's.
+        self.walltime = spec.walltime
         #: When the current wave of submissions began, and how many of its jobs are yet to come.
         self._wave_at, self._wave_left = 0.0, 0
 
@@ -91,6 +94,11 @@ class JobSet:
     def target(self) -> int:
         """The number of active jobs to have: as many as are wanted, but no more than the cap."""
         return int(min(self._wanted, self.cap))
+
+    def can_run(self, needs: Needs) -> bool:
+        """Return whether the set's jobs have the resources and the walltime for such a task."""
+        duration = dict(needs).get(annotations.DURATION, 0)
+        return bool(self.spec.slots(needs)) and duration <= walltime.usable(self.walltime)
 
     def active_jobs(self) -> list[Job]:
         """Return the jobs that have no departure, oldest first. These count towards the target."""
@@ -219,6 +227,7 @@ class JobSet:
                     self._give_up_on(job, now)
                 elif job.addresses:
                     self.retries.check_lifetime(job, now)
+                    self.walltime = job.walltime if job.granted_walltime else self.walltime
                     self._watch_walltime(job, walltime.handover(job, wait, longest_task), now)
             elif departure.stage is Stage.ENDING:
                 if now > departure.deadline:

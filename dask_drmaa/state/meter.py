@@ -46,6 +46,9 @@ class Totals:
     #: The most tasks, or threads of subprocesses, that one worker has run at a time.
     worker_tasks: int = 0
     out_of_memory: bool = False
+    #: The memory of the largest large job in which a task has finished, and all such tasks' time.
+    large_memory: int = 0
+    large_task_seconds: float = 0
     #: Each distinct request, as its size and its memory.
     requests: set[tuple[Size, int | None]] = field(default_factory=set)
 
@@ -111,6 +114,12 @@ class Meter:
         totals = self._pools[pool]
         totals.task_seconds += seconds
         totals.worker_tasks = max(totals.worker_tasks, at_a_time)
+
+    def note_large_task(self, pool: str, seconds: float, memory: int) -> None:
+        """Note that a task has finished in a large job with that much memory."""
+        totals = self._pools[pool]
+        totals.large_memory = max(totals.large_memory, memory)
+        totals.large_task_seconds += seconds
 
     def note_repeat(self, pool: str, seconds: float) -> None:
         """Count a run that would not have been needed if no job or worker had ended."""
@@ -191,8 +200,13 @@ def advise(pool: PoolState, totals: Totals) -> dict[str, Any]:
     """Return better values for the job keywords whose requests were far from what was used.
 
     There is no advice before a task has run, or if overrides or native options have set the size of
-    any job.
+    any job. If tasks have needed large jobs, the advice is the size of those: for all jobs if they
+    did most of the work.
     """
+    if totals.large_memory:
+        is_usual = totals.large_task_seconds > totals.task_seconds / 2
+        size = totals.large_memory * (pool.base.spec.processes if is_usual else 1)
+        return {"memory" if is_usual else "max_memory": _round_memory_up(size)}
     spec, request = pool.base.spec, pool.base.spec.request
     is_as_asked = totals.requests == {(spec.booked, request.memory)}
     if not is_as_asked or not (totals.worker_tasks or totals.out_of_memory):

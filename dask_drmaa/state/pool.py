@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..config.job import JobSpec, Needs
+from ..utils import annotations
 from .job_set import JobSet, Load, cost_of_losing
 from .policy import Policy
 
@@ -49,9 +50,14 @@ class PoolState:
         self.name = base.pool
         #: The set with the pool's own options. Only this set grows when the user scales the pool.
         self.base = base
-        #: The base set, and then a set for each call of ``start_workers`` with overrides.
+        #: The base set, and then sets for large jobs and for ``start_workers`` with overrides.
         self.sets = [base]
-        #: The adaptive policy of each set, or None if the pool does not adapt.
+        #: Those of ``sets`` that hold large jobs, each with the policy that sizes it. They follow
+        #: their tasks, whether or not the pool adapts. See ``large_jobs``.
+        self.large_sets: dict[JobSet, Policy] = {}
+        #: Whether the pool may have large jobs while it adapts, even without ``max_memory``.
+        self.has_unlimited_memory = False
+        #: The adaptive policy of each other set, or None if the pool does not adapt.
         self.policies: dict[JobSet, Policy] | None = None
         self.settings: AdaptiveSettings | None = None
         #: When the pool last had a task, was scaled, or had a client waiting for its workers.
@@ -75,7 +81,16 @@ class PoolState:
         """
         plain = job_set is self.base and (self.name == DEFAULT_POOL or not job_set.spec.specialised)
         may_grow = self.adapts and (self.settings is None or self.settings.maximum > 0)
-        return may_grow and bool(needs or plain)
+        if job_set in self.large_sets and job_set.spec.max_memory:
+            may_grow = may_grow or bool(self.base.wanted)
+        return may_grow and (plain or self.is_meant_for(job_set, needs))
+
+    def is_meant_for(self, job_set: JobSet, needs: Needs) -> bool:
+        """Return whether a set is worth using for these needs. GPUs are not for memory or time."""
+        names = {name for name, _ in needs}
+        has_spare_gpus = job_set.spec.gpus and self.name != DEFAULT_POOL
+        implicit = {annotations.MEMORY, annotations.DURATION} - job_set.spec.resources.keys()
+        return bool(names - implicit if has_spare_gpus else names)
 
     def would_submit(self, job_set: JobSet, needs: Needs) -> bool:
         """Return whether such tasks can count on new jobs in a set, once the pool is awake."""
@@ -131,17 +146,17 @@ class PoolState:
         """Return how many jobs each set should want, for the pool to have ``amount`` of ``unit``.
 
         Sizes are rounded up to whole jobs. A pool grows in its base set, and shrinks by the jobs
-        that cost least to lose.
+        that cost least to lose. Large jobs come on top.
         """
         if not amount:
             return dict.fromkeys(self.sets, 0)
-        sizes = {job_set: job_set.wanted for job_set in self.sets}
-        excess = self.wanted(unit) - amount
-        if excess < 0 or len(self.sets) == 1:
+        sizes = {job_set: job_set.wanted for job_set in self.sets if job_set not in self.large_sets}
+        excess = sum(jobs * job_set.spec.size(unit) for job_set, jobs in sizes.items()) - amount
+        if excess < 0 or len(sizes) == 1:
             sizes[self.base] += math.ceil(-excess / self.base.spec.size(unit))
             return sizes
         for job_set in self._cheapest_first(load):
-            if sizes[job_set] and job_set.spec.size(unit) <= excess:
+            if sizes.get(job_set) and job_set.spec.size(unit) <= excess:
                 sizes[job_set] -= 1
                 excess -= job_set.spec.size(unit)
         return sizes

@@ -10,6 +10,8 @@ The **margin** is the last part of a job's walltime, which is kept for handing o
 import math
 from dataclasses import dataclass
 
+from ..config.job import JobSpec
+from ..utils import units
 from .jobs import Job
 
 #: The fractional parts of its multiples spread evenly over [0, 1), however many there are.
@@ -29,6 +31,21 @@ class Handover:
 def margin(walltime: float) -> float:
     """Return the margin in seconds: 10 s of a walltime of 40 s, 6 min of 2 h, 30 min of days."""
     return min(walltime / 4, max(60, walltime / 20), 1800)
+
+
+def usable(walltime: float | None) -> float:
+    """Return the seconds from a job's start until its running tasks are interrupted."""
+    return math.inf if walltime is None else walltime - margin(walltime) / 2
+
+
+def check_task_duration(spec: JobSpec) -> None:
+    """Raise if a task of the job's own ``task_duration`` could never finish in it."""
+    if spec.task_duration and spec.task_duration > usable(spec.walltime):
+        raise ValueError(
+            f"Bad task_duration: {units.hms(spec.task_duration)} is more than the "
+            f"{units.hms(usable(spec.walltime))} that tasks get of a walltime of "
+            f"{units.hms(spec.walltime or 0)}. Raise walltime=."
+        )
 
 
 def handover(job: Job, queue_wait: float, longest_task: float) -> Handover | None:

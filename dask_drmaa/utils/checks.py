@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from ..errors import suggestion
@@ -22,6 +23,8 @@ _ARGUMENT_BYTES = 2**17
 #: Our limit for all arguments together, and again for all variables. Linux usually allows twice
 #: this for the two together.
 _TOTAL_BYTES = 2**20
+#: The largest count. Arithmetic with floats is exact up to here.
+_LARGEST = 10**15
 
 
 def apply(
@@ -48,11 +51,16 @@ def apply(
                 mistakes.append(f"Unknown {what} {name!r}. {suggestion(name, checks)}")
         except ValueError as error:
             # An environment may hold passwords.
-            shown = name if checks[name] is environment else f"{name}={value!r:.500}"
+            shown = name if checks[name] is environment else f"{name}={_shown(value)}"
             mistakes.append(f"Bad {shown}: {error}")
     if mistakes:
         raise (TypeError if values.keys() - checks.keys() else ValueError)("\n".join(mistakes))
     return checked
+
+
+def _shown(value: object) -> str:
+    is_huge = isinstance(value, int) and abs(value) > _LARGEST**2  # repr() may refuse such a number
+    return f"{Decimal(value):.0e}" if is_huge else f"{value!r:.500}"  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager
@@ -80,17 +88,30 @@ def apply_one(name: str, value: Any, check: Check) -> Any:
 
 def count(value: Any, least: int = 0) -> int:
     """Accept a whole number of at least ``least``, also as text or as a float such as 4.0."""
+    limit = ""
     with contextlib.suppress(TypeError, ValueError):
         whole = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
         number = int(value) if whole else operator.index(value)
-        if number >= least and not isinstance(value, bool):
+        if least <= number <= _LARGEST and not isinstance(value, bool):
             return number
-    raise ValueError(f"give a whole number, {least} or more")
+        limit = f", and at most {_LARGEST:,}" if number > _LARGEST else ""
+    raise ValueError(f"give a whole number, {least} or more{limit}")
 
 
 def positive(value: Any) -> int:
     """Accept a whole number of at least 1."""
     return count(value, least=1)
+
+
+def between(least: int, most: int) -> Check:
+    """Return a check that accepts a whole number in this range."""
+
+    def check(value: Any) -> int:
+        if (number := count(value, least)) > most:
+            raise ValueError(f"give at most {most:,}")
+        return number
+
+    return check
 
 
 def flag(value: Any) -> bool:
@@ -226,7 +247,7 @@ def resources(value: Any) -> dict[str, float]:
     """Accept Dask resources: one-word names with finite amounts that are not negative."""
     amounts = {}
     for key, amount in mapping(value).items():
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(OverflowError, TypeError, ValueError):
             if re.fullmatch(r"[^\s,=]+", key) and 0 <= float(amount) < math.inf:
                 amounts[key] = float(amount)
                 continue

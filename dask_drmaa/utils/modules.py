@@ -1,13 +1,18 @@
-"""Find the user's own modules on the driver and on the nodes, and notice when one is edited."""
+"""Find the user's own modules on the driver and on the nodes."""
 
 import functools
-import hashlib
 import os
+import re
 import site
 import sys
 import sysconfig
 from collections.abc import Sequence
-from pathlib import Path
+
+#: Packages that are installed elsewhere, files from ``client.upload_file``, and this package.
+_NOT_OWN = re.compile(
+    r"/(site-packages|dist-packages|dask-scratch-space[^/]*)/"
+    f"|^{re.escape(os.path.dirname(os.path.dirname(__file__)))}/"
+)
 
 
 def search_path(same_python: bool) -> tuple[list[str], list[str]]:
@@ -50,16 +55,6 @@ def _libraries() -> tuple[str, ...]:
     return tuple(f"{directory}/" for directory in directories)
 
 
-def digest(path: str) -> str | None:
-    """Return a hash of a file's content, or None if the file cannot be read."""
-    try:
-        stat = os.stat(path)
-        return _digest(path, stat.st_mtime_ns, stat.st_size)
-    except OSError:
-        return None
-
-
-@functools.lru_cache(10_000)
-def _digest(path: str, *_version: int) -> str:
-    """Hash a file. Its time and size are passed only so that an edit bypasses the cache."""
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+def is_own_source(path: str) -> bool:
+    """Return whether a path is that of a Python file which the user may edit at any time."""
+    return path.endswith(".py") and not (is_library(path) or _NOT_OWN.search(path))

@@ -12,7 +12,9 @@ import resource
 import secrets
 import signal
 import sys
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
 
 import psutil
 
@@ -28,6 +30,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MOST_SEARCHES = 20
 #: How long resource trackers get to free shared memory before they are killed too.
 _TRACKER_SECONDS = 1
+#: Linux rounds the start time of a process down to a multiple of this.
+_TICK_SECONDS = 0.01
 
 
 def start_reaper() -> None:
@@ -82,6 +86,43 @@ def end_subprocesses(token: str) -> None:
         return _without_trackers(process for process in others if _token_of(process) == token)
 
     _kill_all(having_token)
+
+
+def started_by_thread(native_id: int, since: float) -> list[psutil.Process]:
+    """Return the processes that a thread has started since that time, and their descendants."""
+    found = []
+    with contextlib.suppress(OSError):  # only Linux tells
+        for pid in Path(f"/proc/self/task/{native_id}/children").read_text().split():
+            with contextlib.suppress(psutil.Error):
+                if _start_time(child := psutil.Process(int(pid))) >= since:
+                    found += [child, *child.children(recursive=True)]
+    return _without_trackers(found)
+
+
+def end_with_descendants(processes: Collection[psutil.Process]) -> None:
+    def with_descendants() -> Iterator[psutil.Process]:
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                yield from [process, *process.children(recursive=True)]
+
+    _kill_all(lambda: _without_trackers(with_descendants()))
+
+
+def has_orphans(since: float) -> bool:
+    """Return whether this worker has a process from since that time whose parent has ended."""
+    family = {psutil.Process(), *_descendants()}
+    for process in set(psutil.process_iter()) - family:
+        with contextlib.suppress(psutil.Error):
+            is_ours = _token_of(process) == os.environ[TOKEN] and _start_time(process) >= since
+            if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+                return True
+    return False
+
+
+def _start_time(process: psutil.Process) -> float:
+    """Return when a process started, on the monotonic clock and rounded up."""
+    since_boot = process.create_time() - psutil.boot_time() + _TICK_SECONDS
+    return since_boot - time.clock_gettime(time.CLOCK_BOOTTIME) + time.monotonic()
 
 
 def _kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:

@@ -12,7 +12,8 @@ import distributed
 from distributed import SchedulerPlugin
 from distributed.scheduler import TaskState
 
-from ...dask_ext.scheduler import Scheduler, give_up_results
+from ...dask_ext.removal import give_up_results
+from ...dask_ext.scheduler import Scheduler
 from ...dask_ext.store_scheduler import is_only_in_store
 from ...state.events import EventStream
 from ...store.index import Index

@@ -10,7 +10,6 @@ import venv
 from pathlib import Path
 
 import dask.config
-import joblib
 import pytest
 from cells import wait_until
 from helpers import names, stays, write_module
@@ -75,25 +74,6 @@ def test_the_workers_of_a_users_script_find_the_modules_too(system, own_module):
     Path("worker.sh").write_text('#!/bin/bash\nexec dask worker "$@" --nthreads 1\n')
     _, client = system.running(1, script="worker.sh")
     assert client.submit(model.answer).result() == 42
-
-
-@pytest.mark.core
-def test_an_edit_to_a_module_that_workers_have_brings_one_warning(system, own_module, warned):
-    model, unused = own_module("def answer(): return 1"), own_module("")
-    _, client = system.running(1)
-    assert client.submit(model.answer).result() == 1
-    path = Path(model.__file__)
-    path.write_text(path.read_text())
-    Path(unused.__file__).write_text("CHANGED = True")
-    stays(lambda: not warned(), 4)
-
-    path.write_text("def answer(): return 'new'")
-    [warning] = wait_until(warned)
-    assert str(path) in warning
-    assert "client.restart()" in warning
-    client.restart()
-    assert client.submit(model.answer).result() == "new"
-    stays(lambda: len(warned()) == 1, 4)
 
 
 @pytest.mark.core
@@ -217,20 +197,6 @@ def test_scatter_raises_why_no_job_starts(system, caplog):
         with pytest.raises(dask_drmaa.WorkerStartError):
             client.scatter(1, direct=direct)
     assert "Exception while handling" not in caplog.text
-
-
-def test_joblib_is_told_how_to_wait_for_a_queued_job(system, warned):
-    def compute():
-        with joblib.parallel_config("dask", client=client, wait_for_workers_timeout=3600):
-            return joblib.Parallel()(joblib.delayed(abs)(-n) for n in range(3))
-
-    with concurrent.futures.ThreadPoolExecutor() as thread:
-        with system.cell.full():
-            client = system.client(system.cluster(n_workers=1))
-            computing = thread.submit(compute)
-            wait_until(lambda: warned("wait_for_workers_timeout=3600"))
-        assert computing.result(60) == [0, 1, 2]
-    wait_until(lambda: warned("joblib runs its calls in your own process"))
 
 
 @pytest.mark.parametrize("place", ["node99", "17.1"], ids=["host", "name"])

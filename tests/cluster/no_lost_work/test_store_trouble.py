@@ -17,7 +17,7 @@ from distributed import wait
 from helpers import counted, end_all_jobs, names, stays, store_files, wait_until_stored
 
 from dask_drmaa import BatchSystemError, DRMAACluster
-from dask_drmaa.dask_ext.scheduler import clients_accept_cause
+from dask_drmaa.dask_ext.removal import clients_accept_cause
 from dask_drmaa.store import watchdog
 
 MIB = 2**20

@@ -14,7 +14,7 @@ from distributed import CancelledError, KilledWorker
 from helpers import write_module
 
 from dask_drmaa import WorkerStartError
-from dask_drmaa.dask_ext.scheduler import clients_accept_cause
+from dask_drmaa.dask_ext.removal import clients_accept_cause
 
 
 def failure(future):

@@ -1,0 +1,148 @@
+"""Keep one version of the user's code in use on all workers.
+
+A file is **pinned** when work is first submitted with it, or else when a worker first imports it.
+Workers import the pinned source instead of the file. An edit is taken up as soon as no task could
+have run, or could still run, the old version.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import distributed
+from distributed import SchedulerPlugin
+
+from ..dask_ext.client_overrides import SOURCES
+from ..dask_ext.scheduler import Scheduler, is_our_worker
+from ..dask_ext.worker_sources import IMPORTED, PIN
+from ..state.events import EventStream
+from ..utils.sources import Sources, SourceWatcher
+
+_RESTART = "To run the new code, call client.restart(), which drops all results."
+
+
+class CodeVersion(SchedulerPlugin):
+    """Holds the pinned sources, sends them to workers, and warns of edits that they miss."""
+
+    def __init__(self, scheduler: Scheduler, events: EventStream) -> None:
+        self._scheduler, self._events = scheduler, events
+        self._pinned: Sources = {}
+        #: The files that differed from their pinned source when work was last submitted.
+        self._edited: Sources = {}
+        #: By address: the files that each of our workers has imported.
+        self._imported: dict[str, set[str]] = {}
+        #: By client: the files that it watches itself. A client of plain Dask watches none.
+        self._watched: dict[str, set[str]] = {}
+        self._watcher = SourceWatcher()
+        #: The client whose submission has yet to be followed by a check of the other files.
+        self._unchecked_client: str | None = None
+        scheduler.stream_handlers[SOURCES] = self._on_sources
+        scheduler.stream_handlers[IMPORTED] = self._on_import
+        scheduler.handlers["drmaa_pinned_sources"] = lambda: dict(self._pinned)
+
+    # Submissions
+
+    def _on_sources(self, client: str, sources: Sources) -> None:
+        self._watched.setdefault(client, set()).update(sources)
+        self._note_submitted(sources)
+
+    def update_graph(
+        self, scheduler: distributed.Scheduler, *, client: str, tasks: list[Any], **_: Any
+    ) -> None:
+        self._unchecked_client = client
+        if len(scheduler.tasks) == len(tasks) or not self._watcher.pause_left():
+            self._check_files()
+        else:
+            self._note_submitted({})
+
+    async def run(self) -> None:
+        """Make up for a check that was left out in a burst of submissions."""
+        if not self._watcher.pause_left():
+            self._check_files()
+
+    def _check_files(self) -> None:
+        client, self._unchecked_client = self._unchecked_client, None
+        if client:
+            self._note_submitted(self._watcher.changes(skip=self._watched.get(client, ())))
+
+    def _note_submitted(self, sources: Sources) -> None:
+        """Pin new files. Take up edits where that is safe, and warn of the others."""
+        self._pin({path: sources[path] for path in sources.keys() - self._pinned.keys()})
+        for path, source in sources.items():
+            self._edited.pop(path, None)
+            if source != self._pinned[path]:
+                self._edited[path] = source
+        if self._edited:
+            in_use = {it for it in self._edited if any(it in by for by in self._imported.values())}
+            if not self._has_computed():
+                self._pin({path: self._edited[path] for path in self._edited.keys() - in_use})
+            self._warn_of_edits(in_use)
+
+    def _has_computed(self) -> bool:
+        """Return whether there is a task or a result, other than those that are just arriving."""
+        return any(it.run_spec and it.state != "released" for it in self._scheduler.tasks.values())
+
+    def _pin(self, sources: Sources) -> None:
+        if sources:
+            self._pinned.update(sources)
+            self._edited = {path: it for path, it in self._edited.items() if path not in sources}
+            for address in self._imported:
+                self._scheduler.worker_send(address, {"op": PIN, "sources": sources})
+
+    def _warn_of_edits(self, paths: Iterable[str]) -> None:
+        for path in sorted(paths):
+            self._events.warn(
+                f"{path} has been edited, but new tasks still run its old code, because a "
+                f"computation never mixes two versions. {_RESTART}",
+                topic=(path, hash(self._edited[path])),
+                condition=partial(self._is_edited, path, self._edited[path]),
+            )
+
+    def _is_edited(self, path: str, source: bytes) -> bool:
+        return self._edited.get(path) == source
+
+    # Workers
+
+    def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
+        if is_our_worker(scheduler.workers[worker]):
+            if not (self._imported or self._has_computed()):
+                self._pin_files_as_they_are()
+            self._imported[worker] = set()
+            scheduler.worker_send(worker, {"op": PIN, "sources": dict(self._pinned)})
+
+    def _on_import(self, worker: str, path: str, source: bytes | None, is_reload: bool) -> None:
+        """Note a worker's import. ``source`` is what it has read, if it had no pinned version."""
+        if worker not in self._imported:  # it is from before a restart
+            return
+        self._imported[worker].add(sys.intern(path))
+        if source is not None and source != self._pinned.get(path):
+            if path in self._pinned and not is_reload:
+                self._events.warn(
+                    f"Workers have different versions of {path}, because one imported it before "
+                    f"it could get the pinned version, as a preload does. {_RESTART}"
+                )
+            else:
+                self._watcher.watch([path])
+                self._pin({path: source})
+        self._warn_of_edits(self._edited.keys() & [path])
+
+    def remove_worker(self, scheduler: distributed.Scheduler, worker: str, **_: Any) -> None:
+        self._imported.pop(worker, None)
+
+    def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
+        self._watched.pop(client, None)
+
+    def restart(self, scheduler: distributed.Scheduler) -> None:
+        self._imported.clear()
+        self._pin_files_as_they_are()
+
+    def _pin_files_as_they_are(self) -> None:
+        """Take up all edits, while no worker has the old code. Plug-ins run before any task."""
+        paths, self._pinned, self._edited = list(self._pinned), {}, {}
+        for path in paths:
+            with contextlib.suppress(OSError):
+                self._pinned[path] = Path(path).read_bytes()
+        self._watcher.watch(paths)

@@ -1,0 +1,172 @@
+"""Restart the workers that have a stuck thread or a broken CUDA context, inside their jobs.
+
+A stuck thread does little harm for a while, so its worker is restarted only when no running task
+and no result would be lost. Until then it works on with its other threads.
+"""
+
+import asyncio
+import contextlib
+from time import monotonic
+from typing import Any
+
+from distributed import SchedulerPlugin, Status
+from distributed.metrics import time
+from distributed.scheduler import TaskState, WorkerState
+
+from ..backends.jobs import Reason
+from ..dask_ext import retirement, runs, shuffles, tasks
+from ..dask_ext.nanny import running_in_worker
+from ..dask_ext.scheduler import NO_ANSWER, Scheduler, run_on, run_soon
+from ..state.cluster import ClusterState
+from ..utils import annotations
+from .handover import HandOver, Recipients
+from .liveness import SILENT_SECONDS, host_of, job_of
+
+#: How long a worker first takes no tasks, for the sake of its restart. This doubles at each try.
+PATIENCE_SECONDS = 10
+_STIMULUS = "drmaa-restart"
+
+
+class Restarts(SchedulerPlugin):
+    """Drains and restarts each worker that asks for it."""
+
+    def __init__(self, scheduler: Scheduler, state: ClusterState, recipients: Recipients) -> None:
+        self._scheduler, self._state, self._recipients = scheduler, state, recipients
+        self._store = recipients.store
+        self._restarting: set[WorkerState] = set()
+        self._broken: set[WorkerState] = set()
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic not in (runs.NEEDS_RESTART, runs.CANCELLED_TASK_ENDED):
+            return
+        if not (worker := self._scheduler.workers.get(msg["worker"])):
+            return
+        if topic == runs.CANCELLED_TASK_ENDED:
+            self._state.events.warn(
+                f"The task {msg['key']!r} was ended in {_job_and_host(worker)}. It had been "
+                f"cancelled, but did not stop.{msg['where']}",
+                topic=(topic, msg["where"]),
+            )
+            return
+        if error := msg.get("cuda_error"):
+            self._broken.add(worker)
+            if task := self._scheduler.tasks.get(msg["key"]):
+                tasks.annotate(task, annotations.ALONE, True)
+            self._state.events.warn(
+                f"CUDA has stopped working in {_job_and_host(worker)} ({error}), so that worker is "
+                "restarted. Its results on the GPU come from the store, or are computed again.",
+                topic=(topic, error),
+            )
+        if worker not in self._restarting:
+            self._restarting.add(worker)
+            run_soon(self._scheduler, self._restart_when_safe, worker)
+
+    async def _restart_when_safe(self, worker: WorkerState) -> None:
+        patience = PATIENCE_SECONDS
+        try:
+            if not worker.nanny:
+                await self._replace_job(worker)
+            while self._stays(worker):
+                if not (obstacles := await self._drain(worker, patience)):
+                    await self._restart(worker)
+                    return
+                # The worker's status shows when it has asked again, with another stuck thread.
+                self._resume(worker)
+                while obstacles & self._obstacles(worker) and self._stays(worker):
+                    if worker.status is Status.closing_gracefully:
+                        break
+                    await asyncio.sleep(0.5)
+                patience *= 2
+        finally:
+            self._restarting.discard(worker)
+            self._broken.discard(worker)
+
+    async def _replace_job(self, worker: WorkerState) -> None:
+        """Replace the job of a worker that has no nanny. That worker works on, if it can."""
+        if (found := self._state.find(worker.extra.get("job_id"))) and not found[1].departure:
+            job_set, job = found
+            job.detail = "CUDA is broken" if worker in self._broken else "a thread is stuck"
+            job_set.ask_for_successor(job, Reason.LOST, monotonic())
+        while self._stays(worker):
+            if worker in self._broken:
+                await retirement.reschedule_unstarted(self._scheduler, worker)
+            else:
+                self._resume(worker)
+            await asyncio.sleep(0.5)
+
+    def _stays(self, worker: WorkerState) -> bool:
+        """Return whether the worker is connected, and its job is not leaving anyway."""
+        job = job_of(worker, self._state)
+        return self._scheduler.workers.get(worker.address) is worker and not (job and job.reason)
+
+    def _resume(self, worker: WorkerState) -> None:
+        if self._stays(worker):
+            retirement.resume_assigning(self._scheduler, worker)
+
+    async def _drain(self, worker: WorkerState, patience: float) -> set[TaskState]:
+        """Let the running tasks end, and save the results. Return what is left in the end."""
+        hand_over, deadline = HandOver(self._recipients), monotonic() + patience
+        with contextlib.closing(hand_over):
+            while self._stays(worker) and (obstacles := self._obstacles(worker)):
+                retirement.stop_assigning(self._scheduler, worker)
+                await retirement.reschedule_unstarted(self._scheduler, worker)
+                await hand_over.advance([worker])
+                is_saving = hand_over.is_saving or hand_over.is_moving
+                if worker in self._broken:  # it can never work on, and not all can be saved
+                    if not worker.processing and (monotonic() > deadline or not is_saving):
+                        break
+                elif monotonic() > deadline and not hand_over.is_saving:
+                    return obstacles
+                await asyncio.sleep(0.1)
+        return set()
+
+    def _obstacles(self, worker: WorkerState) -> set[TaskState]:
+        """Return the tasks, results, actors and shuffles that a restart would destroy."""
+        barriers = shuffles.barriers_on(self._scheduler, [worker.address])
+        return {*worker.processing, *self._store.at_risk([worker]), *worker.actors, *barriers}
+
+    async def _restart(self, worker: WorkerState) -> None:
+        if self._stays(worker):
+            with contextlib.suppress(*NO_ANSWER):  # the job has gone meanwhile
+                await self._scheduler.restart_workers(
+                    [worker.address], wait_for_workers=False, stimulus_id=_STIMULUS
+                )
+
+    # A worker cannot end a cancelled task, or ask for a restart, while that task holds the GIL.
+
+    async def check_silent_workers(self) -> None:
+        """Restart the workers whose tasks wait behind a cancelled one that holds the GIL."""
+        workers = self._scheduler.workers.values()
+        silent = [it for it in workers if it.processing and time() > it.last_seen + SILENT_SECONDS]
+        await asyncio.gather(*(self._check_silent(it) for it in silent if it.nanny))
+
+    async def _check_silent(self, worker: WorkerState) -> None:
+        try:
+            running = set(
+                await run_on(self._scheduler, str(worker.nanny), running_in_worker, 5) or ()
+            )
+        except NO_ANSWER:
+            return
+        wanted = {task.run_id for task in worker.processing}
+        job = job_of(worker, self._state)
+        if not (job and running - wanted and wanted) or job.frozen or job.suspended:
+            return
+        text = (
+            f"Tasks wait in {_job_and_host(worker)}, where a cancelled task seems to hold the GIL."
+        )
+        if (
+            running & wanted
+            or worker.actors
+            or any(not it.run_spec for it in self._store.at_risk([worker]))
+        ):
+            advice = (
+                f"To end all that runs there, call client.restart_workers([{worker.address!r}])."
+            )
+            self._state.events.warn(f"{text} {advice}")
+        else:
+            self._state.events.warn(f"{text} That worker is restarted.")
+            await self._restart(worker)
+
+
+def _job_and_host(worker: WorkerState) -> str:
+    return f"job {worker.extra['job_id']} on {host_of(worker)}"

@@ -1,0 +1,102 @@
+"""What each client of our clusters does beyond Dask's own, whatever its class."""
+
+import asyncio
+import functools
+import sys
+from time import monotonic
+from typing import Any
+
+import distributed
+
+from .. import __version__
+from ..utils.sources import SourceWatcher
+from . import internals
+
+#: A client's message with the user's files that are new to it or have changed.
+SOURCES = "drmaa-sources"
+#: joblib's default for ``wait_for_workers_timeout``, which is far too short for a queue.
+_JOBLIB_SECONDS = 10
+
+
+class Client(distributed.Client):
+    """The overrides. A client gets them when it connects to one of our schedulers."""
+
+    # The user's own client class shares these names, hence the prefix.
+    drmaa_sources: SourceWatcher
+    drmaa_will_send_sources = False
+
+    async def _wait_for_workers(self, n_workers: int, timeout: float | None = None) -> None:
+        """Run Dask's wait, which only counts workers, and ask the scheduler if they can come."""
+        scheduler: Any = self.scheduler
+        began = monotonic()
+        waiting = asyncio.ensure_future(super()._wait_for_workers(n_workers, timeout))
+        try:
+            while not (await asyncio.wait([waiting], timeout=0.5))[0]:
+                await scheduler.drmaa_check_wait(awaited=n_workers, waited=monotonic() - began)
+            return await waiting
+        finally:
+            waiting.cancel()
+
+    def _send_to_scheduler(self, msg: dict[str, Any]) -> None:
+        """Send the user's code ahead of a graph. It is read now, before the user can edit it.
+
+        In a burst of submissions, the files are checked only now and then, and at the end.
+        """
+        if msg["op"] == "update-graph":
+            is_new_work = len(self.futures) <= len(msg["keys"])
+            if is_new_work or not (pause := self.drmaa_sources.pause_left()):
+                self._send_sources()
+            elif not self.drmaa_will_send_sources:
+                self.drmaa_will_send_sources = True
+                loop: Any = self.loop
+                loop.add_callback(loop.call_later, pause, self._send_sources)
+        super()._send_to_scheduler(msg)  # type: ignore[no-untyped-call]
+
+    def _send_sources(self) -> None:
+        self.drmaa_will_send_sources = False
+        if self.status == "running" and (changes := self.drmaa_sources.changes()):
+            super()._send_to_scheduler({"op": SOURCES, "sources": changes})  # type: ignore[no-untyped-call]
+
+    def ncores(self, *arguments: Any, **keywords: Any) -> Any:
+        """Tell joblib of the threads that are to come, once there is a first worker.
+
+        joblib submits only twice as many calls as it finds threads. With one thread, it runs all
+        calls in the user's process.
+        """
+        caller, scheduler = sys._getframe(1), self.scheduler
+        threads = self.nthreads(*arguments, **keywords)
+        if caller.f_globals.get("__name__") != "joblib._dask" or self.asynchronous or not scheduler:
+            return threads
+        seconds = getattr(caller.f_locals.get("self"), "wait_for_workers_timeout", None)
+        if seconds and not threads:
+            self._wait_for_joblib(None if seconds == _JOBLIB_SECONDS else seconds)
+        return {"expected": max(2, self.sync(scheduler.drmaa_expected_threads))}
+
+    def _wait_for_joblib(self, seconds: float | None) -> None:
+        """Run a task. Its wait asks for a job, brings the usual warnings, and raises any cause."""
+        try:
+            self.submit(int, pure=False).result(seconds)
+        except asyncio.TimeoutError:
+            raise TimeoutError(
+                f"joblib got no worker in {seconds} s. To wait for as long as the queue takes, "
+                "leave out wait_for_workers_timeout=."
+            ) from None
+
+
+@functools.cache
+def install() -> None:
+    """Give these overrides to each client in this process that connects to one of our schedulers.
+
+    This is a patch of the whole process, because users make their clients from Dask's own class.
+    Clients of other schedulers stay as they are.
+    """
+    usual: Any = distributed.Client._ensure_connected
+
+    async def connect(client: Any, *arguments: Any, **keywords: Any) -> None:
+        await usual(client, *arguments, **keywords)
+        if client._scheduler_identity.get("dask_drmaa") == __version__:
+            client.drmaa_sources = SourceWatcher()
+            if not isinstance(client, Client):
+                client.__class__ = internals.combine(Client, client.__class__)
+
+    distributed.Client._ensure_connected = connect  # type: ignore[assignment,method-assign]
