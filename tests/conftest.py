@@ -85,6 +85,7 @@ def pytest_addoption(parser):
     usual = ",".join(["gridengine", "slurm", "local", "toy", *built])
     known = ", ".join(SYSTEMS | TWO_HOSTS)
     parser.addoption("--systems", default=usual, help=f"of {known}; default: {usual}")
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a real GPU too")
 
 
 def pytest_configure(config):
@@ -110,6 +111,8 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"--systems has no {unknown}")
 
     def is_chosen(item):
+        if item.get_closest_marker("gpu") and not config.getoption("gpu"):
+            return False
         if "system" not in item.fixturenames:
             return chosen[0] not in TWO_HOSTS
         return item.callspec.params["system"].partition("+")[0] in chosen

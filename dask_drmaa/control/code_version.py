@@ -111,7 +111,6 @@ class CodeVersion(SchedulerPlugin):
             if not (self._imported or self._has_computed()):
                 self._pin_files_as_they_are()
             self._imported[worker] = set()
-            scheduler.worker_send(worker, {"op": PIN, "sources": dict(self._pinned)})
 
     def _on_import(self, worker: str, path: str, source: bytes | None, is_reload: bool) -> None:
         """Note a worker's import. ``source`` is what it has read, if it had no pinned version."""

@@ -9,7 +9,6 @@ import asyncio
 import ctypes
 import math
 import os
-import socket
 import sys
 import threading
 import traceback
@@ -172,9 +171,11 @@ class Runs:
 
     def _set_error(self, run: Run, stack: str) -> None:
         key, where = run.task.key, f" It was here:\n{stack}" if stack else ""
-        job_id, host = os.environ["DRMAA_JOB_ID"], os.environ.get("DRMAA_HOST")
-        run.error = timeout_error(key, run.timeout, job_id, host or socket.gethostname(), where)
-        if run.task.state == "cancelled":
+        if monotonic() >= run.deadline:
+            job_id, host = os.environ["DRMAA_JOB_ID"], processes.host_name()
+            run.error = timeout_error(key, run.timeout, job_id, host, where)
+        else:
+            run.error = distributed.Reschedule()  # in case it has been submitted again
             self._worker.log_event(CANCELLED_TASK_ENDED, {"key": key, "where": where})
 
 

@@ -74,7 +74,7 @@ class JobWorker(distributed.Worker):
 
     async def plugin_add(self, plugin: Any, *arguments: Any, **keywords: Any) -> Any:
         """Pin the user's code before a pickled plug-in can import it."""
-        if isinstance(plugin, bytes) and self.status is distributed.Status.init:
+        if isinstance(plugin, bytes):
             await self.drmaa_sources.fetch()
         return await super().plugin_add(plugin, *arguments, **keywords)
 
@@ -140,6 +140,8 @@ class JobWorker(distributed.Worker):
             await run.interruption
         if not run.error:
             return event
+        if isinstance(run.error, distributed.Reschedule):
+            return RescheduleEvent(key=key, stimulus_id=stimulus_id)
         return ExecuteFailureEvent.from_exception(
             run.error, key=key, run_id=run.run_id, stimulus_id=stimulus_id
         )
@@ -178,9 +180,9 @@ class JobWorker(distributed.Worker):
 
     async def handle_stream(self, comm: Any, extra: Any = None) -> None:
         """Follow the scheduler's messages, also while its process is suspended."""
-        self.drmaa_sources.send_reports()
         watching = asyncio.ensure_future(_tolerate_suspended_driver(comm))
         try:
+            await self.drmaa_sources.fetch()
             await super().handle_stream(comm, extra)
         except Exception as error:
             message = f"It could not follow the scheduler: {_describe(error)}"

@@ -35,10 +35,11 @@ class WorkerSources:
         self._imports.sources.update(sources)
 
     async def fetch(self) -> None:
-        """Get the sources ahead of the scheduler's first message, which plug-ins come before."""
+        """Get the sources that were pinned before this worker connected, unless that is done."""
 
         async def ask() -> None:
             self._pin(await self._worker.scheduler.drmaa_pinned_sources())
+            self._send_reports()
 
         self._fetching = self._fetching or asyncio.ensure_future(ask())
         await self._fetching
@@ -46,9 +47,9 @@ class WorkerSources:
     def _note_import(self, path: str, source: bytes | None, is_reload: bool) -> None:
         """Queue a report. This runs in whichever thread imports."""
         self._unsent.append({"path": path, "source": source, "is_reload": is_reload})
-        self._worker.loop.add_callback(self.send_reports)
+        self._worker.loop.add_callback(self._send_reports)
 
-    def send_reports(self) -> None:
+    def _send_reports(self) -> None:
         """Send the queued reports, unless the worker has yet to connect."""
         while self._unsent and self._worker.batched_stream.comm:
             self._worker.batched_send({"op": IMPORTED, **self._unsent.popleft()})

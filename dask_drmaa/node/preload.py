@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import resource
 import signal
-import socket
 import sys
 import threading
 import time
@@ -60,7 +59,7 @@ async def dask_setup(worker: Worker) -> None:
     worker.startup_information.update(
         job_id=lambda _: job_id,
         job_node=lambda _: int(os.environ.get("DRMAA_NODE", 0)),
-        job_host=lambda _: os.environ.get("DRMAA_HOST") or socket.gethostname(),
+        job_host=lambda _: processes.host_name(),
         # An age, unlike a time, is right even if the hosts' clocks differ.
         job_age=lambda _: time.time() - started,
         token=lambda _: os.environ[processes.TOKEN],

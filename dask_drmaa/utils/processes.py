@@ -11,6 +11,7 @@ import os
 import resource
 import secrets
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -63,6 +64,11 @@ def start_reaper() -> None:
 def end_descendants() -> None:
     """Kill all processes below this one, except resource trackers."""
     _kill_all(lambda: _without_trackers(_descendants()))
+
+
+def host_name() -> str:
+    """Return the batch system's name for the node on which this job's process runs."""
+    return os.environ.get("DRMAA_HOST") or socket.gethostname()
 
 
 def new_token() -> str:

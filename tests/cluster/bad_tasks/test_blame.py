@@ -11,7 +11,7 @@ import distributed
 import pytest
 from cells import wait_until
 from distributed import KilledWorker
-from helpers import gated, job_processes
+from helpers import gated, job_processes, stopped
 
 
 def sweep(client, count, bad):
@@ -78,8 +78,9 @@ def test_jobs_that_are_killed_from_outside_are_not_the_tasks_fault(system):
     future = client.submit(task, 1)
     for count in (1, 2):
         wait_until(lambda count=count: len(starts()) == count, 90)
-        for process in job_processes(client, *cluster.scheduler.workers):
-            process.kill()
+        with stopped(processes := job_processes(client, *cluster.scheduler.workers)):
+            for process in processes:
+                process.kill()
     finish()
     assert future.result(90) == 1
 

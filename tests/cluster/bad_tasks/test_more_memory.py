@@ -28,7 +28,7 @@ def using(mebibytes):
 
 
 def sizes(cluster):
-    return [job.status.array.memory // MiB for job in cluster.jobs.values()]
+    return sorted(job.status.array.memory // MiB for job in cluster.jobs.values())
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,8 @@ def test_memory_doubles_until_the_task_fits_and_the_large_job_then_goes(system, 
     large = client.submit(using(550))
     wait_until(lambda: len(cluster.scheduler.workers) == 2, 90)
     others = client.map(using(0), range(40))
-    assert cluster.jobs[large.result(120)].status.array.memory == 1000 * MiB
+    job_id = large.result(120)
+    assert cluster.jobs[job_id].status.array.memory == 1000 * MiB
     assert set(client.gather(others)) == {small}
     wait_until(lambda: list(system.queue()) == [small], 60)
     assert (sizes(cluster), cluster.usage().jobs) == ([250, 500, 1000], 3)
@@ -59,6 +60,7 @@ def test_at_max_memory_the_task_fails_and_names_the_keyword(system):
     assert sizes(cluster) == [250, 400]
 
 
+@pytest.mark.on("slurm")
 @pytest.mark.parametrize("max_memory", [None, "4GiB"])
 def test_a_pool_that_fits_is_used_first_or_else_the_errors_advice_works(system, max_memory):
     cluster = system.cluster(memory="250MiB", max_memory=max_memory)

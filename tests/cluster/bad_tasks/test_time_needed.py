@@ -30,24 +30,20 @@ def logged(tmp_path):
     return simulate, lambda: log.read_text().split()
 
 
-def half_used(system, **keywords):
-    """Return a cluster, its client and the id of its one job, which has under 17 s for tasks."""
-    cluster, client = system.running(1, walltime=WALLTIME, **keywords)
-    [first] = cluster.workers
-    wait_until(lambda: client.run(time_left).popitem()[1] < 17)
-    return cluster, client, first
-
-
-@pytest.mark.on("gridengine")
 @pytest.mark.parametrize("given_as", ["keyword", "annotation", "nothing"])
 def test_a_long_task_gets_a_fresh_job_at_its_first_or_second_start(system, logged, given_as):
     simulate, starts = logged
-    _, client, first = half_used(system, task_duration=19 if given_as == "keyword" else None)
-    with dask.annotate(**({"task_duration": "19s"} if given_as == "annotation" else {})):
-        client.submit(simulate, 19).result(120)
-    assert (len(starts()), first in starts()) == (
-        (2, True) if given_as == "nothing" else (1, False)
-    )
+    duration = 19 if given_as == "keyword" else None
+    cluster, client = system.running(1, walltime=WALLTIME, task_duration=duration)
+    [first] = cluster.workers.values()
+    with system.cell.full():  # or a successor might be up by then
+        wait_until(lambda: first.status.limit_at < time.monotonic() + 21)
+        with dask.annotate(**({"task_duration": "19s"} if given_as == "annotation" else {})):
+            future = client.submit(simulate, 19)
+        wait_until(lambda: len(cluster.jobs) == 2)
+    future.result(120)
+    expected = (2, True) if given_as == "nothing" else (1, False)
+    assert (len(starts()), first.job_id in starts()) == expected
 
 
 @pytest.mark.core

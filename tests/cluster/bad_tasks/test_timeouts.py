@@ -165,7 +165,7 @@ def test_a_bad_annotation_fails_its_tasks_by_name_and_starts_no_job(system):
         ("task_timeout", "soon"),
         ("task_timeout", -1),
         ("task_duration", math.nan),
-        ("task_duration", object),
+        ("task_duration", {1, 2}),
         ("resources", {"memory": "a lot"}),
         ("resources", {"memory": -1}),
     ]:
