@@ -1,22 +1,34 @@
-"""What the soak does to the batch system's commands, to its queue, to jobs and to the store.
+"""What the soak does to the batch system's commands, its queue, jobs, tasks and the store.
 
 Only two things excuse a loss: SIGKILL before the data was stored, and damage to its own record.
 """
 
 import contextlib
+import ctypes
 import os
 import shutil
 import signal
 import time
 from pathlib import Path
 
+import dask
 from cells import wait_until
+from distributed import KilledWorker
 from helpers import job_processes, stopped
+
+from dask_drmaa import TaskTimeoutError
 
 #: After this long, a wait is a hang.
 HANG_SECONDS = 300
 MOST_JOBS = 4
 PROLOGUE = "test ! -e broken"
+#: The user's own module, which the workload's tasks call.
+MODEL = Path("model.py")
+MODEL_CODE = """import time, zlib
+def checksum(data, seconds):
+    time.sleep(seconds)
+    return zlib.crc32(data)
+"""
 
 _EMPTY_QSTAT = "<job_info><queue_info/><job_info/></job_info>"
 _CACHE_SECONDS = 10
@@ -83,6 +95,10 @@ class Faults:
             self.killed_job,
             self.suspended_job,
             self.frozen_job,
+            self.hanging_tasks,
+            self.crashing_task,
+            self.growing_task,
+            self.edited_code,
             *([self.preempted_job] if hasattr(self._cell, "preempt") else []),
         ]
 
@@ -192,6 +208,37 @@ class Faults:
             self._wait(lambda: any(self._client.has_what(job.status.addresses).values()))
             self._cell.preempt()
             self._wait(lambda: job.state == "ended")
+
+    # Tasks and code
+
+    def hanging_tasks(self):
+        with dask.annotate(task_timeout=2):
+            in_c = self._client.submit(time.sleep, 1000, pure=False)
+            with_the_gil = self._client.submit(lambda: ctypes.PyDLL(None).sleep(1000), pure=False)
+        for future in (in_c, with_the_gil):
+            assert isinstance(future.exception(HANG_SECONDS), TaskTimeoutError)
+
+    def crashing_task(self):
+        crash = self._client.submit(ctypes.string_at, 0, pure=False)
+        assert isinstance(crash.exception(HANG_SECONDS), KilledWorker)
+
+    def growing_task(self):
+        def grow():
+            data = b"x" * 600 * 2**20
+            time.sleep(1)
+            return len(data)
+
+        assert self._client.submit(grow, pure=False).result(HANG_SECONDS) == 600 * 2**20
+
+    def edited_code(self):
+        """Jobs that start meanwhile would give the workload wrong results from the edited file."""
+        computation = self._client.submit(abs, -1, pure=False)
+        computation.result(HANG_SECONDS)
+        MODEL.write_text(MODEL_CODE.replace("crc32", "adler32"))
+        self._end_all_jobs()
+        self._scale_and_wait()
+        time.sleep(3)
+        MODEL.write_text(MODEL_CODE)
 
     # Steps
 

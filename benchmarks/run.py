@@ -50,6 +50,8 @@ TRIALS = [
     Trial("surviving.sweep", systems=SLURM),
     Trial("surviving.pipeline", systems=SLURM),
     Trial("storing.overhead", OURS, SLURM),
+    Trial("guarding.small_tasks", OURS, SLURM),
+    Trial("guarding.start 200", OURS, SLURM),
     Trial("storing.rates", OURS, SLURM),
     *(Trial(f"storing.many {n} {gib}", OURS, SLURM) for n in (10000, 100000) for gib in (0, 10)),
     Trial("queueing.queue", jobs_start=False),

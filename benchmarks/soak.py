@@ -6,6 +6,7 @@ seed decides the order and the length of the faults. Every fault occurs once, ho
 
 import argparse
 import contextlib
+import importlib
 import itertools
 import logging
 import os
@@ -25,7 +26,7 @@ import dask.array
 import numpy
 import psutil
 from cells import GridEngine, Slurm, wait_until
-from faults import COMMAND_FAULTS, HANG_SECONDS, PROLOGUE, Faults, Wrappers
+from faults import COMMAND_FAULTS, HANG_SECONDS, MODEL, MODEL_CODE, PROLOGUE, Faults, Wrappers
 from helpers import ON_LOOPBACK, keeper_of
 
 from dask_drmaa import DRMAACluster
@@ -45,11 +46,6 @@ QUIET_DASK = {
 }
 
 
-def checksum(data, seconds):
-    time.sleep(seconds)
-    return zlib.crc32(data)
-
-
 def slowly(block):
     time.sleep(0.1)
     return block
@@ -63,7 +59,7 @@ class Workload:
 
     def __init__(self, client, random, excuses, counts):
         self._client, self._random, self._excuses = client, random, excuses
-        self._counts = counts
+        self._counts, self._model = counts, importlib.import_module(MODEL.stem)
         #: Each item's future, and its checksum.
         self._items = {}
 
@@ -109,7 +105,7 @@ class Workload:
     def check(self):
         results = {}
         for item in self._items:
-            first = self._client.submit(checksum, item, self._random.expovariate(5))
+            first = self._client.submit(self._model.checksum, item, self._random.expovariate(5))
             results[item] = self._client.submit(hex, first)
         for item, result in results.items():
             try:
@@ -178,12 +174,15 @@ def main():
     began = time.monotonic()
     with make_cell() as cell, tempfile.TemporaryDirectory() as directory:
         os.chdir(directory)
+        MODEL.write_text(MODEL_CODE)
+        sys.path.append(directory)
         wrappers = Wrappers(Path(directory, "bin"))
         os.environ.update(
             cell.env, HOME=directory, PATH=f"{wrappers.directory}:{os.environ['PATH']}"
         )
         dask.config.set(QUIET_DASK)
         options = {"job_script_prologue": PROLOGUE, "scheduler_options": ON_LOOPBACK, **keywords}
+        options.update(memory="500MiB", max_memory="1GiB", task_timeout=HANG_SECONDS)
         options["store_directory"] = "store"  # apart from the logs, which one fault deletes
         with DRMAACluster(n_workers=1, **options) as cluster, cluster.get_client() as client:
             if arguments.verbose:

@@ -39,16 +39,21 @@ async def fetch_singly(
 ) -> dict[Key, object]:
     """Fetch each of these results by itself, and return those that arrive.
 
-    Dask fetches results in batches, and one that cannot be pickled fails its whole batch.
+    Dask fetches results in batches, and one that cannot be pickled fails its whole batch. The
+    second try uses pickle alone, since Dask's serializer for PyTorch fails on a GPU's tensors.
     """
     arrived = {}
     _close_idle_comms(worker, address)
     for key in keys:
-        try:
-            reply: Any = await get_data_from_worker(worker.rpc, [key], address, who=worker.address)
-            arrived.update(reply.get("data", {}))
-        except Exception:
-            _close_idle_comms(worker, address)
+        for serializers in (None, ["pickle"]):
+            try:
+                reply: Any = await get_data_from_worker(
+                    worker.rpc, [key], address, who=worker.address, serializers=serializers
+                )
+                arrived.update(reply.get("data", {}))
+                break
+            except Exception:
+                _close_idle_comms(worker, address)
     return arrived
 
 

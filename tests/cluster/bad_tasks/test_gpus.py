@@ -38,6 +38,23 @@ def test_a_task_follows_a_stored_input_that_only_a_gpu_can_load(system):
     assert (cluster.jobs[job_id].pool, os.path.getsize("runs")) == ("gpu", 1)
 
 
+def test_a_result_that_only_pickle_can_send_is_handed_over(system, own_module):
+    """Dask's own serializer fails in this way for PyTorch's tensors on a GPU."""
+    device = own_module(
+        """
+        from distributed.protocol import dask_serialize
+        class Tensor: pass
+        @dask_serialize.register(Tensor)
+        def serialize(tensor): raise TypeError("can't convert cuda:0 device type tensor to numpy")
+        """
+    )
+    cluster, client = system.running(2, max_store=0)
+    first, _ = cluster.workers
+    wait(tensors := client.submit(lambda: {"x": [device.Tensor()]}, workers=[first]))
+    cluster.stop_workers(first, sync=True)
+    assert client.submit(len, tensors).result(60) == 1
+
+
 def test_a_worker_whose_cuda_driver_reports_a_lasting_error_is_restarted(system, warned):
     write_module(
         "driver.py",
