@@ -34,6 +34,8 @@ class CodeVersion(SchedulerPlugin):
         self._edited: Sources = {}
         #: By address: the files that each of our workers has imported.
         self._imported: dict[str, set[str]] = {}
+        #: Those, and the files that workers which have gone may have used for present results.
+        self._in_use: set[str] = set()
         #: By client: the files that it watches itself. A client of plain Dask watches none.
         self._watched: dict[str, set[str]] = {}
         self._watcher = SourceWatcher()
@@ -75,11 +77,18 @@ class CodeVersion(SchedulerPlugin):
             self._edited.pop(path, None)
             if source != self._pinned[path]:
                 self._edited[path] = source
-        if self._edited:
-            in_use = {it for it in self._edited if any(it in by for by in self._imported.values())}
-            if not self._has_computed():
-                self._pin({path: self._edited[path] for path in self._edited.keys() - in_use})
-            self._warn_of_edits(in_use)
+        if not self._edited:
+            return
+        if not self._has_computed():
+            self._in_use = set().union(*self._imported.values())
+        if not self._is_computing():
+            self._pin({path: self._edited[path] for path in self._edited.keys() - self._in_use})
+        self._warn_of_edits(self._edited.keys() & self._in_use)
+
+    def _is_computing(self) -> bool:
+        scheduler = self._scheduler
+        is_running = any(worker.processing for worker in scheduler.workers.values())
+        return bool(is_running or scheduler.queued or scheduler.unrunnable)
 
     def _has_computed(self) -> bool:
         """Return whether there is a task or a result, other than those that are just arriving."""
@@ -117,6 +126,7 @@ class CodeVersion(SchedulerPlugin):
         if worker not in self._imported:  # it is from before a restart
             return
         self._imported[worker].add(sys.intern(path))
+        self._in_use.add(path)
         if source is not None and source != self._pinned.get(path):
             if path in self._pinned and not is_reload:
                 self._events.warn(
@@ -141,6 +151,7 @@ class CodeVersion(SchedulerPlugin):
     def _pin_files_as_they_are(self) -> None:
         """Take up all edits, while no worker has the old code. Plug-ins run before any task."""
         paths, self._pinned, self._edited = list(self._pinned), {}, {}
+        self._in_use.clear()
         for path in paths:
             with contextlib.suppress(OSError):
                 self._pinned[path] = Path(path).read_bytes()

@@ -64,7 +64,7 @@ class Placement(SchedulerPlugin):
         #: The job of each of our workers, and the deadline that each has last been told.
         self._jobs: dict[WorkerState, tuple[JobSet, Job]] = {}
         self._deadlines: dict[WorkerState, float] = {}
-        self._unfit: dict[_Demand, Set[WorkerState]] = {}
+        self._unfit: dict[_Demand, set[WorkerState]] = {}
         #: Whether any job has a time limit or is large. Otherwise all workers fit all tasks.
         self._has_limits = False
         self._shortest_usable = math.inf
@@ -140,8 +140,10 @@ class Placement(SchedulerPlugin):
     # Following the jobs
 
     def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
-        self._follow(scheduler.workers[worker])
-        self._unfit.clear()
+        self._follow(new := scheduler.workers[worker])
+        for demand, unfit in self._unfit.items():
+            if new in self._jobs and not self._fits(demand, *self._jobs[new]):
+                unfit.add(new)
 
     def restart(self, scheduler: distributed.Scheduler) -> None:
         self._held.clear()

@@ -16,7 +16,7 @@ from . import modules
 Sources = dict[str, bytes]
 
 #: An import statement. This is a hundred times quicker than parsing, and a false match is harmless.
-_IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|[^\n;#]*)")
+_IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|(?:\\\r?\n|[^\n;#])*)")
 _FROM = re.compile(rb"from[ \t]+(\.*)([\w.]*)[ \t]+$")
 #: The pause after a check of the files is this many times as long as the check, up to a limit.
 _PAUSE_FACTOR, _LONGEST_PAUSE = 100, 5
@@ -112,7 +112,7 @@ def _imported_names(source: bytes, package: list[str]) -> Iterator[str]:
             parents = package[: len(package) + 1 - len(origin[1])] if origin[1] else []
             prefix = [*parents, *filter(None, [origin[2].decode()])]
             yield ".".join(prefix)
-        for name in re.findall(rb"(?:^|[(,])\s*([\w.]+)", match[1]):
+        for name in re.findall(rb"(?:^|[(,])(?:[\s\\]|#.*\n)*([\w.]+)", match[1]):
             yield ".".join([*prefix, name.decode()])
 
 

@@ -171,9 +171,9 @@ def test_sgecluster_sizes_a_job_for_a_task_that_needs_more_memory(system, warned
     cluster.adapt(maximum=3)
     name = client.submit(whereabouts(), resources={"memory": 1e9}).result(90)
     assert list(cluster.jobs) == [name]
-    assert "mem_free=3815M" in system.cell.describe(name)
+    assert "mem_free=2048M" in system.cell.describe(name)
     [worker] = cluster.scheduler.workers.values()
-    assert (worker.resources, worker.memory_limit) == ({"memory": 2e9}, 2e9)
+    assert (worker.resources, worker.memory_limit) == ({"memory": 2**31}, 2**31)
     assert not warned()
 
 

@@ -70,11 +70,12 @@ def test_work_after_an_edit_says_that_it_runs_the_old_code_until_a_restart(
 def test_an_edit_is_taken_up_when_nothing_has_the_old_code(system, model, own_module, warned):
     other = own_module("def answer(*_): return 'old'")
     cluster, client = system.running(1)
-    assert client.submit(model.answer).result() == "old"
-    wait_until(lambda: not cluster.scheduler.tasks)
+    held = client.submit(model.answer)
+    assert held.result() == "old"
     edit(other)  # no worker has imported it
     assert client.submit(other.answer).result() == "new"
 
+    del held
     end_all_jobs(system, cluster)
     edit(model)
     future = client.submit(model.answer, 1)
