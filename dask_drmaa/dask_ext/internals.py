@@ -60,6 +60,7 @@ MEMBERS = {
 ATTRIBUTES = {
     "Scheduler": "_broker._topics _ongoing_background_tasks _replica_lock _starting_nannies",
     "Client": "_scheduler_identity",
+    "threadpoolexecutor.ThreadPoolExecutor": "_max_workers",
     "deploy.Cluster": "_loop_runner",
 }
 

@@ -59,6 +59,7 @@ class JobWorker(distributed.Worker):
         where a preload is all that we can add.
         """
         worker.__class__ = internals.combine(cls, worker.__class__)
+        internals.check(worker.executors["default"])
         worker.state.__class__ = _State
         vars(worker).update(
             drmaa_store=WorkerStore(worker),

@@ -12,9 +12,12 @@ from helpers import ON_LOOPBACK, ROOT
 from dask_drmaa import DRMAACluster
 from dask_drmaa.dask_ext import (
     client,
+    client_overrides,
     cluster,
     internals,
     nanny,
+    placement,
+    removal,
     scheduler,
     shuffles,
     store_scheduler,
@@ -25,7 +28,7 @@ pytestmark = pytest.mark.core
 
 VERSIONS = f"The versions that work are {internals.OLDEST} to {internals.NEWEST}"
 #: Private members of Python's standard library and of Bokeh. The dashboard does without the latter.
-NOT_DASKS = {"_getframe", "_exit", "_applications", "_func"}
+NOT_DASKS = {"_current_frames", "_getframe", "_exit", "_applications", "_func"}
 
 
 def listed(owner=None):
@@ -56,6 +59,10 @@ def test_every_private_member_that_we_use_is_listed():
         ("Worker", worker.JobWorker),
         ("Nanny", nanny.JobNanny),
         ("Client", client.Client),
+        ("Client", client_overrides.Client),
+        ("Scheduler", placement.PlacingScheduler),
+        ("Scheduler", removal.RemovingScheduler),
+        ("worker_state_machine.WorkerState", worker._State),
         ("deploy.Cluster", cluster.BaseCluster),
         ("deploy.Cluster", DRMAACluster),
     ],

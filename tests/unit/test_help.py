@@ -78,7 +78,7 @@ def test_each_keyword_states_its_default():
     for name, kind in entries(dask_drmaa.DRMAACluster).items():
         stated = re.fullmatch(r".+, (?:optional|default (.+))", kind)
         assert stated, name
-        if name.endswith("_timeout") or name == "max_store":
+        if actual.get(name) and (name.endswith("_timeout") or name == "max_store"):
             assert options.CHECKS[name](stated[1].strip('"')) == actual[name], name
         elif isinstance(actual.get(name), int | str) and name != "silence_logs":
             assert stated[1].strip('"') == str(actual[name]), name

@@ -17,7 +17,8 @@ import dask_drmaa
 pytestmark = pytest.mark.core
 
 ERRORS = "LibraryLoadError LibraryNotFoundError SubmissionError UnreachableError WorkerStartError"
-EXPORTS = f"Adaptive BatchSystemError DRMAACluster SGECluster connect {ERRORS}"
+CLASSES = f"Adaptive BatchSystemError DRMAACluster SGECluster TaskTimeoutError {ERRORS}"
+EXPORTS = f"{CLASSES} connect time_left"
 SIGNATURES = {
     "__init__": "template=None, *, asynchronous=False, loop=None, **keywords",
     "scale": "n=None, *, jobs=None, cores=None, memory=None",

@@ -31,7 +31,7 @@ def test_sixty_workers_shrink_to_thirty_and_share_out_the_results(system, memory
 
 
 def test_the_scheduler_remembers_only_the_latest_workers_that_have_gone(system, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.dask_ext.scheduler._EVENT_LOGS_KEPT", 5)
+    monkeypatch.setattr("dask_drmaa.dask_ext.removal._EVENT_LOGS_KEPT", 5)
     cluster = system.cluster()
     client, scheduler = system.client(cluster), cluster.scheduler
     with system.cell.full(), stand_ins(cluster):

@@ -1,6 +1,5 @@
 """A peer-to-peer shuffle starts again only when one of its workers goes, and then ends or fails."""
 
-import os
 import signal
 import time
 
@@ -140,7 +139,7 @@ def test_a_shuffle_that_keeps_losing_workers_fails_without_advice_on_walltime(sy
     future = client.compute(rechunked(task).sum())
     for _ in range(2):
         run = run_of(cluster)
-        os.kill(*client.run(os.getpid).values(), signal.SIGKILL)
+        client.restart_workers(list(cluster.scheduler.workers))
         wait_until(lambda run=run: run.archived)
     with pytest.raises(BatchSystemError, match=r"a shuffle\. That makes 2 times") as raised:
         future.result(60)

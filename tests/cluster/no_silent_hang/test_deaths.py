@@ -42,7 +42,7 @@ def test_out_of_memory_is_named_with_the_limit_and_the_log(system, warned):
         assert "out of memory" in text
         assert "300 MiB" in text
         assert "memory=" in text
-    assert "4 worker(s)" in error
+    assert "2 workers died" in error
     assert f"job {job.job_id} on {job.host}" in error
     assert error.endswith(job.stderr)
     assert str(dependent.exception()) == error
