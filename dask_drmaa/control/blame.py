@@ -94,14 +94,24 @@ class Blame:
         self, death: Death, assigned: dict[Any, TaskState]
     ) -> tuple[list[TaskState], bool]:
         """Return the tasks that may have been running, and whether one was running alone."""
-        if death.record and (running := death.record.run_ids):
-            return [assigned[it] for it in running if it in assigned], len(running) == 1
+        if not (record := death.record):
+            return self._suspects_without_record(assigned)
+        unpickled = assigned.get(record.unpickling)
+        if unpickled and _must_run_alone(unpickled):  # it is unpickled on arrival all the same
+            return [unpickled], True
+        if run_ids := [*record.running, *([record.unpickling] if unpickled else [])]:
+            return [assigned[it] for it in run_ids if it in assigned], len(run_ids) == 1
+        # No task was running, so the worker may have died of the inputs that it was fetching.
+        return list(assigned.values()), len(assigned) == 1
+
+    def _suspects_without_record(
+        self, assigned: dict[Any, TaskState]
+    ) -> tuple[list[TaskState], bool]:
+        """Go by the tasks that must run alone, each of which says when it starts."""
         every = list(assigned.values())
-        if not death.record:  # a task that must run alone says when it starts
-            started = [assigned[it] for it in assigned if self._start_of(assigned[it])[0] == it]
-            every = started[-1:] or [task for task in every if not _must_run_alone(task)] or every
-        # With a record that is empty, the worker has died of the inputs that it was fetching.
-        return every, len(every) == 1
+        started = [task for run_id, task in assigned.items() if self._start_of(task)[0] == run_id]
+        suspects = started[-1:] or [task for task in every if not _must_run_alone(task)] or every
+        return suspects, len(suspects) == 1
 
     def _start_of(self, task: TaskState) -> tuple[Any, float]:
         return self._started.get(task, (None, math.inf))

@@ -14,11 +14,10 @@ from collections.abc import Collection, Iterable, Set
 from itertools import chain, islice
 from time import monotonic
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import distributed
 from distributed import SchedulerPlugin
-from distributed.scheduler import TaskPrefix, TaskState, WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
 from ..backends.jobs import Reason
 from ..config.job import Needs
@@ -60,7 +59,8 @@ class Placement(SchedulerPlugin):
     def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
         self._scheduler, self._state = scheduler, state
         self._held: set[TaskState] = set()
-        self._seen: WeakKeyDictionary[TaskPrefix, float] = WeakKeyDictionary()
+        #: By the name that tasks share: the seconds that they are expected to take.
+        self._seen: dict[str, float] = {}
         #: The job of each of our workers, and the deadline that each has last been told.
         self._jobs: dict[WorkerState, tuple[JobSet, Job]] = {}
         self._deadlines: dict[WorkerState, float] = {}
@@ -88,9 +88,9 @@ class Placement(SchedulerPlugin):
         """Learn from a run. The estimate rises at once, and falls slowly."""
         # Lambdas share a name, but have nothing else in common.
         if (seconds >= _SHORT_SECONDS or self._seen) and task.prefix.name != "lambda":
-            before = self._seen.pop(task.prefix, 0)
+            before = self._seen.pop(task.prefix.name, 0)
             if (after := max(seconds, before - _DECAY * (before - seconds))) >= _SHORT_SECONDS:
-                self._seen[task.prefix] = after
+                self._seen[task.prefix.name] = after
 
     def time_left(self, worker: WorkerState) -> float:
         return self._deadlines.get(worker, math.inf) - monotonic()
@@ -125,7 +125,7 @@ class Placement(SchedulerPlugin):
         return _seconds_needed(self._demand_of(task), *self._jobs[worker])
 
     def _demand_of(self, task: TaskState) -> _Demand:
-        seen = math.ceil(self._seen.get(task.prefix, 0)) if self._seen else 0
+        seen = math.ceil(self._seen.get(task.prefix.name, 0)) if self._seen else 0
         return _Demand(needs_of(task), seen, tasks.annotation(task, annotations.NEEDS_SECONDS) or 0)
 
     def _fits(self, demand: _Demand, job_set: JobSet, job: Job) -> bool:
@@ -147,6 +147,7 @@ class Placement(SchedulerPlugin):
 
     def restart(self, scheduler: distributed.Scheduler) -> None:
         self._held.clear()
+        self._seen.clear()
 
     def refresh(self) -> None:
         """Allow for the time that has passed, and for any change of the jobs."""

@@ -91,7 +91,7 @@ def worker_is_stopped(dask_worker: distributed.Nanny) -> bool:
 def running_in_worker(dask_worker: JobNanny) -> list[int]:
     """Return the ids of the runs in this nanny's worker, which may be unable to answer itself."""
     record = dask_worker.crash_record.read()
-    return record.run_ids if record else []
+    return record.running if record else []
 
 
 def skip_forkserver_preload() -> None:

@@ -77,8 +77,8 @@ class Runs:
         #: When the end of the job interrupts its running tasks.
         self.job_deadline = math.inf
         self._default_timeout = dask.config.get("drmaa-job.task-timeout", None) or math.inf
-        self._record = CrashRecordWriter()
-        self._alarm = GilAlarm(self._record.stack_file)
+        self.crash_record = CrashRecordWriter()
+        self._alarm = GilAlarm(self.crash_record.stack_file)
         self._interruptions: set[asyncio.Task[None]] = set()
         worker.stream_handlers[DEADLINE] = self._set_job_deadline
         check = PeriodicCallback(self._check, _CHECK_MILLISECONDS)
@@ -91,20 +91,19 @@ class Runs:
         timeout = (task.annotations or {}).get(annotations.TIMEOUT, self._default_timeout)
         waiter: Any = asyncio.current_task()
         run = self.by_key[task.key] = Run(task, task.run_id, waiter, monotonic(), timeout)
-        self.record()
+        self._record_running()
         if timeout < math.inf:
             self._alarm.add(run, run.deadline)
         return run
 
     def finish(self, run: Run) -> None:
         del self.by_key[run.task.key]
-        self.record()
+        self._record_running()
         if run.timeout < math.inf:
             self._alarm.remove(run)
 
-    def record(self, *being_unpickled: int) -> None:
-        """Note whose code is running, in case that kills the worker."""
-        self._record.write([*being_unpickled, *(run.run_id for run in self.by_key.values())])
+    def _record_running(self) -> None:
+        self.crash_record.set_running([run.run_id for run in self.by_key.values()])
 
     def ask_for_restart(self, **details: Any) -> None:
         """Start no more tasks, until the scheduler has restarted this worker or says to go on."""

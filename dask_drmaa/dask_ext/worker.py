@@ -104,6 +104,7 @@ class JobWorker(distributed.Worker):
             return hand_back()
         if isinstance(event, ExecuteSuccessEvent):
             self.drmaa_store.task_finished(key, event.stop - event.start)
+            self._pass_on_duration(task, event.stop - event.start)
         elif isinstance(event, RescheduleEvent) and run.has_asked_time_left:
             self.log_event(
                 RESCHEDULED, {"key": key, "by_walltime": runs.job_deadline < run.deadline}
@@ -123,6 +124,17 @@ class JobWorker(distributed.Worker):
             with contextlib.suppress(OSError):
                 await self.scheduler.drmaa_starts_alone(key=task.key)
         return _has_inputs(self, task.key)
+
+    def _pass_on_duration(self, finished: Any, seconds: float) -> None:
+        """Have waiting tasks of the same name handed back if there is no time for one more.
+
+        The scheduler may have sent them before it knew how long they take.
+        """
+        if seconds > self.drmaa_runs.job_deadline - monotonic():
+            for task in (*self.state.ready, *self.state.constrained, *self.state.waiting):
+                if task.prefix == finished.prefix:
+                    needed = {annotations.START_WITH_SECONDS: seconds}
+                    task.annotations = {**(task.annotations or {}), **needed}
 
     async def _execute_in_time(self, run: Run, stimulus_id: str) -> Any:
         """Return Dask's event for the end of a run, or a failure if the run was interrupted."""
@@ -220,13 +232,13 @@ def _accept(worker: JobWorker, compute: Any, **task: Any) -> None:
     """Pass a task on to Dask's handler, or tell the scheduler why it cannot be read."""
     try:
         if isinstance(task["run_spec"], PickledTask):
-            worker.drmaa_runs.record(task["run_id"])
+            worker.drmaa_runs.crash_record.set_unpickling(task["run_id"])
             task["run_spec"] = task["run_spec"].load()
     except (Exception, SystemExit) as error:  # a module may parse arguments as it is imported
         _report_unreadable(worker, task["key"], error)
         return
     finally:
-        worker.drmaa_runs.record()
+        worker.drmaa_runs.crash_record.set_unpickling()
     if needs := task.get("resource_restrictions"):
         task["resource_restrictions"] = _provide_implicit_resources(worker, needs)
     try:

@@ -1,49 +1,56 @@
 """A record of the tasks that a worker is running, which its nanny can read after a crash.
 
 It is a file in memory, so writing it takes no system call and needs no space on a disk. It begins
-with the number of tasks and Dask's id of each run. Stacks that ``faulthandler`` dumps follow.
+with 64-bit numbers: how many tasks are running, Dask's id of the run that is being unpickled, and
+the id of each running one. Stacks that ``faulthandler`` dumps follow.
 """
 
+import contextlib
 import mmap
 import os
 import struct
+import tempfile
 from collections.abc import Collection
 from typing import NamedTuple
 
 #: The environment variable in which a nanny gives its worker the record's path.
 PATH = "DRMAA_CRASH_RECORD"
-_MOST_TASKS = 4095
-_HEAD_BYTES = 8 * (1 + _MOST_TASKS)
+_MOST_TASKS, _NONE = 4094, -1
+_HEAD_BYTES = 8 * (2 + _MOST_TASKS)
 _MOST_STACK_BYTES = 2**20
 
 
 class Contents(NamedTuple):
-    run_ids: list[int]
+    running: list[int]
+    #: The run whose task was being unpickled, which imports the user's modules.
+    unpickling: int | None
     #: The stacks of all threads, if the worker was ended because of a time limit.
     stacks: str
 
 
 class CrashRecord:
-    """The nanny's side. It works only on Linux, and elsewhere ``path`` is empty."""
+    """The nanny's side. It needs Linux's ``/dev/shm``, and without that ``path`` is empty."""
 
     def __init__(self) -> None:
         self.path = ""
-        if hasattr(os, "memfd_create"):
-            self._descriptor = os.memfd_create("dask-drmaa")
-            self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
+        with contextlib.suppress(OSError):
+            self._file = tempfile.TemporaryFile(buffering=0, dir="/dev/shm")  # noqa: SIM115
+            self._file.write(bytes(_HEAD_BYTES))
+            self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
             self.clear()
 
     def clear(self) -> None:
         if self.path:
-            os.ftruncate(self._descriptor, 0)
-            os.ftruncate(self._descriptor, _HEAD_BYTES)
+            self._file.truncate(_HEAD_BYTES)
+            os.pwrite(self._file.fileno(), struct.pack("2q", 0, _NONE), 0)
 
     def read(self) -> Contents | None:
         if not self.path:
             return None
-        data = os.pread(self._descriptor, _HEAD_BYTES + _MOST_STACK_BYTES, 0)
-        count, *run_ids = struct.unpack_from(f"{1 + _MOST_TASKS}q", data)
-        return Contents(run_ids[:count], data[_HEAD_BYTES:].decode(errors="replace"))
+        data = os.pread(self._file.fileno(), _HEAD_BYTES + _MOST_STACK_BYTES, 0)
+        count, unpickling, *running = struct.unpack_from(f"{2 + _MOST_TASKS}q", data)
+        stacks = data[_HEAD_BYTES:].decode(errors="replace")
+        return Contents(running[:count], None if unpickling == _NONE else unpickling, stacks)
 
 
 class CrashRecordWriter:
@@ -56,6 +63,10 @@ class CrashRecordWriter:
             self.stack_file = os.open(path, os.O_RDWR | os.O_APPEND)
         self._head = mmap.mmap(self.stack_file if path else -1, _HEAD_BYTES)
 
-    def write(self, run_ids: Collection[int]) -> None:
+    def set_running(self, run_ids: Collection[int]) -> None:
         kept = list(run_ids)[:_MOST_TASKS]
-        struct.pack_into(f"{1 + len(kept)}q", self._head, 0, len(kept), *kept)
+        struct.pack_into(f"{len(kept)}q", self._head, 16, *kept)
+        struct.pack_into("q", self._head, 0, len(kept))
+
+    def set_unpickling(self, run_id: int = _NONE) -> None:
+        struct.pack_into("q", self._head, 8, run_id)
