@@ -478,8 +478,9 @@ class DRMAACluster(BaseCluster):
 
     @property
     def requested(self) -> set[str]:
-        """The names of the workers in the default pool's jobs, except in leaving jobs."""
+        """The names of the workers in the default pool's jobs, except in leaving or large jobs."""
         jobs = [job for job in self.default_pool.workers.values() if not job.status.departure]
+        jobs = [job for job in jobs if not job.status.array.is_large]
         return {name for job in jobs for name in job.status.array.worker_names(job.job_id)}
 
     @property

@@ -15,8 +15,8 @@ from ..backends.jobs import State
 from ..causes import Cause, Kind
 from ..config.job import JobSpec
 from ..dask_ext import internals, tasks
+from ..dask_ext.reports import DIED, SPILL_FAILED, UNREADABLE
 from ..dask_ext.scheduler import Scheduler, reschedule, run_soon
-from ..dask_ext.worker import DIED, SPILL_FAILED, UNREADABLE
 from ..state.cluster import ClusterState
 from ..state.events import QUIET_SECONDS
 from ..state.jobs import Job

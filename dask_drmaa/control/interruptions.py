@@ -11,8 +11,8 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ..backends.jobs import Reason
 from ..dask_ext import shuffles, tasks
+from ..dask_ext.reports import RESCHEDULED, SIGNALLED
 from ..dask_ext.scheduler import Scheduler
-from ..dask_ext.worker import RESCHEDULED, SIGNALLED
 from ..errors import BatchSystemError
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
@@ -138,7 +138,7 @@ class Interruptions(SchedulerPlugin):
         time_left = {}
         for worker in self._scheduler.workers.values():
             job = job_of(worker, self._state)
-            if not (job and job.reason) and not self._rules.is_in_large_job(worker):
+            if not (job and (job.reason or job.array.is_large)):
                 time_left[worker.address] = ((job and job.limit_at) or math.inf) - monotonic()
         if barrier not in self._restarts.counts:
             return time_left.keys()

@@ -12,8 +12,8 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ..config.job import Needs
 from ..dask_ext import retirement
+from ..dask_ext.reports import PEAK, RESCHEDULED
 from ..dask_ext.scheduler import Scheduler
-from ..dask_ext.worker import PEAK, RESCHEDULED
 from ..errors import RAISE_BUDGET
 from ..state import idleness
 from ..state.cluster import ClusterState
@@ -80,10 +80,9 @@ class ActivityTracker(SchedulerPlugin):
 
     def _note_finished(self, task: TaskState, worker: WorkerState, seconds: float) -> None:
         self._rules.note_duration(task, seconds)
-        if task.resource_restrictions and (found := self._state.find(worker.extra.get("job_id"))):
-            job_set = found[0]
-            if job_set in self._state.pools[job_set.pool].large_sets:
-                self._state.meter.note_large_task(job_set.pool, seconds, job_set.spec.worker_memory)
+        job = job_of(worker, self._state) if task.resource_restrictions else None
+        if job and job.array.is_large:
+            self._state.meter.note_large_task(job.array.pool, seconds, job.array.memory or 0)
 
     def log_event(self, topic: str, msg: Any) -> None:
         """Record a worker's report of its peak memory, or of a task that has saved its state."""

@@ -14,8 +14,9 @@ from distributed.metrics import time
 from distributed.scheduler import TaskState, WorkerState
 
 from ..backends.jobs import Reason
-from ..dask_ext import retirement, runs, shuffles, tasks
+from ..dask_ext import retirement, shuffles, tasks
 from ..dask_ext.nanny import running_in_worker
+from ..dask_ext.reports import CANCELLED_TASK_ENDED, NEEDS_RESTART
 from ..dask_ext.scheduler import NO_ANSWER, Scheduler, run_on, run_soon
 from ..state.cluster import ClusterState
 from ..utils import annotations
@@ -37,11 +38,11 @@ class Restarts(SchedulerPlugin):
         self._broken: set[WorkerState] = set()
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic not in (runs.NEEDS_RESTART, runs.CANCELLED_TASK_ENDED):
+        if topic not in (NEEDS_RESTART, CANCELLED_TASK_ENDED):
             return
         if not (worker := self._scheduler.workers.get(msg["worker"])):
             return
-        if topic == runs.CANCELLED_TASK_ENDED:
+        if topic == CANCELLED_TASK_ENDED:
             self._state.events.warn(
                 f"The task {msg['key']!r} was ended in {_job_and_host(worker)}. It had been "
                 f"cancelled, but did not stop.{msg['where']}",

@@ -46,6 +46,7 @@ from .liveness import FrozenJobs, StallDetector, WorkerTracker
 from .monitor import Monitor, Notifier
 from .placement import Placement
 from .poller import Poller
+from .renewal import renew_old_jobs
 from .requirements import Requirements
 from .restarts import Restarts
 from .results import ResultStore
@@ -198,7 +199,7 @@ class Runtime:
                 FrozenJobs(self.scheduler, state, self._stalls, self._store.is_safe).run, 3
             ),
             PeriodicTask(self._code.run, 0.5),
-            PeriodicTask(self._rules.renew_jobs, 0.5),
+            PeriodicTask(partial(renew_old_jobs, self.scheduler, state, self._rules), 0.5),
             PeriodicTask(self.scaler.adapt_large_jobs, 0.5),
             PeriodicTask(self._restarts.check_silent_workers, 3),
             PeriodicTask(partial(announce_removals, self.scheduler), 0.25),

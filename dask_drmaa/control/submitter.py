@@ -191,7 +191,8 @@ class Submitter:
         inputs = tuple(path for name in job.files if (path := str(files.private / name)) != script)
         count, tag = job_set.to_submit(monotonic()), f"{files.tag.prefix}{number}"
         count = count if job.is_array else min(count, 1)
-        array = job.array._replace(number=number, pool=job_set.pool)
+        is_large = job_set in self._state.pools[job_set.pool].large_sets
+        array = job.array._replace(number=number, pool=job_set.pool, is_large=is_large)
         return _Attempt(job_set, Submission(job.template, count, tag, inputs, job.is_array), array)
 
     def _accept(self, attempt: _Attempt, job_ids: list[str]) -> None:

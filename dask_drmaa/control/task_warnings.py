@@ -5,9 +5,9 @@ from typing import Any
 from distributed import SchedulerPlugin
 
 from ..dask_ext import tasks
+from ..dask_ext.reports import UNMOVABLE
 from ..dask_ext.scheduler import Scheduler, user_clients
 from ..dask_ext.store_scheduler import is_only_in_store
-from ..dask_ext.worker import UNMOVABLE
 from ..errors import BatchSystemError
 from ..state.events import EventStream
 from .requirements import Requirements

@@ -11,7 +11,7 @@ from distributed import Status
 
 from .. import causes
 from ..utils import crash_record, processes, signals
-from .worker import DIED
+from .reports import DIED
 
 #: Starts of a first worker. A task that was waiting may kill it before it has answered its nanny.
 _TRIES = 5

@@ -25,12 +25,10 @@ from ..errors import TaskTimeoutError
 from ..utils import annotations, background, processes, units
 from ..utils.crash_record import CrashRecordWriter
 from ..utils.gil_alarm import GilAlarm
+from .reports import CANCELLED_TASK_ENDED, NEEDS_RESTART
 
 #: The scheduler's message with the seconds until the job's running tasks are interrupted.
 DEADLINE = "drmaa-deadline"
-# Topics of the Dask events that a worker sends to the controller.
-CANCELLED_TASK_ENDED = "drmaa-cancelled-task-ended"
-NEEDS_RESTART = "drmaa-needs-restart"
 
 #: A cancelled task is interrupted when other tasks have waited this long for its thread.
 CANCELLED_SECONDS = 10
@@ -122,7 +120,7 @@ class Runs:
                 run.interruption = background.start(self._interrupt(run), self._interruptions)
 
     async def _interrupt(self, run: Run) -> None:
-        """End a run. ``JobWorker.execute`` waits for this, and then reports ``run.error``."""
+        """End a run. ``TaskWorker.execute`` waits for this, and then reports ``run.error``."""
         if thread := self._thread_of(run):
             await self._interrupt_thread(run, thread)
             return

@@ -21,7 +21,8 @@ from distributed import Status, Worker, WorkerPlugin
 
 from .. import __version__, causes
 from ..dask_ext import internals, tls
-from ..dask_ext.worker import PEAK, JobWorker
+from ..dask_ext.reports import PEAK
+from ..dask_ext.worker import JobWorker
 from ..utils import modules, processes, signals
 
 #: The unit in which getrusage() gives ``ru_maxrss``.

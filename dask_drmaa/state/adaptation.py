@@ -71,8 +71,7 @@ class Round:
 
     def adapt_large_sets(self, pool: PoolState, now: float) -> list[dict[str, Any]]:
         """Do the same for the pool's large jobs. A fixed pool may have one for each worker."""
-        ordinary = pool.wanted("workers") - sum(job_set.wanted for job_set in pool.large_sets)
-        fixed = AdaptiveSettings(0, max(1, 2 * ordinary), 0, 0, None)
+        fixed = AdaptiveSettings(0, max(1, 2 * pool.status().wanted), 0, 0, None)
         return self._resize(pool, pool.large_sets, pool.settings or fixed, now)
 
     def _resize(

@@ -65,6 +65,8 @@ class JobArray(NamedTuple):
     node_log: str = ""
     #: Where the job runs, if the cluster lives inside an existing allocation.
     place: Place | None = None
+    #: Whether these are large jobs, which follow their tasks and not the pool's size.
+    is_large: bool = False
     #: How the batch system writes the ids of these jobs.
     id_format: IdFormat = IdFormat()
 

@@ -43,6 +43,11 @@ def is_sized_for(pool: PoolState, job_set: JobSet, needs: Needs) -> bool:
     return job_set in pool.large_sets and job_set.spec.memory == size_for(pool, needs)
 
 
+def refuses(pool: PoolState, job_set: JobSet, needs: Needs) -> bool:
+    """Return whether a set has large jobs that are not for such a task."""
+    return job_set in pool.large_sets and not is_sized_for(pool, job_set, needs)
+
+
 def add_sets(state: ClusterState, every_need: Iterable[Needs]) -> None:
     """Add the sets of large jobs that such tasks could use. They want no job yet."""
     if state.places is not None:  # an allocation has no more memory to give

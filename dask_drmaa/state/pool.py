@@ -29,7 +29,7 @@ class PoolStatus(NamedTuple):
     """A pool at one moment, as the displays and the command line show it."""
 
     spec: JobSpec
-    #: The number of workers that are wanted.
+    #: The number of workers that are wanted, other than in large jobs.
     wanted: int
     #: The number of workers whose jobs have yet to be submitted.
     unsubmitted: int
@@ -98,9 +98,10 @@ class PoolState:
         return asked_for and not job_set.retries.paused_by
 
     def status(self) -> PoolStatus:
-        unsubmitted = sum(job_set.missing() * job_set.spec.workers for job_set in self.sets)
+        ordinary = [job_set for job_set in self.sets if job_set not in self.large_sets]
+        unsubmitted = sum(job_set.missing() * job_set.spec.workers for job_set in ordinary)
         paused = any(job_set.is_paused() for job_set in self.sets)
-        wanted = self.wanted("workers")
+        wanted = sum(job_set.wanted * job_set.spec.workers for job_set in ordinary)
         idle = any(job_set.target < job_set.wanted for job_set in self.sets)
         spec, settings = self.base.spec, self.settings
         return PoolStatus(spec, wanted, unsubmitted, paused, self.adapts, settings, idle)

@@ -21,6 +21,7 @@ from dask_drmaa.dask_ext import (
     scheduler,
     shuffles,
     store_scheduler,
+    task_worker,
     worker,
 )
 
@@ -62,7 +63,8 @@ def test_every_private_member_that_we_use_is_listed():
         ("Client", client_overrides.Client),
         ("Scheduler", placement.PlacingScheduler),
         ("Scheduler", removal.RemovingScheduler),
-        ("worker_state_machine.WorkerState", worker._State),
+        ("worker_state_machine.WorkerState", task_worker._State),
+        ("Worker", task_worker.TaskWorker),
         ("deploy.Cluster", cluster.BaseCluster),
         ("deploy.Cluster", DRMAACluster),
     ],

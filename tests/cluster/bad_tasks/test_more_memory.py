@@ -4,6 +4,7 @@ import os
 import time
 
 import dask
+import distributed
 import pytest
 from cells import wait_until
 from distributed import KilledWorker, wait
@@ -104,8 +105,6 @@ def test_a_memory_error_and_large_inputs_bring_a_large_job_too(system):
     cluster, client = system.running(1, cores=2, memory="300MiB", max_memory="1200MiB")
 
     def allocate(needed):
-        import distributed
-
         if distributed.get_worker().memory_manager.memory_limit < needed:
             raise MemoryError
         return os.environ["DRMAA_JOB_ID"]
@@ -137,3 +136,13 @@ def test_large_jobs_count_towards_the_limits(system, warned):
     cluster.adapt(maximum=1)
     wait(future, 90)
     assert sizes(cluster) == [300, 600]
+
+
+def test_dasks_own_adaptive_leaves_a_queued_large_job_alone(system):
+    cluster, client = system.running(1, memory="300MiB", max_memory="1GiB")
+    cluster.adapt(distributed.Adaptive, minimum=1, maximum=1, interval="200ms")
+    with system.cell.full():
+        future = client.submit(using(0), resources={"memory": "400MiB"})
+        wait_until(lambda: len(cluster.workers) == 2)
+        stays(lambda: len(cluster.workers) == len(cluster.jobs) == 2, 3)
+    wait(future, 90)
