@@ -282,6 +282,7 @@ class Runtime:
         for task in (*(loop.task for loop in self._observers), *self._drains.values()):
             task.cancel()
         state, scheduler, began = self._state, self.scheduler, monotonic()
+        self.builder.files.mark_closing()
         state.stop_all(began + _GRACE_SECONDS, began)
         self.submitter.fail_waiters(ClosedError())
         self._poller.begin_closing()

@@ -17,6 +17,9 @@ from ..config.options import ClusterOptions
 from ..state.jobs import PLACEHOLDER
 from ..utils import atomic
 
+#: The file in the private directory that says that the cluster is closing.
+CLOSING = "closing"
+
 
 class ClusterFiles:
     """A cluster's log directory, and the private directory with its job scripts and keys.
@@ -101,6 +104,11 @@ class ClusterFiles:
             self.private.mkdir(0o700, parents=True, exist_ok=True)
             for name in self._stored.keys() - os.listdir(self.private):
                 atomic.write(self.private / name, self._stored[name], mode=0o700)
+
+    def mark_closing(self) -> None:
+        """Make any job that starts from now on exit at once."""
+        with contextlib.suppress(OSError):  # such a job is cancelled too
+            (self.private / CLOSING).touch()
 
     def remove(self) -> None:
         """Delete the private directory and the store for good, and an empty log directory."""

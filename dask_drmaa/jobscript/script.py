@@ -21,6 +21,7 @@ from ..config.places import Place
 from ..state.jobs import PLACEHOLDER
 from ..utils import signals
 from . import logs
+from .files import CLOSING
 
 #: The signals that tell a job to hand over, as bash's ``trap`` takes them.
 SIGNALS = " ".join(signal.name.removeprefix("SIG") for signal in signals.SIGNALS)
@@ -44,6 +45,8 @@ def heading(job_id: str, private: str | None) -> list[str]:
         "#!/bin/bash",
         f'export DRMAA_JOB_ID="{job_id}" DRMAA_NODE=0 DRMAA_JOB_START=$(date +%s)',
         f"drmaa_private={quote(private) if private else '$PWD'}",
+        # Grid Engine may take a minute to kill a job that is cancelled just as it starts.
+        f'[ ! -e "$drmaa_private/{CLOSING}" ] || exit 0',
     ]
 
 

@@ -3,6 +3,7 @@
 import os
 import signal
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -200,3 +201,18 @@ def test_a_close_just_after_a_fetch_from_a_frozen_worker_has_timed_out(system, w
             data.result(timeout=1)
         cluster.close()
         assert (system.queue(), warned("not confirmed")) == ({}, [])
+
+
+@pytest.mark.on("slurm")
+def test_a_job_that_starts_during_the_close_ends_even_if_its_cancellation_does_nothing(
+    system, commands, warned
+):
+    commands("scancel", f"touch {Path('cancelled').absolute()}")
+    with ThreadPoolExecutor() as thread:
+        with system.cell.full():
+            cluster = system.cluster(n_workers=1)
+            wait_until(system.queue)
+            closing = thread.submit(cluster.close)
+            wait_until(Path("cancelled").exists)
+        closing.result(60)
+    assert (system.queue(), warned("not confirmed")) == ({}, [])
