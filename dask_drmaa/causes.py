@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .utils import units
 
 CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
-_MORE_MEMORY = "Raise memory=, or give each task less data."
+_MORE_MEMORY = "Raise memory= or max_memory=, or give each task less data."
 
 
 class Kind(str, Enum):

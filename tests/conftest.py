@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import traceback
 import uuid
 import zlib
 
@@ -135,6 +136,22 @@ def own_directory(tmp_path, monkeypatch):
 def own_log_filters(monkeypatch):
     """Restore our log filters, or a command run in this process would hide later warnings."""
     monkeypatch.setattr(logging.getLogger("dask_drmaa"), "filters", [])
+
+
+@pytest.fixture(autouse=True)
+def no_plugin_fails(monkeypatch):
+    """Fail a test in which a scheduler's plug-in raises. Dask logs that only as information."""
+    errors = []
+
+    def note(record):
+        if record.msg == "Plugin failed with exception":
+            errors.append("".join(traceback.format_exception(record.exc_info[1])))
+        return True
+
+    logger = logging.getLogger("distributed.scheduler")
+    monkeypatch.setattr(logger, "filters", [note, *logger.filters])
+    yield
+    assert not errors, errors[0]
 
 
 @pytest.fixture(scope="session")

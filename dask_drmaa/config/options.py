@@ -101,8 +101,8 @@ class JobOptions(JobRequest):
             raise ValueError("Bad nanny=False: a job of several processes needs nannies.")
         if (self.task_duration or 0) > (self.task_timeout or math.inf):
             raise ValueError(
-                f"Bad task_duration={self.task_duration:g}: such a task would always run past "
-                f"task_timeout={self.task_timeout:g}. Both are in seconds here."
+                f"Bad task_duration: {units.hms(self.task_duration or 0)} is longer than the "
+                f"task_timeout of {units.hms(self.task_timeout or 0)}."
             )
 
     def check_max_memory(self) -> None:

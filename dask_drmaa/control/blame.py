@@ -4,6 +4,7 @@ Dask blames every task that was assigned to the worker. Here only those that wer
 *suspects*. Several suspects are each tried again alone, with no other task in their worker.
 """
 
+import asyncio
 import math
 from collections import Counter
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from weakref import WeakKeyDictionary
 from distributed.scheduler import TaskState, WorkerState
 
 from ..causes import Kind
+from ..config.job import JobSpec
 from ..dask_ext import runs, tasks
 from ..dask_ext.hooks import DeathReport
 from ..dask_ext.scheduler import Scheduler, reschedule, run_soon
@@ -25,17 +27,22 @@ from .deaths import Death, Deaths
 from .liveness import host_of, spec_of
 from .placement import Placement
 from .requirements import Requirements
+from .results import ResultStore
 
 #: A task fails when it has killed this many workers alone, and in the same way.
 SAME_DEATHS = 2
+#: How long the report of a worker's latest result may lag behind its other messages.
+_REPORT_SECONDS = 1
 _LACK_OF_MEMORY = (Kind.OUT_OF_MEMORY, Kind.SIGKILLED)
 _STIMULUS = "drmaa-blame"
 
 
 @dataclass
-class _Deaths:
-    """The workers that have died while one task was a suspect."""
+class _Charges:
+    """The deaths of workers in which one task was a suspect."""
 
+    total: int = 0
+    #: Those since the task last got more memory.
     count: int = 0
     #: Those in which it ran alone, by the kind of job and of cause.
     alone: Counter[tuple[int, Kind]] = field(default_factory=Counter)
@@ -51,16 +58,22 @@ class Blame:
         deaths: Deaths,
         rules: Placement,
         requirements: Requirements,
+        store: ResultStore,
     ) -> None:
         self._scheduler, self._state, self._deaths = scheduler, state, deaths
-        self._rules, self._requirements = rules, requirements
-        self._by_task: WeakKeyDictionary[TaskState, _Deaths] = WeakKeyDictionary()
+        self._rules, self._requirements, self._store = rules, requirements, store
+        self._by_task: WeakKeyDictionary[TaskState, _Charges] = WeakKeyDictionary()
         #: For each task that must run alone: which of its runs has last started, and when.
         self._started: WeakKeyDictionary[TaskState, tuple[Any, float]] = WeakKeyDictionary()
         scheduler.handlers["drmaa_starts_alone"] = self._note_start
 
-    def _note_start(self, key: Any) -> None:
-        if task := self._scheduler.tasks.get(key):
+    async def _note_start(self, key: Any, results: int) -> None:
+        """Answer a worker that is about to run a suspect, once its ``results`` are stored."""
+        if (task := self._scheduler.tasks.get(key)) and (worker := task.processing_on):
+            deadline = monotonic() + _REPORT_SECONDS
+            while len(worker.has_what) < results and monotonic() < deadline:
+                await asyncio.sleep(0.005)
+            await self._store.save_soon(worker.has_what)
             self._started[task] = task.run_id, monotonic()
 
     def worker_lost(self, worker: WorkerState) -> DeathReport | None:
@@ -71,7 +84,7 @@ class Blame:
         if self._state.closed or not (death := self._deaths.death_of(worker)):
             return None
         for task in worker.processing:
-            task.suspicious = -1  # Dask is about to add one, and would fail the task by itself
+            task.suspicious = -1  # Dask's own count, which it is about to raise, stays at 0
         if worker.processing and not walltime.may_be_killed(death.job, monotonic()):
             self._rules.hold(worker.processing)
             assigned = {task.run_id: task for task in worker.processing}
@@ -82,6 +95,8 @@ class Blame:
         try:
             report = await self._deaths.report(death)
             suspects, is_alone = self._suspects(death, assigned)
+            if death.kind():
+                self._store.expect_crashes()
             for task in suspects:
                 is_wanted = self._scheduler.tasks.get(task.key) is task
                 if is_wanted and (error := self._verdict(task, death, is_alone, report, died_at)):
@@ -110,7 +125,9 @@ class Blame:
         """Go by the tasks that must run alone, each of which says when it starts."""
         every = list(assigned.values())
         started = [task for run_id, task in assigned.items() if self._start_of(task)[0] == run_id]
-        suspects = started[-1:] or [task for task in every if not _must_run_alone(task)] or every
+        if started:
+            return started[-1:], True
+        suspects = [task for task in every if not _must_run_alone(task)] or every
         return suspects, len(suspects) == 1
 
     def _start_of(self, task: TaskState) -> tuple[Any, float]:
@@ -120,41 +137,45 @@ class Blame:
         self, task: TaskState, death: Death, is_alone: bool, report: str, died_at: float
     ) -> Exception | None:
         """Count a death against a suspect. Return its error, or None if it is tried again."""
-        deaths, kind = self._by_task.setdefault(task, _Deaths()), death.kind()
+        charges, kind = self._by_task.setdefault(task, _Charges()), death.kind()
         timeout = tasks.annotation(task, annotations.TIMEOUT) or death.spec.task_timeout or math.inf
         run_id, started_at = self._start_of(task)
         is_overdue = run_id == task.run_id and died_at > started_at + timeout
         if is_alone and timeout < math.inf and (kind is Kind.TIMED_OUT or is_overdue):
             return None if _use_retry(task) else _timeout_error(task, death, timeout)
 
-        deaths.count += 1
-        # Tasks that have seceded or only fetched inputs have company, even if they must run alone.
-        is_isolated = is_alone or _must_run_alone(task)
-        is_last_try = is_isolated and deaths.count > self._scheduler.allowed_failures
+        charges.total, charges.count = charges.total + 1, charges.count + 1
+        # A task that must run alone can still run beside one that has seceded, or fetch inputs
+        # beside others. Such deaths count only towards allowed-failures.
+        may_fail = is_alone or _must_run_alone(task)
+        is_last_try = may_fail and charges.count > self._scheduler.allowed_failures
         needs_memory = kind in _LACK_OF_MEMORY and (is_alone or is_last_try)
         if needs_memory and self._requirements.grow(task, death.worker, death.spec):
-            deaths.count = 0
+            charges.count = 0
             return None
         if is_alone and kind:
-            deaths.alone[death.job.array.kind, kind] += 1
-            is_last_try |= deaths.alone[death.job.array.kind, kind] >= SAME_DEATHS
+            charges.alone[death.job.array.kind, kind] += 1
+            is_last_try |= charges.alone[death.job.array.kind, kind] >= SAME_DEATHS
         if is_last_try and not _use_retry(task):
-            return _killed_worker(task, death, deaths.count, report)
+            return _killed_worker(task, death, charges.total, report)
         # A job that vanishes once is no reason to run all of its tasks one by one.
-        if kind or deaths.count > min(1, self._scheduler.allowed_failures):
+        if kind or charges.count > min(1, self._scheduler.allowed_failures):
             tasks.annotate(task, annotations.ALONE, True)
         return None
 
     def retry_with_more_memory(self, task: TaskState, worker: WorkerState) -> bool:
-        """Treat a MemoryError as such a death, as long as a larger job can follow from it."""
-        spec = spec_of(worker, self._state)
-        if not (spec and spec.max_memory):
+        """Try a task that has raised MemoryError again, first alone and then in larger jobs."""
+        if not (spec := spec_of(worker, self._state)):
             return False
-        if worker.nthreads > 1 and not _must_run_alone(task):
+        if spec.max_memory and worker.nthreads > 1 and not _must_run_alone(task):
             tasks.annotate(task, annotations.ALONE, True)
             reschedule(self._scheduler, task.key, worker.address, _STIMULUS)
             return True
-        return self._requirements.grow(task, worker, spec)
+        if self._requirements.grow(task, worker, spec):
+            return True
+        text = f"The task {task.key!r} has raised MemoryError. {_memory_advice(spec)}"
+        self._state.events.warn(text, topic=("MemoryError", task.prefix.name))
+        return False
 
 
 def _must_run_alone(task: TaskState) -> bool:
@@ -169,28 +190,33 @@ def _use_retry(task: TaskState) -> bool:
 
 def _killed_worker(task: TaskState, death: Death, count: int, report: str) -> Exception:
     workers = "1 worker" if count == 1 else f"{count} workers"
-    lines = [f"{workers} died while running the task {task.key!r}.", f"The last {report}"]
+    lines = [
+        f"{workers} died while running the task {task.key!r}.",
+        *f"The last {report}".split("\n"),
+    ]
     if death.kind() in _LACK_OF_MEMORY:
-        limit = death.spec.max_memory
-        advice = (
-            f"No job for it may have more than max_memory, which is {units.short_size(limit)}."
-            if limit
-            else "To have such tasks tried again in larger jobs, give the cluster max_memory=."
-        )
-        lines.insert(
-            1,
-            f"{advice} To send it to a pool with more memory, submit it again with "
-            'resources={"memory": bytes} and pure=False.',
-        )
+        lines.insert(-1, _memory_advice(death.spec))  # the last line has the log
     return tasks.killed_worker(task, death.worker, count, "\n".join(lines))
+
+
+def _memory_advice(spec: JobSpec) -> str:
+    limit = (
+        f"Its job is limited by max_memory, which is {units.mebibytes(spec.max_memory)} MiB."
+        if spec.max_memory
+        else "With max_memory=, such a task would be tried again in a larger job."
+    )
+    return (
+        f"{limit} If a pool has larger workers, submit the task again with the size that it needs, "
+        'as in resources={"memory": "16GiB"}, and with pure=False.'
+    )
 
 
 def _timeout_error(task: TaskState, death: Death, timeout: float) -> Exception:
     """Return the error of a task that held the GIL, with its part of ``faulthandler``'s stacks."""
-    where = " It held the GIL, and its stack is in the job's log."
+    where = " It held the GIL. Its stack is in the job's log."
     for thread in death.record.stacks.split("\n\n") if death.record else ():
         own, found, _ = thread.partition(runs.DASKS_LAST_FILE)
-        if found:  # the first line names the thread, and the last is the start of Dask's frame
-            frames = reversed(own.strip().splitlines()[1:-1])
-            where = "\n".join([" It held the GIL here:", *frames]).removesuffix(" here:")
+        # The first line names the thread, and the last is the start of Dask's frame.
+        if found and (frames := own.strip().splitlines()[1:-1]):
+            where = "\n".join([" It held the GIL here:", *reversed(frames)])
     return runs.timeout_error(task.key, timeout, death.job.job_id, host_of(death.worker), where)

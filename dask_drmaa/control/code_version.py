@@ -19,7 +19,7 @@ from ..dask_ext.client_overrides import SOURCES
 from ..dask_ext.scheduler import Scheduler, is_our_worker
 from ..dask_ext.worker_sources import IMPORTED, PIN
 from ..state.events import EventStream
-from ..utils.sources import Sources, SourceWatcher
+from ..utils.sources import DELETED, Sources, SourceWatcher
 
 _RESTART = "To run the new code, call client.restart(), which drops all results."
 
@@ -34,12 +34,15 @@ class CodeVersion(SchedulerPlugin):
         self._edited: Sources = {}
         #: By address: the files that each of our workers has imported.
         self._imported: dict[str, set[str]] = {}
-        #: Those, and the files that workers which have gone may have used for present results.
+        #: The files that a connected worker has imported, or that a result may depend on.
         self._in_use: set[str] = set()
+        #: By module name: the file that the latest client has, and the one that a worker has.
+        self._clients_file: dict[str, str] = {}
+        self._workers_file: dict[str, str] = {}
         #: By client: the files that it watches itself. A client of plain Dask watches none.
         self._watched: dict[str, set[str]] = {}
         self._watcher = SourceWatcher()
-        #: The client whose submission has yet to be followed by a check of the other files.
+        #: Who has submitted work since the scheduler last checked the files that clients do not.
         self._unchecked_client: str | None = None
         scheduler.stream_handlers[SOURCES] = self._on_sources
         scheduler.stream_handlers[IMPORTED] = self._on_import
@@ -47,18 +50,23 @@ class CodeVersion(SchedulerPlugin):
 
     # Submissions
 
-    def _on_sources(self, client: str, sources: Sources) -> None:
+    def _on_sources(self, client: str, sources: Sources, names: dict[str, str]) -> None:
         self._watched.setdefault(client, set()).update(sources)
         self._note_submitted(sources)
+        for path, name in names.items():
+            if sources[path] != DELETED and name != "__main__":
+                self._clients_file[name] = path
+                self._warn_of_namesake(name)
 
     def update_graph(
         self, scheduler: distributed.Scheduler, *, client: str, tasks: list[Any], **_: Any
     ) -> None:
         self._unchecked_client = client
-        if len(scheduler.tasks) == len(tasks) or not self._watcher.pause_left():
+        has_no_other_tasks = len(scheduler.tasks) == len(tasks)
+        if has_no_other_tasks or not self._watcher.pause_left():
             self._check_files()
         else:
-            self._note_submitted({})
+            self._review_edits()
 
     async def run(self) -> None:
         """Make up for a check that was left out in a burst of submissions."""
@@ -71,26 +79,30 @@ class CodeVersion(SchedulerPlugin):
             self._note_submitted(self._watcher.changes(skip=self._watched.get(client, ())))
 
     def _note_submitted(self, sources: Sources) -> None:
-        """Pin new files. Take up edits where that is safe, and warn of the others."""
+        """Pin new files, and note which of the others differ from their pinned source."""
         self._pin({path: sources[path] for path in sources.keys() - self._pinned.keys()})
         for path, source in sources.items():
             self._edited.pop(path, None)
             if source != self._pinned[path]:
                 self._edited[path] = source
+        self._review_edits()
+
+    def _review_edits(self) -> None:
+        """Take up edits where that is safe, and warn of the others."""
         if not self._edited:
             return
-        if not self._has_computed():
+        if not self._has_tasks_or_results():
             self._in_use = set().union(*self._imported.values())
-        if not self._is_computing():
+        if not self._has_unfinished_tasks():
             self._pin({path: self._edited[path] for path in self._edited.keys() - self._in_use})
         self._warn_of_edits(self._edited.keys() & self._in_use)
 
-    def _is_computing(self) -> bool:
+    def _has_unfinished_tasks(self) -> bool:
         scheduler = self._scheduler
         is_running = any(worker.processing for worker in scheduler.workers.values())
         return bool(is_running or scheduler.queued or scheduler.unrunnable)
 
-    def _has_computed(self) -> bool:
+    def _has_tasks_or_results(self) -> bool:
         """Return whether there is a task or a result, other than those that are just arriving."""
         return any(it.run_spec and it.state != "released" for it in self._scheduler.tasks.values())
 
@@ -110,6 +122,16 @@ class CodeVersion(SchedulerPlugin):
                 condition=partial(self._is_edited, path, self._edited[path]),
             )
 
+    def _warn_of_namesake(self, name: str) -> None:
+        """Warn if workers have another file under this name, as from another checkout."""
+        ours, theirs = self._clients_file.get(name), self._workers_file.get(name)
+        if ours and theirs and self._pinned.get(ours) != self._pinned.get(theirs):
+            self._events.warn(
+                f"Tasks run the module {name!r} from {theirs}, but a client has other code for it "
+                f"in {ours}. Workers search the sys.path of the process that made the cluster. To "
+                "run that client's code, make a cluster there, or use client.upload_file()."
+            )
+
     def _is_edited(self, path: str, source: bytes) -> bool:
         return self._edited.get(path) == source
 
@@ -117,18 +139,20 @@ class CodeVersion(SchedulerPlugin):
 
     def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
         if is_our_worker(scheduler.workers[worker]):
-            if not (self._imported or self._has_computed()):
+            if not (self._imported or self._has_tasks_or_results()):
                 self._pin_files_as_they_are()
             self._imported[worker] = set()
 
-    def _on_import(self, worker: str, path: str, source: bytes | None, is_reload: bool) -> None:
+    def _on_import(
+        self, worker: str, name: str, path: str, source: bytes | None, is_reload: bool
+    ) -> None:
         """Note a worker's import. ``source`` is what it has read, if it had no pinned version."""
         if worker not in self._imported:  # it is from before a restart
             return
         self._imported[worker].add(sys.intern(path))
         self._in_use.add(path)
         if source is not None and source != self._pinned.get(path):
-            if path in self._pinned and not is_reload:
+            if self._pinned.get(path, DELETED) != DELETED and not is_reload:
                 self._events.warn(
                     f"Workers have different versions of {path}, because one imported it before "
                     f"it could get the pinned version, as a preload does. {_RESTART}"
@@ -136,13 +160,16 @@ class CodeVersion(SchedulerPlugin):
             else:
                 self._watcher.watch([path])
                 self._pin({path: source})
+        self._workers_file[name] = path
         self._warn_of_edits(self._edited.keys() & [path])
+        self._warn_of_namesake(name)
 
     def remove_worker(self, scheduler: distributed.Scheduler, worker: str, **_: Any) -> None:
         self._imported.pop(worker, None)
 
     def remove_client(self, scheduler: distributed.Scheduler, client: str) -> None:
-        self._watched.pop(client, None)
+        gone = self._watched.pop(client, set()).difference(*self._watched.values())
+        self._clients_file = {name: it for name, it in self._clients_file.items() if it not in gone}
 
     def restart(self, scheduler: distributed.Scheduler) -> None:
         self._imported.clear()
@@ -152,6 +179,7 @@ class CodeVersion(SchedulerPlugin):
         """Take up all edits, while no worker has the old code. Plug-ins run before any task."""
         paths, self._pinned, self._edited = list(self._pinned), {}, {}
         self._in_use.clear()
+        self._workers_file.clear()
         for path in paths:
             with contextlib.suppress(OSError):
                 self._pinned[path] = Path(path).read_bytes()

@@ -11,14 +11,13 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ..backends.jobs import Reason
 from ..dask_ext import shuffles, tasks
-from ..dask_ext.reports import RESCHEDULED, SIGNALLED
+from ..dask_ext.reports import SIGNALLED
 from ..dask_ext.scheduler import Scheduler
 from ..errors import BatchSystemError
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..utils import annotations, units
 from .liveness import job_of
-from .placement import Placement
 
 #: Interruptions by a walltime after which work fails. The first may be bad luck, late in a job.
 TRIES = 3
@@ -26,7 +25,6 @@ TRIES = 3
 SHUFFLE_TRIES = 10
 #: Workers that go within this time of each other interrupt a shuffle only once.
 TOGETHER_SECONDS = 5
-_RESCHEDULES_IN_VAIN = 100
 _TOPIC = "overrun"
 _TASK_ADVICE = "Raise walltime=, split the work into shorter tasks, or have them watch time_left()."
 _SIGNAL_ADVICE = (
@@ -57,35 +55,15 @@ class _Tries:
 class Interruptions(SchedulerPlugin):
     """Warns of work that the end of a job interrupts, and fails it if that keeps happening."""
 
-    def __init__(self, scheduler: Scheduler, state: ClusterState, rules: Placement) -> None:
+    def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
         self._scheduler, self._state, self._events = scheduler, state, state.events
-        self._rules = rules
-        #: For each task: how often it has asked for more time than a fresh job has.
-        self._in_vain: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()
         self._by_walltimes, self._restarts = _Tries(), _Tries()
         #: For each task: the workers that got a signal while they ran it.
         self._signalled: WeakKeyDictionary[TaskState, set[str]] = WeakKeyDictionary()
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic in (SIGNALLED, RESCHEDULED) and (task := self._scheduler.tasks.get(msg["key"])):
-            if topic == SIGNALLED:
-                self._note_signal(task, msg["worker"])
-            elif msg["by_walltime"] and task.processing_on:
-                self._give_more_time(task, task.processing_on)
-
-    def _give_more_time(self, task: TaskState, worker: WorkerState) -> None:
-        """Send a task that has given up its job to one with twice as much time left, or more."""
-        if not self._rules.is_fresh(worker):
-            seconds = max(self._rules.time_left(worker), 0)
-            tasks.annotate(task, annotations.NEEDS_SECONDS, 2 * math.ceil(seconds) + 1)
-            self._in_vain.pop(task, None)
-            return
-        self._in_vain[task] = self._in_vain.get(task, 0) + 1
-        if self._in_vain[task] == _RESCHEDULES_IN_VAIN:
-            self._events.warn(
-                f"The task {task.key!r} keeps raising Reschedule in jobs that have only just "
-                "started. If it is waiting for more time_left(), raise walltime=."
-            )
+        if topic == SIGNALLED and (task := self._scheduler.tasks.get(msg["key"])):
+            self._note_signal(task, msg["worker"])
 
     def _note_signal(self, task: TaskState, address: str) -> None:
         """Warn of a task during which several jobs were signalled.

@@ -29,7 +29,7 @@ from .backlog import needs_of
 
 #: A job is fresh while it has this fraction of the time that it had when it connected.
 _FRESH_FRACTION = 0.9
-#: Answers are reused until the next ``refresh``, so they are worked out for this much later.
+#: A job must have this much time to spare, since an answer is reused until the next ``refresh``.
 _LOOKAHEAD_SECONDS = 0.5
 #: Tasks that are quicker than this start in any job.
 _SHORT_SECONDS = 1
@@ -52,7 +52,7 @@ class Wants(NamedTuple):
 
 
 class Placement(SchedulerPlugin):
-    """The ``Rules`` for the scheduler."""
+    """Tells the scheduler which workers are unfit for a task. It is that scheduler's ``Rules``."""
 
     def __init__(self, scheduler: Scheduler, state: ClusterState) -> None:
         self._scheduler, self._state = scheduler, state
@@ -93,7 +93,9 @@ class Placement(SchedulerPlugin):
         return self._deadlines.get(worker, math.inf) - monotonic()
 
     def is_fresh(self, worker: WorkerState) -> bool:
-        return worker not in self._jobs or self.time_left(worker) >= _fresh(self._jobs[worker][1])
+        return worker not in self._jobs or self.time_left(worker) >= _seconds_while_fresh(
+            self._jobs[worker][1]
+        )
 
     # Rules
 
@@ -110,7 +112,7 @@ class Placement(SchedulerPlugin):
         duration = tasks.annotation(task, annotations.DURATION) or 0
         return duration <= self._shortest_usable and not (self._held and task in self._held)
 
-    def seconds_to_start(self, task: TaskState, worker: WorkerState) -> float:
+    def seconds_needed(self, task: TaskState, worker: WorkerState) -> float:
         if not self.has_limits or worker not in self._jobs or tasks.is_tied(task):
             return 0
         return _seconds_needed(self.wants_of(task), *self._jobs[worker])
@@ -174,7 +176,7 @@ def _deadline(job: Job) -> float:
     return min(walltime.evacuation_time(job), job.evacuate_at)
 
 
-def _fresh(job: Job) -> float:
+def _seconds_while_fresh(job: Job) -> float:
     """Return the least time that a job has left while it is fresh."""
     return _FRESH_FRACTION * (walltime.evacuation_time(job) - (job.connected_at or 0))
 
@@ -185,4 +187,4 @@ def _seconds_needed(wants: Wants, job_set: JobSet, job: Job) -> float:
         return 0
     declared = dict(wants.needs).get(annotations.DURATION) or job_set.spec.task_duration
     needed = max(declared or wants.seen, wants.proven)
-    return max(0, min(needed, _fresh(job) - _LOOKAHEAD_SECONDS))
+    return max(0, min(needed, _seconds_while_fresh(job) - _LOOKAHEAD_SECONDS))

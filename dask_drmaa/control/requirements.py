@@ -1,5 +1,6 @@
 """Check what tasks ask for, and add to it when a task proves to need more memory or a GPU."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
@@ -18,7 +19,8 @@ from ..utils import annotations, checks, units
 from .liveness import host_of, spec_of
 from .placement import Placement
 
-#: After running out of memory, a task asks for this many times as much. Its large job has twice.
+#: After running out of memory, a task asks for this many times as much. A pool with that much will
+#: do. A large job is sized with room to spare, which makes it twice as large.
 _GROWTH = 1.5
 #: A task whose inputs exceed this fraction of a worker's memory asks for more from the start.
 _INPUT_FRACTION = 0.8
@@ -32,10 +34,11 @@ def _resources(value: Any) -> dict[str, float]:
     given = checks.mapping(value)
     if isinstance(memory := given.get(annotations.MEMORY), str):
         given[annotations.MEMORY] = units.size(memory)
-    for name, amount in given.items():
-        checks.resources({"any": amount})  # a task may name a resource as it likes
-        given[name] = float(amount)
-    return given
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        amounts = {name: float(amount) for name, amount in given.items()}
+        if all(0 <= amount < math.inf for amount in amounts.values()):
+            return amounts
+    raise ValueError("give each resource as a finite number, 0 or more")
 
 
 _CHECKS: Mapping[str, checks.Check] = {
@@ -50,9 +53,10 @@ class Requirements(SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler, state: ClusterState, rules: Placement) -> None:
         self._scheduler, self._state, self._rules = scheduler, state, rules
-        #: The implicit resources that tasks have asked for. Workers show only those.
-        self._provided: set[str] = set()
-        self._provided_to: set[WorkerState] = set()
+        #: The implicit resources that any task has asked for. The others are left out of Dask's
+        #: list of each worker's resources, where they would only puzzle the user.
+        self._wanted_resources: set[str] = set()
+        self._equipped_workers: set[WorkerState] = set()
         #: The bytes of inputs above which a task is sent to a large job.
         self._large_inputs = math.inf
 
@@ -62,15 +66,15 @@ class Requirements(SchedulerPlugin):
         """Check new tasks' annotations, and fail the tasks that have a bad one."""
         errors: dict[TaskState, Exception] = {}
         for name in _CHECKS.keys() & annotations.keys():
-            # Most tasks of a graph share the very same value.
-            given: object = _CHECKS
+            # Most tasks of a graph share the very same value, so each is checked only once.
+            checked_by_id: dict[int, Any] = {}
             for key, value in annotations[name].items():
-                if value is not given:
-                    given, checked = value, self._check(name, value)
-                task = scheduler.tasks[key]
+                if id(value) not in checked_by_id:
+                    checked_by_id[id(value)] = self._check(name, value)
+                task, checked = scheduler.tasks[key], checked_by_id[id(value)]
                 if isinstance(checked, Exception):
-                    errors[task] = checked
-                self._set(task, name, None if isinstance(checked, Exception) else checked)
+                    errors[task], checked = checked, None
+                self._set(task, name, checked)
         if errors:
             self._rules.hold(errors)
             run_soon(self._scheduler, self._fail, errors)
@@ -81,7 +85,7 @@ class Requirements(SchedulerPlugin):
         except ValueError as error:
             return error
         if name == "resources" and checked:
-            self._provide(_IMPLICIT.intersection(checked))
+            self._want(_IMPLICIT.intersection(checked))
         return checked
 
     def _set(self, task: TaskState, name: str, value: Any) -> None:
@@ -99,37 +103,37 @@ class Requirements(SchedulerPlugin):
     # Implicit resources
 
     def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
-        self._provide_to(scheduler.workers[worker])
+        self._equip(scheduler.workers[worker])
 
     def refresh(self) -> None:
         """Take in new pools, and workers that have connected before their job was known."""
         specs = [pool.base.spec for pool in self._state.pools.values()]
         sizes = [spec.worker_memory for spec in specs if spec.max_memory and spec.worker_memory]
         self._large_inputs = _INPUT_FRACTION * min(sizes, default=math.inf)
-        if self._provided:
-            self._provided_to.intersection_update(self._scheduler.workers.values())
-            for worker in set(self._scheduler.workers.values()) - self._provided_to:
-                if self._provide_to(worker):
+        if self._wanted_resources:
+            self._equipped_workers.intersection_update(self._scheduler.workers.values())
+            for worker in set(self._scheduler.workers.values()) - self._equipped_workers:
+                if self._equip(worker):
                     placement.offer_unrunnable_tasks(self._scheduler, worker, _STIMULUS)
 
-    def _provide(self, names: frozenset[str]) -> None:
-        if not names <= self._provided:
-            self._provided |= names
+    def _want(self, names: frozenset[str]) -> None:
+        if not names <= self._wanted_resources:
+            self._wanted_resources |= names
             for worker in self._scheduler.workers.values():
-                self._provide_to(worker)
+                self._equip(worker)
 
-    def _provide_to(self, worker: WorkerState) -> bool:
-        if spec := self._provided and spec_of(worker, self._state):
-            names = self._provided & spec.all_resources.keys() - worker.resources.keys()
+    def _equip(self, worker: WorkerState) -> bool:
+        if spec := self._wanted_resources and spec_of(worker, self._state):
+            names = self._wanted_resources & spec.all_resources.keys() - worker.resources.keys()
             self._scheduler.add_resources(
                 worker.address, {it: spec.all_resources[it] for it in names}
             )
-            self._provided_to.add(worker)
+            self._equipped_workers.add(worker)
         return bool(spec)
 
     def _require(self, task: TaskState, name: str, amount: float) -> None:
         """Add to a task's resources, and take it from its worker if it has one."""
-        self._provide(frozenset([name]))
+        self._want(frozenset([name]))
         if worker := task.processing_on:
             self._rules.hold([task])
             reschedule(self._scheduler, task.key, worker.address, _STIMULUS)
@@ -173,7 +177,7 @@ class Requirements(SchedulerPlugin):
         if not (spec and not spec.gpus and has_gpu_pool and _ABOUT_GPUS.search(error)):
             return False
         for task in waiting:
-            self._require(task, annotations.ANY_GPU, 0)
+            self._require(task, annotations.ANY_GPU, amount=0)
         return True
 
 

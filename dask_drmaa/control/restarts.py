@@ -23,7 +23,7 @@ from ..utils import annotations
 from .handover import HandOver, Recipients
 from .liveness import SILENT_SECONDS, host_of, job_of
 
-#: How long a worker first takes no tasks, for the sake of its restart. This doubles at each try.
+#: How long a worker drains before it gives up and takes tasks again. This doubles at each try.
 PATIENCE_SECONDS = 10
 _STIMULUS = "drmaa-restart"
 
@@ -67,14 +67,13 @@ class Restarts(SchedulerPlugin):
         try:
             if not worker.nanny:
                 await self._replace_job(worker)
-            while self._stays(worker):
+            while self._is_still_needed(worker):
                 if not (obstacles := await self._drain(worker, patience)):
                     await self._restart(worker)
                     return
-                # The worker's status shows when it has asked again, with another stuck thread.
                 self._resume(worker)
-                while obstacles & self._obstacles(worker) and self._stays(worker):
-                    if worker.status is Status.closing_gracefully:
+                while obstacles & self._obstacles(worker) and self._is_still_needed(worker):
+                    if worker.status is Status.closing_gracefully:  # another thread is stuck
                         break
                     await asyncio.sleep(0.5)
                 patience *= 2
@@ -88,27 +87,27 @@ class Restarts(SchedulerPlugin):
             job_set, job = found
             job.detail = "CUDA is broken" if worker in self._broken else "a thread is stuck"
             job_set.ask_for_successor(job, Reason.LOST, monotonic())
-        while self._stays(worker):
+        while self._is_still_needed(worker):
             if worker in self._broken:
                 await retirement.reschedule_unstarted(self._scheduler, worker)
             else:
                 self._resume(worker)
             await asyncio.sleep(0.5)
 
-    def _stays(self, worker: WorkerState) -> bool:
+    def _is_still_needed(self, worker: WorkerState) -> bool:
         """Return whether the worker is connected, and its job is not leaving anyway."""
         job = job_of(worker, self._state)
         return self._scheduler.workers.get(worker.address) is worker and not (job and job.reason)
 
     def _resume(self, worker: WorkerState) -> None:
-        if self._stays(worker):
+        if self._is_still_needed(worker):
             retirement.resume_assigning(self._scheduler, worker)
 
     async def _drain(self, worker: WorkerState, patience: float) -> set[TaskState]:
-        """Let the running tasks end, and save the results. Return what is left in the end."""
+        """Let the running tasks end, and save the results. Return any obstacles that remain."""
         hand_over, deadline = HandOver(self._recipients), monotonic() + patience
         with contextlib.closing(hand_over):
-            while self._stays(worker) and (obstacles := self._obstacles(worker)):
+            while self._is_still_needed(worker) and (obstacles := self._obstacles(worker)):
                 retirement.stop_assigning(self._scheduler, worker)
                 await retirement.reschedule_unstarted(self._scheduler, worker)
                 await hand_over.advance([worker])
@@ -127,7 +126,7 @@ class Restarts(SchedulerPlugin):
         return {*worker.processing, *self._store.at_risk([worker]), *worker.actors, *barriers}
 
     async def _restart(self, worker: WorkerState) -> None:
-        if self._stays(worker):
+        if self._is_still_needed(worker):
             with contextlib.suppress(*NO_ANSWER):  # the job has gone meanwhile
                 await self._scheduler.restart_workers(
                     [worker.address], wait_for_workers=False, stimulus_id=_STIMULUS
@@ -150,7 +149,8 @@ class Restarts(SchedulerPlugin):
             return
         wanted = {task.run_id for task in worker.processing}
         job = job_of(worker, self._state)
-        if not (job and running - wanted and wanted) or job.frozen or job.suspended:
+        cancelled = running - wanted
+        if not (job and cancelled and wanted) or job.frozen or job.suspended:
             return
         text = (
             f"Tasks wait in {_job_and_host(worker)}, where a cancelled task seems to hold the GIL."

@@ -1,6 +1,7 @@
 """Start a controller's parts, reconcile wanted and actual jobs, and close everything."""
 
 import asyncio
+import math
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -36,6 +37,7 @@ from . import backlog, failures, usage
 from .allocation import AllocationMonitor
 from .backlog import TaskCounter
 from .blame import Blame
+from .checkpoints import Checkpoints
 from .code_version import CodeVersion
 from .deaths import Deaths, UnreadableTasks
 from .drain import Drain
@@ -143,10 +145,10 @@ class Runtime:
         self._rules = rules = Placement(scheduler, state)
         self._requirements = requirements = Requirements(scheduler, state, rules)
         self._code = CodeVersion(scheduler, state.events)
-        self._interruptions = Interruptions(scheduler, state, rules)
+        self._interruptions = Interruptions(scheduler, state)
         self._restarts = Restarts(scheduler, state, self._recipients)
         deaths = Deaths(scheduler, state)
-        blame = Blame(scheduler, state, deaths, rules, requirements)
+        blame = Blame(scheduler, state, deaths, rules, requirements, store)
         for plugin in (
             self._tracker,  # the others need to know a new worker's job
             rules,
@@ -155,6 +157,7 @@ class Runtime:
             self._interruptions,
             self._restarts,
             deaths,
+            Checkpoints(scheduler, state.events, rules),
             UnreadableTasks(scheduler, state),
             UnmovableResults(scheduler, store, requirements),
         ):
@@ -172,7 +175,7 @@ class Runtime:
             check_wait=self.monitor.running_workers,
             job_signalled=self._signalled,
             retry_with_more_memory=blame.retry_with_more_memory,
-            expected_threads=lambda: max(scheduler.total_nthreads, state.expected_threads()),
+            joblib_facts=self._joblib_facts,
             before_placing=requirements.before_placing,
         )
 
@@ -260,6 +263,10 @@ class Runtime:
     async def _poll(self) -> None:
         if await self._poller.run():
             self.wake()
+
+    def _joblib_facts(self) -> tuple[int, bool]:
+        threads = max(self.scheduler.total_nthreads, self._state.expected_threads())
+        return threads, any(it.spec.task_timeout not in (None, math.inf) for it in self._state.sets)
 
     def _signalled(self, job_id: str, signal: str) -> float:
         """Drain a job that is preempted or cancelled. Return its seconds for handing over."""

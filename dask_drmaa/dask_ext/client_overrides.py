@@ -10,12 +10,10 @@ import distributed
 
 from .. import __version__
 from ..utils.sources import SourceWatcher
-from . import internals
+from . import internals, joblib_backend
 
 #: A client's message with the user's files that are new to it or have changed.
 SOURCES = "drmaa-sources"
-#: joblib's default for ``wait_for_workers_timeout``, which is far too short for a queue.
-_JOBLIB_SECONDS = 10
 
 
 class Client(distributed.Client):
@@ -55,32 +53,16 @@ class Client(distributed.Client):
     def _send_sources(self) -> None:
         self.drmaa_will_send_sources = False
         if self.status == "running" and (changes := self.drmaa_sources.changes()):
-            super()._send_to_scheduler({"op": SOURCES, "sources": changes})  # type: ignore[no-untyped-call]
+            names = {path: self.drmaa_sources.name_of(path) for path in changes}
+            message = {"op": SOURCES, "sources": changes, "names": names}
+            super()._send_to_scheduler(message)  # type: ignore[no-untyped-call]
 
     def ncores(self, *arguments: Any, **keywords: Any) -> Any:
-        """Tell joblib of the threads that are to come, once there is a first worker.
-
-        joblib submits only twice as many calls as it finds threads. With one thread, it runs all
-        calls in the user's process.
-        """
-        caller, scheduler = sys._getframe(1), self.scheduler
-        threads = self.nthreads(*arguments, **keywords)
-        if caller.f_globals.get("__name__") != "joblib._dask" or self.asynchronous or not scheduler:
+        """Return the workers' threads. joblib asks for them each time that it begins."""
+        caller, threads = sys._getframe(1), self.nthreads(*arguments, **keywords)
+        if caller.f_globals.get("__name__") != "joblib._dask" or self.asynchronous:
             return threads
-        seconds = getattr(caller.f_locals.get("self"), "wait_for_workers_timeout", None)
-        if seconds and not threads:
-            self._wait_for_joblib(None if seconds == _JOBLIB_SECONDS else seconds)
-        return {"expected": max(2, self.sync(scheduler.drmaa_expected_threads))}
-
-    def _wait_for_joblib(self, seconds: float | None) -> None:
-        """Run a task. Its wait asks for a job, brings the usual warnings, and raises any cause."""
-        try:
-            self.submit(int, pure=False).result(seconds)
-        except asyncio.TimeoutError:
-            raise TimeoutError(
-                f"joblib got no worker in {seconds} s. To wait for as long as the queue takes, "
-                "leave out wait_for_workers_timeout=."
-            ) from None
+        return {"expected": joblib_backend.prepare(caller.f_locals["self"], bool(threads))}
 
 
 @functools.cache

@@ -33,7 +33,7 @@ class Hooks(NamedTuple):
     job_signalled: Callable[[str, str], float]
     #: Called with a task that has raised MemoryError. Returns whether it is tried again instead.
     retry_with_more_memory: Callable[[TaskState, WorkerState], bool]
-    #: Returns how many threads the cluster has or may get for ordinary tasks.
-    expected_threads: Callable[[], int]
+    #: Returns how many threads the cluster has or may get, and whether a pool has a task_timeout.
+    joblib_facts: Callable[[], tuple[int, bool]]
     #: Called with a task that has become ready to run, before a worker is chosen.
     before_placing: Callable[[TaskState], None]

@@ -19,7 +19,7 @@ class Rules(Protocol):
     def may_queue(self, task: TaskState) -> bool:
         """Return whether the task may wait in Dask's queue, where it holds up those behind it."""
 
-    def seconds_to_start(self, task: TaskState, worker: WorkerState) -> float:
+    def seconds_needed(self, task: TaskState, worker: WorkerState) -> float:
         """Return how much time the worker's job must have left when the task starts."""
 
 
@@ -74,7 +74,7 @@ class PlacingScheduler(StoreScheduler):
 
     def _task_to_msg(self, ts: TaskState, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         message = super()._task_to_msg(ts, *arguments, **keywords)
-        if seconds := ts.processing_on and self.drmaa_rules.seconds_to_start(ts, ts.processing_on):
+        if seconds := ts.processing_on and self.drmaa_rules.seconds_needed(ts, ts.processing_on):
             start_with = {annotations.START_WITH_SECONDS: seconds}
             message["annotations"] = {**message["annotations"], **start_with}
         return message

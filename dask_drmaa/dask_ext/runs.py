@@ -35,7 +35,8 @@ CANCELLED_SECONDS = 10
 #: How long an interrupted thread gets to unwind.
 _UNWIND_SECONDS = 1
 _CHECK_MILLISECONDS = 250
-#: Dask calls a task's function from this file, and awaits a coroutine in the other.
+#: In a stack, the frames up to the last one in these files are Dask's own. Functions are called
+#: from the first, and coroutines are awaited in the second.
 DASKS_LAST_FILE = "/dask/_task_spec.py"
 _DASKS_FILES = DASKS_LAST_FILE, "/distributed/worker.py"
 
@@ -113,7 +114,9 @@ class Runs:
         now, state = monotonic(), self._worker.state
         others_wait = state.running and (state.ready or state.constrained)
         for run in self.by_key.values():
-            is_blocking = others_wait and run.task.state == "cancelled"
+            # If it was submitted again, Dask waits for this run only to discard its result.
+            is_resubmitted = run.task.run_id != run.run_id
+            is_blocking = is_resubmitted or (others_wait and run.task.state == "cancelled")
             run.blocks_since = min(run.blocks_since, now) if is_blocking else math.inf
             is_due = now >= min(run.deadline, run.blocks_since + CANCELLED_SECONDS)
             if is_due and not run.interruption:
@@ -125,7 +128,7 @@ class Runs:
             await self._interrupt_thread(run, thread)
             return
         # It is a coroutine, or in another executor. Or it has just ended, while the loop was busy.
-        await _returned(run, _UNWIND_SECONDS)
+        await _wait_for_return(run, _UNWIND_SECONDS)
         if not run.has_returned:
             self._set_error(run, _format(_awaited_frames(run.waiter.get_coro())))
             run.waiter.cancel()
@@ -142,13 +145,18 @@ class Runs:
             identifier, exception = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Interrupted)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(identifier, exception)
         processes.end_with_descendants(children)
-        await _returned(run, _UNWIND_SECONDS)
+        await _wait_for_return(run, _UNWIND_SECONDS)
         if not run.has_returned:
             run.waiter.cancel()
             self._add_thread(run)
             self.ask_for_restart()
-        elif await asyncio.to_thread(processes.has_orphans, run.began):
+        elif await asyncio.to_thread(processes.has_unclaimed, run.began, self._task_threads()):
             self.ask_for_restart()  # there is no telling whose they are, and a restart ends all
+
+    def _task_threads(self) -> list[int]:
+        """Return the native ids of the threads that are running tasks."""
+        active = self._worker.active_threads
+        return [it.native_id or 0 for it in threading.enumerate() if it.ident in active]
 
     def _thread_of(self, run: Run) -> threading.Thread | None:
         with self._worker.active_threads_lock:
@@ -157,7 +165,7 @@ class Runs:
         return next(threads, None)
 
     def _add_thread(self, run: Run) -> None:
-        """Replace a stuck thread. It no longer counts as that of a task, which may come again."""
+        """Replace a stuck thread, and keep it from being taken for that of the task's retry."""
         with self._worker.active_threads_lock:
             active = self._worker.active_threads
             active.update({it: "stuck" for it in active if active[it] == run.task.key})
@@ -184,8 +192,9 @@ def timeout_error(key: Any, timeout: float, job_id: str, host: str, where: str) 
     )
 
 
-async def _returned(run: Run, seconds: float) -> None:
-    for _ in range(round(seconds / 0.02)):  # in steps, so that a stall of the loop counts as one
+async def _wait_for_return(run: Run, seconds: float) -> None:
+    # Steps are counted, so that time in which the event loop is blocked does not count.
+    for _ in range(round(seconds / 0.02)):
         if run.has_returned:
             return
         await asyncio.sleep(0.02)

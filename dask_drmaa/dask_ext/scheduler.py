@@ -55,7 +55,7 @@ class Scheduler(PlacingScheduler, RemovingScheduler):
             shuffle_get_or_create=self._join_shuffle,
             ncores_running=_forwarding_errors(self._offer_workers),
             drmaa_check_wait=_forwarding_errors(self._check_wait),
-            drmaa_expected_threads=lambda: self.drmaa_hooks.expected_threads(),
+            drmaa_joblib_facts=lambda: self.drmaa_hooks.joblib_facts(),
             drmaa_signal=lambda job_id, signal: self.drmaa_hooks.job_signalled(job_id, signal),
         )
 

@@ -68,8 +68,8 @@ class TaskWorker(distributed.Worker):
             self.drmaa_store.task_finished(key, event.stop - event.start)
             self._pass_on_duration(task, event.stop - event.start)
         elif isinstance(event, RescheduleEvent) and run.has_asked_time_left:
-            by_walltime = runs.job_deadline < run.deadline
-            self.log_event(RESCHEDULED, {"key": key, "by_walltime": by_walltime})
+            report = {"by_walltime": runs.job_deadline < run.deadline}
+            self.log_event(RESCHEDULED, {"key": key, "seconds": monotonic() - run.began, **report})
         return event
 
     async def _prepare(self, task: Any) -> bool:
@@ -81,9 +81,9 @@ class TaskWorker(distributed.Worker):
         time_left = self.drmaa_runs.job_deadline - monotonic()
         if needed and needed > time_left and self.state.executed_count:
             return False
-        if _must_run_alone(task):  # without our nanny, nobody else could tell that it has started
+        if _must_run_alone(task):  # the scheduler notes the start, and has our results stored first
             with contextlib.suppress(OSError):
-                await self.scheduler.drmaa_starts_alone(key=task.key)
+                await self.scheduler.drmaa_starts_alone(key=task.key, results=len(self.data))
         return _has_inputs(self, task.key)
 
     def _pass_on_duration(self, finished: Any, seconds: float) -> None:

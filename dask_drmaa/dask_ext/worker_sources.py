@@ -25,28 +25,26 @@ class WorkerSources:
         self._unsent: deque[dict[str, object]] = deque()
         self._imports = PinnedImports({}, self._note_import)
         self._fetching: asyncio.Task[None] | None = None
-        worker.stream_handlers[PIN] = self._pin
+        worker.stream_handlers[PIN] = self._imports.pin
         # A preload may have imported some before the scheduler could be asked.
-        for path in filter(None, map(sources.own_file, list(sys.modules.values()))):
-            with contextlib.suppress(OSError):
-                self._note_import(path, Path(path).read_bytes(), is_reload=False)
-
-    def _pin(self, sources: sources.Sources) -> None:
-        self._imports.sources.update(sources)
+        for name, module in sys.modules.copy().items():
+            if path := sources.own_file(module):
+                with contextlib.suppress(OSError):
+                    self._note_import(name, path, Path(path).read_bytes(), is_reload=False)
 
     async def fetch(self) -> None:
         """Get the sources that were pinned before this worker connected, unless that is done."""
 
         async def ask() -> None:
-            self._pin(await self._worker.scheduler.drmaa_pinned_sources())
+            self._imports.pin(await self._worker.scheduler.drmaa_pinned_sources())
             self._send_reports()
 
         self._fetching = self._fetching or asyncio.ensure_future(ask())
         await self._fetching
 
-    def _note_import(self, path: str, source: bytes | None, is_reload: bool) -> None:
+    def _note_import(self, name: str, path: str, source: bytes | None, is_reload: bool) -> None:
         """Queue a report. This runs in whichever thread imports."""
-        self._unsent.append({"path": path, "source": source, "is_reload": is_reload})
+        self._unsent.append({"name": name, "path": path, "source": source, "is_reload": is_reload})
         self._worker.loop.add_callback(self._send_reports)
 
     def _send_reports(self) -> None:

@@ -110,6 +110,11 @@ class Connection:
                 if self._silence == _WARN_SECONDS:
                     output.show_warning(self._describe_silence(self._silence))
 
+    async def fetch_last_events(self) -> None:
+        """Get what has happened since the last update, unless the service is slow to answer."""
+        if not self._silence and not self._comm.closed():
+            await asyncio.wait([self.start_task(self._update())], timeout=1)
+
     async def _update(self) -> bool:
         """Fetch the service's state and new events. Return False if the connection has ended."""
         async with self._updating:

@@ -96,6 +96,9 @@ class RemoteController:
             with contextlib.suppress(ClosedError):
                 self.require_open()
                 await self._in_background(self._request("ping", (), may_defer=True))
+        elif connection.snapshot and not self._closed:
+            # A short script may end before the next update brings a warning about its results.
+            await self._in_background(connection.fetch_last_events())
         # Dask stops our Adaptive next, and that must not stop the service's scaling.
         self._refuse_calls()
 

@@ -16,11 +16,11 @@ from types import ModuleType
 from typing import Any
 
 from . import modules
-from .sources import Sources
+from .sources import DELETED, Sources
 
-#: Gets the path of a module that is imported, its source if that has come from the file because it
-#: was not pinned, and whether this is a reload.
-OnImport = Callable[[str, bytes | None, bool], object]
+#: Gets the name and path of a module that is imported, its source if that has come from the file
+#: because it was not pinned, and whether this is a reload.
+OnImport = Callable[[str, str, bytes | None, bool], object]
 
 
 class PinnedImports:
@@ -36,26 +36,39 @@ class PinnedImports:
     def __reduce__(self) -> tuple[Any, ...]:
         return PinnedImports, (dict(self.sources),)
 
+    def pin(self, sources: Sources) -> None:
+        for path, source in sources.items():
+            if source == DELETED:
+                self.sources.pop(path, None)
+            else:
+                self.sources[path] = source
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         others = [it for it in sys.meta_path if it is not self and hasattr(it, "find_spec")]
         spec = next(filter(None, (it.find_spec(name, path, target) for it in others)), None)
-        if not (spec and spec.origin):
-            spec = self._find_deleted(name, path) or spec
+        spec = self._find_moved(name, path, spec.origin if spec else None) or spec
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
             origin = os.path.abspath(spec.origin)
             if origin in self.sources or self._is_to_be_pinned(origin):
                 spec.loader = _Loader(name, spec.origin, self, is_reload=target is not None)
         return spec
 
-    def _find_deleted(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-        """Find a pinned module whose file has been deleted or renamed."""
+    def _find_moved(
+        self, name: str, path: Sequence[str] | None, found: str | None
+    ) -> ModuleSpec | None:
+        """Find a pinned file that has gone, if Python would have come to it before ``found``."""
+        found = found and os.path.abspath(found)
+        if found in self.sources:
+            return None
         for directory in sys.path if path is None else path:
             stem = os.path.abspath(os.path.join(directory, name.rpartition(".")[2]))
             for origin in (f"{stem}/__init__.py", f"{stem}.py"):
-                if origin in self.sources:
+                if origin in self.sources and not os.path.exists(origin):
                     return spec_from_file_location(name, origin)
+            if found and found.startswith((f"{stem}/", f"{stem}.")):
+                break
         return None
 
     def _is_to_be_pinned(self, path: str) -> bool:
@@ -65,12 +78,12 @@ class PinnedImports:
         added = [os.path.abspath(it) + "/" for it in sys.path if it not in self._first_path]
         return not path.startswith(tuple(added))
 
-    def source_to_run(self, path: str, is_reload: bool) -> bytes:
+    def source_to_run(self, name: str, path: str, is_reload: bool) -> bytes:
         """Return the source with which a module is imported now. A reload reads the file."""
         from_file = Path(path).read_bytes() if is_reload or path not in self.sources else None
         if from_file is not None:
             self.sources[path] = from_file
-        self._on_import(path, from_file, is_reload)
+        self._on_import(name, path, from_file, is_reload)
         return self.sources[path]
 
 
@@ -83,7 +96,8 @@ class _Loader(SourceFileLoader):
         self._source: bytes | None = None
 
     def exec_module(self, module: ModuleType) -> None:
-        self._source = self._pins.source_to_run(os.path.abspath(self.path), self._is_reload)
+        path = os.path.abspath(self.path)
+        self._source = self._pins.source_to_run(self.name, path, self._is_reload)
         # Tracebacks read this cache, and so do compilers that use inspect.getsource().
         with contextlib.suppress(SyntaxError, UnicodeError):  # compiling raises a better error
             lines = [f"{line}\n" for line in decode_source(self._source).split("\n")]

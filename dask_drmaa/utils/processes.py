@@ -114,13 +114,13 @@ def end_with_descendants(processes: Collection[psutil.Process]) -> None:
     _kill_all(lambda: _without_trackers(with_descendants()))
 
 
-def has_orphans(since: float) -> bool:
-    """Return whether this worker has a process from since that time whose parent has ended."""
-    family = {psutil.Process(), *_descendants()}
-    for process in set(psutil.process_iter()) - family:
+def has_unclaimed(since: float, native_ids: Iterable[int]) -> bool:
+    """Return whether this worker has a process from since that time, other than these threads'."""
+    claimed = {it for native_id in native_ids for it in started_by_thread(native_id, since)}
+    ours = [it for it in psutil.process_iter() if _token_of(it) == os.environ[TOKEN]]
+    for process in set(_without_trackers(ours)) - claimed:
         with contextlib.suppress(psutil.Error):
-            is_ours = _token_of(process) == os.environ[TOKEN] and _start_time(process) >= since
-            if is_ours and process.status() != psutil.STATUS_ZOMBIE:
+            if _start_time(process) >= since and process.status() != psutil.STATUS_ZOMBIE:
                 return True
     return False
 

@@ -9,11 +9,14 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from . import modules
 
 #: The contents of Python files, by their absolute paths.
 Sources = dict[str, bytes]
+#: Stands for the content of a file that has been deleted. No Python source has this byte.
+DELETED = b"\0"
 
 #: An import statement. This is a hundred times quicker than parsing, and a false match is harmless.
 _IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|(?:\\\r?\n|[^\n;#])*)")
@@ -40,12 +43,16 @@ class SourceWatcher:
         """Follow these files too."""
         self._names = {**dict.fromkeys(paths, ""), **self._names}
 
+    def name_of(self, path: str) -> str:
+        """Return the name of the module in a file that is followed."""
+        return self._names[path]
+
     def pause_left(self) -> float:
         """Return the seconds to wait before the next check, so that checks take little time."""
         return max(0, self._next_check - monotonic())
 
     def changes(self, skip: Collection[str] = ()) -> Sources:
-        """Return the files that are new or have changed since the last call."""
+        """Return the files that are new, changed or deleted since the last call."""
         with self._lock:
             began, changed = monotonic(), {}
             self._add_imported()
@@ -68,12 +75,15 @@ class SourceWatcher:
             self._seen_modules = set(loaded)
 
     def _read_if_changed(self, path: str) -> bytes | None:
-        with contextlib.suppress(OSError):  # a file that has gone keeps its last version
+        try:
             stat = os.stat(path)
             version = stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
             if version != self._versions.get(path):
                 source, self._versions[path] = Path(path).read_bytes(), version
                 return source
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and self._versions.pop(path, ()):
+                return DELETED
         return None
 
     def _add_named_in(self, path: str, source: bytes) -> list[str]:
@@ -82,10 +92,9 @@ class SourceWatcher:
         if not path.endswith("/__init__.py"):
             package.pop()
         found = {
-            os.path.abspath(spec.origin): spec.name
+            origin: module
             for name in set(_imported_names(source, package)) - self._seen_modules
-            for spec in _find_without_importing(name)
-            if spec.origin and modules.is_own_source(os.path.abspath(spec.origin))
+            for module, origin in _find_without_importing(name)
         }
         new = [path for path in found if path not in self._names]
         self._names.update(found)
@@ -94,13 +103,16 @@ class SourceWatcher:
 
 def own_file(module: object) -> str | None:
     """Return the path of a module's file, if that is the user's own Python source."""
-    try:
-        # An ordinary getattr() would make a lazy module load itself.
-        path = object.__getattribute__(module, "__file__")
-    except AttributeError:
-        return None
+    path = _attribute(module, "__file__")
     path = os.path.abspath(path) if isinstance(path, str) else ""
     return path if modules.is_own_source(path) else None
+
+
+def _attribute(module: object, name: str) -> Any:
+    """Return a module's attribute or None. ``getattr`` would make a lazy module load itself."""
+    with contextlib.suppress(AttributeError):
+        return object.__getattribute__(module, name)
+    return None
 
 
 def _imported_names(source: bytes, package: list[str]) -> Iterator[str]:
@@ -116,32 +128,28 @@ def _imported_names(source: bytes, package: list[str]) -> Iterator[str]:
             yield ".".join([*prefix, name.decode()])
 
 
-def _find_without_importing(name: str) -> Iterator[ModuleSpec]:
-    """Yield the specs of a module and of its packages, except those that are imported already."""
+def _find_without_importing(name: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and file of a module and of its packages, unless they are imported already."""
     parts = name.split(".")
     path: Sequence[str] | None = None
     for count in range(1, len(parts) + 1):
-        partial = ".".join(parts[:count])
-        try:
-            if module := sys.modules.get(partial):
-                path = object.__getattribute__(module, "__path__") if own_file(module) else None
-            elif spec := _find(partial, path):
-                yield spec
-                is_library = spec.origin and not modules.is_own_source(spec.origin)
-                path = None if is_library else spec.submodule_search_locations
-            else:
-                return
-        except (AttributeError, KeyError):  # it is no package, or one that only an import can open
+        prefix, origin = ".".join(parts[:count]), None
+        if module := sys.modules.get(prefix):
+            path = _attribute(module, "__path__")
+        elif spec := _find(prefix, path):
+            path, origin = spec.submodule_search_locations, spec.origin
+        else:
             return
-        if not path:
+        if origin and modules.is_own_source(origin := os.path.abspath(origin)):
+            yield prefix, origin
+        if not (path := [it for it in path or () if modules.is_own_source(f"{it}/__init__.py")]):
             return
 
 
 def _find(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     """Ask the finders that have no side effects: Python's own, and those of editable installs."""
-    finders = [
-        it
-        for it in sys.meta_path
-        if it is PathFinder or "editable" in getattr(it, "__module__", "")
-    ]
-    return next(filter(None, (it.find_spec(name, path) for it in finders)), None)
+    if path:  # under its full name, a namespace package would look for its parent in sys.modules
+        return PathFinder.find_spec(name.rpartition(".")[2], path)
+    editable = [it for it in sys.meta_path if "editable" in getattr(it, "__module__", "")]
+    finders: list[Any] = [PathFinder, *editable]
+    return next(filter(None, (it.find_spec(name, None) for it in finders)), None)

@@ -62,6 +62,8 @@ def duration(value: object) -> float:
 
 def timeout(value: object) -> float:
     """Like ``duration``, but take a bare number as seconds, as Dask does."""
+    if isinstance(value, int | float) and value <= 0:
+        raise ValueError("give a time above 0")
     return duration(f"{value}s" if re.fullmatch(_NUMBER, str(value)) else value)
 
 

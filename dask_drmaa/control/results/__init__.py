@@ -23,8 +23,9 @@ from .loading import Loader
 from .saving import Saver
 from .upkeep import Upkeep
 
-#: How long ``scatter`` waits for its data to be stored. Larger data is written afterwards.
-_SCATTER_SECONDS = 2
+#: How long ``scatter``, or a task that may crash, waits for data to be stored.
+_WAIT_SECONDS = 2
+_COSTLY_SECONDS_WITH_CRASHES = 0.05
 
 
 class ResultStore:
@@ -88,7 +89,16 @@ class ResultStore:
 
     async def wait_for_scattered(self, keys: Collection[Any]) -> None:
         tasks = filter(None, map(self._scheduler.tasks.get, keys))
-        await self._saver.wait(list(tasks), _SCATTER_SECONDS)
+        await self._saver.wait(list(tasks), _WAIT_SECONDS)
+
+    async def save_soon(self, results: Iterable[TaskState]) -> None:
+        """Store those of these results that are quick to write, and wait a moment for that."""
+        self.save(unsafe := list(results), worth=_WAIT_SECONDS)
+        await self._saver.wait(unsafe, _WAIT_SECONDS)
+
+    def expect_crashes(self) -> None:
+        """Store cheaper results from now on, since a task has killed a worker and more may."""
+        self._saver.costly_seconds = _COSTLY_SECONDS_WITH_CRASHES
 
     def compute_again(self, task: TaskState) -> None:
         """Compute again a result whose record cannot be unpickled, and keep it in memory."""

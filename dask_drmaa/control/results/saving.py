@@ -87,6 +87,8 @@ class Saver(SchedulerPlugin):
         #: The true sizes of results that have proved larger than Dask had estimated.
         self.sizes: dict[TaskState, int] = {}
         self._rate = _FIRST_RATE
+        #: A result is costly from this many seconds of computing on.
+        self.costly_seconds: float = store_worker.COSTLY_SECONDS
         self._written = asyncio.Event()
         scheduler.stream_handlers[store_worker.WRITTEN] = self._on_written
         scheduler.stream_handlers[store_worker.STALLED] = self._on_stalled
@@ -192,7 +194,7 @@ class Saver(SchedulerPlugin):
             if not self._catalog.has_record(source):
                 cost += costs.get(source, 0) / len(source.dependents)
         costs[task] = cost
-        if cost >= store_worker.COSTLY_SECONDS and (task.who_wants or task.waiters):
+        if cost >= self.costly_seconds and (task.who_wants or task.waiters):
             self.save([task], cost * _WRITE_FRACTION)
 
     def _end_request(self, task: TaskState) -> None:

@@ -11,7 +11,7 @@ import distributed
 import pytest
 from cells import wait_until
 from distributed import KilledWorker
-from helpers import gated, job_processes, stopped
+from helpers import counted, gated, job_processes, stopped
 
 
 def sweep(client, count, bad):
@@ -97,3 +97,12 @@ def test_a_task_that_waits_for_its_own_tasks_can_run_alone(system):
             return inner.submit(abs, -1).result()
 
     assert client.submit(parent).result(90) == 1
+
+
+def test_a_suspects_second_crash_costs_no_result_however_cheap(system):
+    _, client = system.running(1)
+    run_counted, runs = counted(".")
+    quick = [client.submit(run_counted, number, abs, -1) for number in range(10)]
+    distributed.wait([*quick, client.submit(lambda *_: os.abort(), quick)], 90)
+    assert client.gather(quick) == [1] * 10
+    assert max(runs().values()) <= 2

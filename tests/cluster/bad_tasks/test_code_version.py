@@ -237,3 +237,38 @@ with distributed.Client({cluster.scheduler_address!r}) as client:
 """
     driver = system.spawn(sys.executable, "-c", program)
     assert (driver.communicate(timeout=90)[0], driver.returncode) == ("old\nold\n", 0)
+
+
+@pytest.mark.on("gridengine+process")
+def test_a_short_script_is_warned_of_an_edit_and_of_another_checkout(system, model):
+    cluster, client = system.running(1)
+    assert client.submit(model.answer).result() == "old"
+    write_module(f"checkout/{model.__name__}.py", NEW)
+    edit(model)
+    for directory, words in [
+        (Path(model.__file__).parent, "has been edited"),
+        (Path("checkout").absolute(), "a client has other code"),
+    ]:
+        driver = system.driver(
+            f"""
+            sys.path.insert(0, {str(directory)!r})
+            from {model.__name__} import answer
+            client = DRMAACluster.from_name({cluster.name!r}).get_client()
+            print(client.submit(answer, 1).result())
+            """
+        )
+        output, errors = driver.communicate(timeout=60)
+        assert (output, words in errors) == ("old\n", True), errors
+
+
+def test_a_module_that_becomes_a_package_is_an_edit_too(system, model, warned):
+    cluster = system.cluster()
+    client, path = system.client(cluster), Path(model.__file__)
+    future = client.submit(model.answer)
+    path.unlink()
+    write_module(path.with_suffix("") / "__init__.py", NEW)
+    cluster.scale(1)
+    assert (future.result(90), client.submit(model.answer, 1).result()) == ("old", "old")
+    wait_until(lambda: warned(f"{path} has been edited"))
+    client.restart()
+    assert client.submit(model.answer).result() == "new"

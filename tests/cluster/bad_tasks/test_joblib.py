@@ -2,13 +2,14 @@
 
 import concurrent.futures
 import os
+import time
 
 import joblib
 import pytest
-from distributed import Client
+from distributed import Client, KilledWorker
 from helpers import stays
 
-from dask_drmaa import WorkerStartError
+from dask_drmaa import TaskTimeoutError, WorkerStartError
 
 
 def job_ids(client, **keywords):
@@ -42,3 +43,17 @@ def test_it_raises_why_no_job_starts(system):
     client = system.client(system.cluster(n_workers=1, job_script_prologue=["false"]))
     with pytest.raises(WorkerStartError):
         job_ids(client)
+
+
+def test_a_call_that_hangs_or_crashes_raises_and_a_batch_shares_no_time_limit(system):
+    _, client = system.running(1, task_timeout=2)
+
+    def call_all(function, values):
+        with joblib.parallel_config("dask", client=client):
+            return joblib.Parallel()(joblib.delayed(function)(value) for value in values)
+
+    with pytest.raises(TaskTimeoutError):
+        call_all(time.sleep, [0, 99])
+    with pytest.raises(KilledWorker):
+        call_all(os._exit, [3])
+    assert len(call_all(time.sleep, [0] * 150 + [0.4] * 12)) == 162

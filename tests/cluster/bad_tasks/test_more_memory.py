@@ -101,7 +101,7 @@ def test_without_max_memory_nothing_larger_is_asked_for(system, monkeypatch):
     assert not cluster.jobs
 
 
-def test_a_memory_error_and_large_inputs_bring_a_large_job_too(system):
+def test_a_memory_error_and_large_inputs_bring_a_large_job_too(system, warned):
     cluster, client = system.running(1, cores=2, memory="300MiB", max_memory="1200MiB")
 
     def allocate(needed):
@@ -113,6 +113,7 @@ def test_a_memory_error_and_large_inputs_bring_a_large_job_too(system):
     assert cluster.jobs[job_id].status.array.memory == 600 * MiB
     with pytest.raises(MemoryError):
         client.submit(allocate, 5000 * MiB).result(90)
+    assert warned("max_memory, which is 1200 MiB")
     with dask.annotate(resources={"memory": "800MiB"}):
         data = client.submit(bytes, 320 * MiB)
     assert client.submit(len, data).result(90) == 320 * MiB

@@ -9,8 +9,10 @@ import dask
 import pytest
 from cells import wait_until
 from distributed import Reschedule
+from helpers import gated, stays
 
 from dask_drmaa import BatchSystemError, time_left
+from dask_drmaa.utils.backoff import Backoff
 
 #: Tasks get 26 s of these jobs.
 WALLTIME = "30s"
@@ -102,3 +104,19 @@ def test_a_task_that_saves_its_state_crosses_three_jobs(system, warned):
     assert client.submit(train).result(150) <= set(cluster.jobs)
     assert (warned(), cluster.usage().repeated_tasks) == ([], 0)
     assert time_left() == math.inf
+
+
+def test_a_task_that_wants_more_time_than_any_job_has_is_slowed_down(system, warned, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.control.checkpoints.FUTILE_RUNS", 5)
+    monkeypatch.setattr("dask_drmaa.control.checkpoints._BACKOFF", Backoff(60, longest=60))
+    task, starts, _ = gated("gate")
+    Path("gate/open").touch()
+
+    def train():
+        if task(1) and time_left() < 3600:
+            raise Reschedule
+
+    _, client = system.running(1, walltime="10m")
+    future = client.submit(train)
+    wait_until(lambda: warned(f"{future.key!r} keeps raising Reschedule"))
+    stays(lambda: len(starts()) == 5, 2)

@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import subprocess
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -175,3 +176,29 @@ def test_a_bad_annotation_fails_its_tasks_by_name_and_starts_no_job(system):
             with pytest.raises(ValueError, match=f"Bad {name}="):
                 future.result(30)
     assert not cluster.jobs
+
+
+def test_a_hung_call_that_is_cancelled_and_submitted_again_gets_its_new_limit(system, warned):
+    cluster, client = system.running(1, cores=2)
+    task, starts, _ = gated("gate")
+    hung = client.submit(task, 1)
+    wait_until(starts)
+    hung.cancel()
+    del hung
+    wait_until(lambda: not cluster.scheduler.tasks)
+    with dask.annotate(task_timeout=1):
+        timeout_of(client.submit(task, 1))
+    assert (starts(), len(warned("cancelled"))) == ([1, 1], 1)
+
+
+def test_a_program_that_a_helper_thread_has_started_ends_too(system):
+    _, client = system.running(1, task_timeout=2)
+
+    def task():
+        command = "echo $$ > pid; exec sleep 1000"
+        threading.Thread(target=lambda: subprocess.call(command, shell=True), daemon=True).start()
+        while True:
+            time.sleep(0.01)
+
+    timeout_of(client.submit(task))
+    wait_until(lambda: not psutil.pid_exists(int(Path("pid").read_text())))

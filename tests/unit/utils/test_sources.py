@@ -11,7 +11,7 @@ from helpers import write_module
 
 from dask_drmaa.utils import modules
 from dask_drmaa.utils.pinning import PinnedImports
-from dask_drmaa.utils.sources import SourceWatcher
+from dask_drmaa.utils.sources import DELETED, SourceWatcher
 
 
 @pytest.fixture
@@ -68,7 +68,19 @@ def test_only_changes_are_reported_even_within_a_second(package):
     path.write_text("A = 1")
     assert watcher.changes() == {str(path): b"A = 1"}
     path.unlink()
-    assert watcher.changes() == {}
+    assert (watcher.changes(), watcher.changes()) == ({str(path): DELETED}, {})
+
+
+def test_late_imports_are_found_in_namespace_packages(package):
+    (package / "__init__.py").unlink()
+    for name in ("late", "outer/inner/late"):
+        write_module(package / f"{name}.py", "")
+    write_module(
+        package / "model.py", "def f():\n from . import late\n from .outer.inner import late"
+    )
+    importlib.import_module(f"{package.name}.model")
+    found = {os.path.relpath(it, package) for it in SourceWatcher().changes() if package.name in it}
+    assert found == {"model.py", "late.py", "outer/inner/late.py"}
 
 
 def test_installed_packages_and_this_one_are_not_the_users_own():
