@@ -144,8 +144,9 @@ class HandleServer:
         """Return a new handle's first events. It shows missed and ongoing warnings."""
         events, ongoing = self.history.replay(), self._controller.events.ongoing_warnings()
         first_missed = len(self._warnings) - min(self._missed_warnings, _MISSED_WARNINGS_SHOWN)
+        latest = {warning: index for index, (_, warning) in enumerate(self._warnings)}
         for index, (date, warning) in enumerate(self._warnings):
-            shown = index < first_missed and warning not in ongoing
+            shown = index < first_missed and not (warning in ongoing and index == latest[warning])
             events.append(warning._replace(text=f"{date} {warning.text}", shown=shown))
         self._missed_warnings = 0
         return events

@@ -244,11 +244,12 @@ def test_a_short_script_is_warned_of_an_edit_and_of_another_checkout(system, mod
     cluster, client = system.running(1)
     assert client.submit(model.answer).result() == "old"
     write_module(f"checkout/{model.__name__}.py", NEW)
-    edit(model)
     for directory, words in [
+        (Path(model.__file__).parent, "has been edited"),
         (Path(model.__file__).parent, "has been edited"),
         (Path("checkout").absolute(), "a client has other code"),
     ]:
+        edit(model, f"{NEW}  # {uuid.uuid4()}")
         driver = system.driver(
             f"""
             sys.path.insert(0, {str(directory)!r})
@@ -259,6 +260,7 @@ def test_a_short_script_is_warned_of_an_edit_and_of_another_checkout(system, mod
         )
         output, errors = driver.communicate(timeout=60)
         assert (output, words in errors) == ("old\n", True), errors
+        assert errors.count("has been edited") <= 2  # the one that was still ongoing, and its own
 
 
 def test_a_module_that_becomes_a_package_is_an_edit_too(system, model, warned):
