@@ -142,28 +142,18 @@ class Restarts(SchedulerPlugin):
 
     async def _check_silent(self, worker: WorkerState) -> None:
         try:
-            running = set(
-                await run_on(self._scheduler, str(worker.nanny), running_in_worker, 5) or ()
-            )
+            answer = await run_on(self._scheduler, str(worker.nanny), running_in_worker, 5)
         except NO_ANSWER:
             return
-        wanted = {task.run_id for task in worker.processing}
-        job = job_of(worker, self._state)
-        cancelled = running - wanted
+        running, wanted = set(answer or ()), {task.run_id for task in worker.processing}
+        job, cancelled = job_of(worker, self._state), running - wanted
         if not (job and cancelled and wanted) or job.frozen or job.suspended:
             return
-        text = (
-            f"Tasks wait in {_job_and_host(worker)}, where a cancelled task seems to hold the GIL."
-        )
-        if (
-            running & wanted
-            or worker.actors
-            or any(not it.run_spec for it in self._store.at_risk([worker]))
-        ):
-            advice = (
-                f"To end all that runs there, call client.restart_workers([{worker.address!r}])."
-            )
-            self._state.events.warn(f"{text} {advice}")
+        text = f"Tasks wait in {_job_and_host(worker)}. A cancelled task seems to hold the GIL."
+        has_scattered = any(not task.run_spec for task in self._store.at_risk([worker]))
+        if running & wanted or worker.actors or has_scattered:
+            call = f"client.restart_workers([{worker.address!r}])"
+            self._state.events.warn(f"{text} To end all that runs there, call {call}.")
         else:
             self._state.events.warn(f"{text} That worker is restarted.")
             await self._restart(worker)
