@@ -41,6 +41,8 @@ class ActivityTracker(SchedulerPlugin):
         #: result was lost, and those that the user has asked for again.
         self._repeats: set[Any] = set()
         self._resubmitted: set[Any] = set()
+        #: The keys of tasks that have saved their state, and are about to be scheduled again.
+        self._checkpointed: set[Any] = set()
 
     def update_graph(
         self, scheduler: distributed.Scheduler, *, tasks: Collection[Any], **_: Any
@@ -74,9 +76,11 @@ class ActivityTracker(SchedulerPlugin):
             self._state.meter.note_task(pool, seconds, concurrent)
             is_interrupted = finish == "released" and (task.who_wants or task.waiters)
             is_cut_off = finish == "erred" and self._state.over_budget and seconds > 0
-            if is_interrupted or is_cut_off or key in self._repeats:
+            is_wasted = is_interrupted or is_cut_off or key in self._repeats
+            if is_wasted and key not in self._checkpointed:
                 self._state.meter.note_repeat(pool, seconds)
         self._repeats.discard(key)
+        self._checkpointed.discard(key)
 
     def _note_finished(self, task: TaskState, worker: WorkerState, seconds: float) -> None:
         self._rules.note_duration(task, seconds)
@@ -86,8 +90,9 @@ class ActivityTracker(SchedulerPlugin):
 
     def log_event(self, topic: str, msg: Any) -> None:
         """Record a worker's report of its peak memory, or of a task that has saved its state."""
-        if topic == RESCHEDULED and (run := self._state.meter.tasks.pop(msg["key"], None)):
-            self._state.meter.note_task(*run, at_a_time=1)  # its time is not counted as repeated
+        task = self._scheduler.tasks.get(msg["key"]) if topic == RESCHEDULED else None
+        if task and task.processing_on:
+            self._checkpointed.add(task.key)
         worker = self._scheduler.workers.get(msg["worker"]) if topic == PEAK else None
         if worker and (job := job_of(worker, self._state)):
             node = worker.extra.get("job_node", 0)
