@@ -1,6 +1,7 @@
 """What the soak does to the batch system's commands, its queue, jobs, tasks and the store.
 
-Only two things excuse a loss: SIGKILL before the data was stored, and damage to its own record.
+Only two things excuse a loss: a worker that is killed before it has stored the data, and damage to
+the record of that data.
 """
 
 import contextlib
@@ -215,6 +216,13 @@ class Faults:
         with dask.annotate(task_timeout=2):
             in_c = self._client.submit(time.sleep, 1000, pure=False)
             with_the_gil = self._client.submit(lambda: ctypes.PyDLL(None).sleep(1000), pure=False)
+        # Data that is scattered just as the GIL is taken cannot be stored before the worker dies.
+        unstored, deadline = set(), time.monotonic() + HANG_SECONDS
+        while not with_the_gil.done() and time.monotonic() < deadline:
+            in_memory = set().union(*self._client.has_what().values())
+            before, unstored = unstored, in_memory - self._records().keys()
+            self.excuses.update(dict.fromkeys(before & unstored, "not yet stored"))
+            time.sleep(1.5)
         for future in (in_c, with_the_gil):
             assert isinstance(future.exception(HANG_SECONDS), TaskTimeoutError)
 

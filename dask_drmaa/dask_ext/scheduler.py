@@ -73,7 +73,13 @@ class Scheduler(PlacingScheduler, RemovingScheduler):
             try:
                 keys = await super().scatter(timeout=timeout, **request)
                 await self.drmaa_store.wait_for_scattered(keys)
-                return keys
+                # The worker may have died before it stored the data, which we still have.
+                if (
+                    all(key in self.tasks for key in keys)
+                    or not tries_left
+                    or request.get("workers")
+                ):
+                    return keys
             except (OSError, KeyError):
                 await asyncio.sleep(1)  # until the worker's other connection shows that it has gone
                 if not tries_left or request.get("workers") or targets <= self.running:

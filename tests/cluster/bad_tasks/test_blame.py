@@ -106,3 +106,21 @@ def test_a_suspects_second_crash_costs_no_result_however_cheap(system):
     distributed.wait([*quick, client.submit(lambda *_: os.abort(), quick)], 90)
     assert client.gather(quick) == [1] * 10
     assert max(runs().values()) <= 2
+
+
+def test_scatter_tries_again_if_its_worker_dies_before_the_data_is_stored(system, own_module):
+    model = own_module(
+        """
+        import os
+        class Data:
+            def __reduce__(self):
+                if "DRMAA_JOB_ID" in os.environ and not os.path.exists("once"):
+                    os.mkdir("once")
+                    os._exit(1)
+                return Data, ()
+        """
+    )
+    _, client = system.running(1)
+    data = client.scatter(model.Data(), hash=False)
+    assert isinstance(data.result(60), model.Data)
+    assert Path("once").exists()

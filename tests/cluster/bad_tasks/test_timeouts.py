@@ -186,6 +186,7 @@ def test_a_hung_call_that_is_cancelled_and_submitted_again_gets_its_new_limit(sy
     hung.cancel()
     del hung
     wait_until(lambda: not cluster.scheduler.tasks)
+    client.submit(abs, -1).result(60)  # Dask's notice of the cancellation would hit the new future
     with dask.annotate(task_timeout=1):
         timeout_of(client.submit(task, 1))
     assert (starts(), len(warned("cancelled"))) == ([1, 1], 1)
