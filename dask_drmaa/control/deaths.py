@@ -23,7 +23,7 @@ from ..state.jobs import Job
 from ..utils import crash_record
 from . import failures
 from .history import JobRecord
-from .liveness import host_of, job_of
+from .liveness import find_job, host_of, job_of
 
 #: How long a dead worker's tasks are held back, for a nanny or the batch system to say why.
 _CAUSE_SECONDS = 15
@@ -106,7 +106,7 @@ class Deaths(distributed.SchedulerPlugin):
 
     def death_of(self, worker: WorkerState) -> Death | None:
         """Return the record of a worker's death, or None if the worker is in none of our jobs."""
-        found = self._state.find(worker.extra.get("job_id", worker.name))
+        found = find_job(worker, self._state)
         if worker not in self._deaths and found:
             self._deaths[worker] = Death(worker, found[1], found[0].spec)
             asyncio.get_running_loop().call_later(4 * _CAUSE_SECONDS, self._deaths.pop, worker)

@@ -207,7 +207,7 @@ class Drain:
 
     def _out_of_time(self) -> bool:
         """Return whether the running tasks have had their time to finish."""
-        return monotonic() >= min(walltime.evacuation_time(self._job), self._job.evacuate_at)
+        return monotonic() >= walltime.task_deadline(self._job)
 
     def _must_interrupt(self) -> bool:
         """Return whether to end the running tasks.

@@ -88,7 +88,8 @@ class Interruptions(SchedulerPlugin):
                 has_inputs = all(worker in (it.who_has or ()) for it in task.dependencies)
                 if has_inputs and not shuffles.is_part_of_shuffle(task):
                     seconds = worker.executing.get(task, 0)
-                    tasks.annotate(task, annotations.NEEDS_SECONDS, math.inf)  # so, a fresh job
+                    # The next try waits for a job that has most of its walltime left.
+                    tasks.annotate(task, annotations.NEEDS_SECONDS, math.inf)
                     after = f" after {units.hms(seconds)}" if seconds >= 1 else ""
                     self._count_walltime(job, task, f"the task {task.key!r}{after}", _TASK_ADVICE)
 

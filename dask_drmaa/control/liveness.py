@@ -31,15 +31,20 @@ from ..utils import background, units
 _RESTART_CHECK_SECONDS = 5
 
 
+def find_job(worker: WorkerState, state: ClusterState) -> tuple[JobSet, Job] | None:
+    """Return a worker's job set and live job, or None for a worker from elsewhere."""
+    return state.find(worker.extra.get("job_id", worker.name))
+
+
 def job_of(worker: WorkerState, state: ClusterState) -> Job | None:
     """Return the live job that a worker is in, or None for a worker from elsewhere."""
-    found = state.find(worker.extra.get("job_id", worker.name))
+    found = find_job(worker, state)
     return found[1] if found else None
 
 
 def spec_of(worker: WorkerState, state: ClusterState) -> JobSpec | None:
     """Return the description of a worker's job, or None for a worker from elsewhere."""
-    found = state.find(worker.extra.get("job_id", worker.name))
+    found = find_job(worker, state)
     return found[0].spec if found else None
 
 
@@ -74,7 +79,7 @@ class WorkerTracker(SchedulerPlugin):
             self._attach(self._scheduler.workers[address])
 
     def _attach(self, worker: WorkerState) -> None:
-        if found := self._state.find(worker.extra.get("job_id", worker.name)):
+        if found := find_job(worker, self._state):
             job_set, job = found
             now = monotonic()
             age = worker.extra.get("job_age", 0) + now - self._early.pop(worker.address)

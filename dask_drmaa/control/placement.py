@@ -26,6 +26,7 @@ from ..state.job_set import JobSet
 from ..state.jobs import Job
 from ..utils import annotations
 from .backlog import needs_of
+from .liveness import find_job
 
 #: A job is fresh while it has this fraction of the time that it had when it connected.
 _FRESH_FRACTION = 0.9
@@ -127,7 +128,9 @@ class Placement(SchedulerPlugin):
         if dict(wants.needs).get(annotations.DURATION, 0) > walltime.usable(job.walltime):
             return False
         needed = _seconds_needed(wants, job_set, job)
-        return not needed or monotonic() + _LOOKAHEAD_SECONDS + needed <= _deadline(job)
+        return not needed or monotonic() + _LOOKAHEAD_SECONDS + needed <= walltime.task_deadline(
+            job
+        )
 
     # Following the jobs
 
@@ -160,20 +163,15 @@ class Placement(SchedulerPlugin):
 
     def _follow(self, worker: WorkerState) -> None:
         """Note a worker's job, and tell the worker if its deadline has changed."""
-        if not (found := self._state.find(worker.extra.get("job_id", worker.name))):
+        if not (found := find_job(worker, self._state)):
             return
         _, job = self._jobs[worker] = found
         self.has_limits |= job.walltime is not None or job.array.is_large
-        deadline = min(_deadline(job), self._state.allocation_deadline)
+        deadline = min(walltime.task_deadline(job), self._state.allocation_deadline)
         if deadline != self._deadlines.get(worker, math.inf) and is_our_worker(worker):
             message: Any = {"op": runs.DEADLINE, "seconds": deadline - monotonic()}
             self._scheduler.worker_send(worker.address, message)
         self._deadlines[worker] = deadline
-
-
-def _deadline(job: Job) -> float:
-    """Return when the tasks that run in a job are interrupted."""
-    return min(walltime.evacuation_time(job), job.evacuate_at)
 
 
 def _seconds_while_fresh(job: Job) -> float:

@@ -45,7 +45,7 @@ def heading(job_id: str, private: str | None) -> list[str]:
         "#!/bin/bash",
         f'export DRMAA_JOB_ID="{job_id}" DRMAA_NODE=0 DRMAA_JOB_START=$(date +%s)',
         f"drmaa_private={quote(private) if private else '$PWD'}",
-        # Grid Engine may take a minute to kill a job that is cancelled just as it starts.
+        # Grid Engine can be slow to kill a job that is cancelled just as it starts.
         f'[ ! -e "$drmaa_private/{CLOSING}" ] || exit 0',
     ]
 

@@ -1,7 +1,7 @@
 """The Dask preload that runs in each worker's process, also under the user's own job script.
 
-It tells the scheduler which job the worker is in, and gives it our overrides, and adds a plug-in
-that reports its peak memory.
+It tells the scheduler which job the worker is in, gives the worker our overrides, and adds a
+plug-in that reports the worker's peak memory.
 """
 
 import contextlib

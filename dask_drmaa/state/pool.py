@@ -86,7 +86,10 @@ class PoolState:
         return may_grow and (plain or self.is_meant_for(job_set, needs))
 
     def is_meant_for(self, job_set: JobSet, needs: Needs) -> bool:
-        """Return whether a set is worth using for these needs. GPUs are not for memory or time."""
+        """Return whether a set is worth using for these needs.
+
+        A named pool's GPU jobs are not for tasks that need only more memory or time.
+        """
         names = {name for name, _ in needs}
         has_spare_gpus = job_set.spec.gpus and self.name != DEFAULT_POOL
         implicit = {annotations.MEMORY, annotations.DURATION} - job_set.spec.resources.keys()

@@ -75,6 +75,11 @@ def evacuation_time(job: Job) -> float:
     return job.limit_at - margin(job.walltime) / 2
 
 
+def task_deadline(job: Job) -> float:
+    """Return when a job's running tasks are out of time, by walltime, preemption or cancelling."""
+    return min(evacuation_time(job), job.evacuate_at)
+
+
 def may_be_killed(job: Job, now: float) -> bool:
     """Return whether a job is cancelled, preempted or near its limit, and so may end at once."""
     return job.evacuate_at < math.inf or now >= evacuation_time(job)

@@ -18,7 +18,7 @@ Sources = dict[str, bytes]
 #: Stands for the content of a file that has been deleted. No Python source has this byte.
 DELETED = b"\0"
 
-#: An import statement. This is a hundred times quicker than parsing, and a false match is harmless.
+#: An import statement. Matching is quicker than parsing, and a false match is harmless.
 _IMPORT = re.compile(rb"import[ \t]+(\([^)]*\)|(?:\\\r?\n|[^\n;#])*)")
 _FROM = re.compile(rb"from[ \t]+(\.*)([\w.]*)[ \t]+$")
 #: The pause after a check of the files is this many times as long as the check, up to a limit.
