@@ -101,7 +101,7 @@ def _apply_report(job_set: JobSet, job: Job, report: Report, now: float) -> Chan
             job.departure = job.departure._replace(deadline=now)
     elif not job.addresses and job.reason is None:
         change = _apply_state(job_set, job, report, now)
-    _apply_walltime(job, report, now)
+    _apply_walltime(job_set, job, report, now)
     updated = before != (job.state, job.host, job.detail, job.granted_walltime, job.size, job.cause)
     return change or (Change.UPDATED if updated else None)
 
@@ -143,9 +143,10 @@ def _apply_state(job_set: JobSet, job: Job, report: Report, now: float) -> Chang
     return None
 
 
-def _apply_walltime(job: Job, report: Report, now: float) -> None:
+def _apply_walltime(job_set: JobSet, job: Job, report: Report, now: float) -> None:
     """Take the reported time limit, which can change while the job runs."""
     if (seconds := report.walltime) and job.started_at is not None and not report.reason:
+        job_set.walltime = seconds if seconds < math.inf else None
         # Time spent suspended does not count towards the limit, so go by the time that is left.
         if report.time_left is not None and seconds < math.inf:
             seconds = max(1, now + report.time_left - job.started_at)

@@ -227,7 +227,6 @@ class JobSet:
                     self._give_up_on(job, now)
                 elif job.addresses:
                     self.retries.check_lifetime(job, now)
-                    self.walltime = job.walltime if job.granted_walltime else self.walltime
                     self._watch_walltime(job, walltime.handover(job, wait, longest_task), now)
             elif departure.stage is Stage.ENDING:
                 if now > departure.deadline:

@@ -127,3 +127,14 @@ def test_a_failed_job_that_an_old_poll_brings_back_keeps_its_record():
     job_set.add_orphans(["1.1"], JobArray(), 2)
     evidence.apply_poll(job_set, [("1.1", Report(State.ENDED))], 3)
     assert history.jobs()["1.1"].exit_status == 127
+
+
+@pytest.mark.parametrize("time_left", [112.4, 119.6, 500])
+def test_later_jobs_are_expected_to_get_the_limit_and_not_one_jobs_time_left(time_left):
+    job_set, _ = bare_job_set()
+    job_set.resize(1)
+    job = submit(job_set, "1.1")
+    report = Report(State.RUNNING, walltime=120, time_left=time_left)
+    evidence.apply_poll(job_set, [("1.1", report)], 0)
+    job_set.review(0, no_load)
+    assert (job_set.walltime, job.limit_at) == (120, time_left)
