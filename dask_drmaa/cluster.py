@@ -16,7 +16,7 @@ from .config import defaults, reference
 from .config.options import CHECKS, ClusterOptions, JobOptions
 from .control.controller import Controller
 from .control.history import History
-from .control.interface import DEFAULT_POOL, Event, WarningEvent
+from .control.interface import DEFAULT_POOL, Event, Failure, WarningEvent
 from .dask_ext.cluster import BaseCluster, called_by_adaptive
 from .detached import launch, records
 from .detached.remote import RemoteController
@@ -41,6 +41,8 @@ class _HandleRequest(NamedTuple):
     keywords: Mapping[str, Any] | None
     asynchronous: bool
     loop: Any
+    #: Whether to resume a cluster that has ended and left work.
+    may_resume: bool = True
 
 
 @reference.with_parameters(reference.JOB, reference.CLUSTER)
@@ -95,8 +97,8 @@ class DRMAACluster(BaseCluster):
     ) -> _Self:
         """Start a cluster that outlives this process, or attach to it, and return a handle.
 
-        ``close()`` closes only the handle, and ``shutdown()`` ends the cluster. If the cluster is
-        already running with other keywords, this raises ``ValueError``.
+        ``close()`` closes only the handle, and ``shutdown()`` ends the cluster. A cluster that has
+        lost its scheduler is resumed. If it has other keywords, this raises ``ValueError``.
 
         Parameters
         ----------
@@ -120,7 +122,7 @@ class DRMAACluster(BaseCluster):
     def from_name(
         cls: type[_Self], name: str, *, asynchronous: bool = False, loop: Any = None
     ) -> _Self:
-        """Return a handle on a detached cluster that is running.
+        """Return a handle on a detached cluster. One that has lost its scheduler is resumed.
 
         A subclass's ``__init__`` runs too, unless it requires arguments. The cluster keeps its
         keywords and its size, whatever that ``__init__`` passes on or asks for.
@@ -175,7 +177,9 @@ class DRMAACluster(BaseCluster):
         # A subclass's __init__ may go on to scale, which must not resize a running cluster.
         self.postponed_calls = []
         if request.keywords is None:
-            return RemoteController(records.read(request.name))
+            return RemoteController(
+                (launch.find if request.may_resume else records.read)(request.name)
+            )
         if "scheduler_job" in request.keywords:
             keywords["scheduler_job"] = request.keywords["scheduler_job"]
         options, job = self._options({**keywords, "name": request.name})
@@ -193,6 +197,10 @@ class DRMAACluster(BaseCluster):
         return replace(options, fits_large_tasks=self._fits_large_tasks), job
 
     async def _start(self) -> None:
+        if isinstance(self.controller, RemoteController):
+            self.controller.on_move = self._follow_scheduler
+            # Our clients look for this when they lose their connection.
+            self.next_scheduler_address = self.controller.next_scheduler_address
         await super()._start()
         for call in self._calls_at_start:
             call()
@@ -432,6 +440,15 @@ class DRMAACluster(BaseCluster):
         """Return what the jobs have cost and used so far, in total and for each pool."""
         return Usage(self.controller.usage())
 
+    def failures(self) -> list[Failure]:
+        """Return the failed tasks that no client has to collect, the oldest first.
+
+        Those are the tasks that were published or given to ``fire_and_forget``, and their inputs.
+        Each is a dict of ``key``, ``function``, ``arguments``, ``cause``, ``traceback``, ``log``
+        and ``time``.
+        """
+        return self.controller.failures()
+
     def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
         """Return a dict of logs, by the name of their source.
 
@@ -507,6 +524,11 @@ class SGECluster(DRMAACluster):
 
     _fixed = {"backend": "drmaa", "dialect": "gridengine"}
     _fits_large_tasks = True
+
+
+def attach_without_resuming(name: str) -> DRMAACluster:
+    """Return a handle as ``from_name`` does, but raise for a cluster that is not running."""
+    return DRMAACluster._make_handle(_HandleRequest(name, None, False, None, may_resume=False))  # noqa: SLF001
 
 
 def _accepts(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:

@@ -35,6 +35,13 @@ def run(*arguments):
     return subprocess.run([COMMAND, *arguments], capture_output=True, text=True, timeout=200)
 
 
+def output(*arguments):
+    """Run a command that must succeed, and return what it prints."""
+    done = run(*arguments)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
 def names(cluster):
     return {worker["name"] for worker in cluster.controller.workers().values()}
 
@@ -186,3 +193,33 @@ def wait_until_stored(cluster, results):
 def end_all_jobs(system, cluster):
     cluster.scale(0)
     wait_until(lambda: not cluster.workers and not system.queue())
+
+
+def kill_with_its_keeper(service):
+    both = [*keepers(service), service]
+    with stopped(both):
+        for process in both:
+            process.kill()
+    wait_until(lambda: not any(map(is_alive, both)))
+
+
+def key_files():
+    """Return the files under the working directory that hold a private key."""
+    files = filter(Path.is_file, Path().rglob("*"))
+    return [path for path in files if b"PRIVATE KEY" in path.read_bytes()]
+
+
+def kill_scheduler(name):
+    """Kill a detached cluster's scheduler, and wait until it has gone."""
+    service = service_of(name)
+    service.kill()
+    wait_until(lambda: not is_alive(service))
+
+
+def status_of(name):
+    return json.loads(output("status", name, "--json"))
+
+
+def wait_for_tasks(cluster, **counts):
+    """Wait until the cluster has these numbers of tasks, as in ``done=3``."""
+    wait_until(lambda: counts.items() <= cluster.controller.snapshot().tasks._asdict().items(), 120)

@@ -12,17 +12,16 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import click
 
 from .. import __version__
 from ..errors import BatchSystemError, ClosedError
+from ..utils import units
 from ..utils.output import aligned
 from . import options
-
-if TYPE_CHECKING:
-    from ..detached.records import Record
 
 #: The command that runs if the first argument names none.
 _DEFAULT_COMMAND = "serve"
@@ -174,9 +173,7 @@ def run_doctor(timeout: str, **flags: Any) -> int:
 @click.argument("workers", required=False, type=_workers)
 @options.bounds
 @options.pairs("--scheduler-job", "run the scheduler in a job with this keyword, as in walltime=2d")
-@options.value(
-    "--unused-timeout", "end after this long with no client, task or result (default: 1h)"
-)
+@options.value("--unused-timeout", "end after this long with no client or task (default: 1h)")
 @options.value("--connection-file", "also write a file for dask_drmaa.connect()")
 @options.cluster
 @options.switch("--no-tls", "security", False, "", hidden=True)  # it is refused, with the reason
@@ -195,19 +192,21 @@ def list_clusters(as_json: bool) -> None:
     from ..detached import records
 
     with ThreadPoolExecutor(8) as threads:
-        found = [record.summary() for record in threads.map(_if_alive, records.names()) if record]
+        found = list(filter(None, threads.map(_summary_unless_gone, records.names())))
     if as_json:
         print(json.dumps(found, indent=2))
     elif found:
-        headings = ("name", "state", "workers", "jobs", "started", "scheduler")
+        headings = ("name", "state", "workers", "jobs", "started", "size", "scheduler")
+        for summary in found:
+            summary["size"] = units.short_size(max(summary["size"], units.MiB))
         print(aligned([headings, *([str(summary[key]) for key in headings] for summary in found)]))
     else:
         print("No detached cluster is running.")
 
 
-def _if_alive(name: str) -> "Record | None":
-    """Return a live cluster's record. Clean up after a dead one, and say so on standard error."""
-    from ..detached import health, records
+def _summary_unless_gone(name: str) -> dict[str, Any] | None:
+    """Describe a live or saved cluster. Clean up after a dead one, and say so on standard error."""
+    from ..detached import health, records, saved
 
     try:
         record = health.check(records.read(name))
@@ -216,21 +215,48 @@ def _if_alive(name: str) -> "Record | None":
     except (BatchSystemError, OSError, ValueError) as error:
         sys.stderr.write(f"{error}\n")
         return None
-    if record.phase is not records.Phase.ENDED:
-        return record
-    if not record.reported:
+    if record.cleaned_up and not record.reported:
         sys.stderr.write(f"{health.report_ending(record)}\n")
-    return None
+    return saved.summary(record) if not record.cleaned_up or saved.can_resume(record) else None
 
 
 @group.command()
 @click.argument("name")
 @options.as_json
 def status(name: str, as_json: bool) -> None:
-    """Show a detached cluster's jobs, its usage and its latest warnings."""
+    """Show a detached cluster's tasks, jobs, usage and latest warnings."""
+    from . import reports
+
+    reports.status(name, as_json)
+
+
+@group.command()
+@click.argument("name")
+@options.as_json
+def failures(name: str, as_json: bool) -> None:
+    """List a detached cluster's failed tasks, with their arguments and causes."""
+    from . import reports
+
+    reports.failures(name, as_json)
+
+
+@group.command()
+@click.argument("name")
+@click.option("--new-code", is_flag=True, help="run them with your modules as they are now")
+def retry(name: str, new_code: bool) -> None:
+    """Run a detached cluster's failed tasks again."""
     from . import detached
 
-    detached.status(name, as_json)
+    detached.retry(name, new_code)
+
+
+@group.command()
+@click.argument("name")
+def resume(name: str) -> None:
+    """Start a new scheduler for a detached cluster that has lost its own."""
+    from . import detached
+
+    detached.resume(name)
 
 
 @group.command()
@@ -250,23 +276,29 @@ def scale(name: str, workers: int | None = None, **flags: Any) -> None:
 @group.command()
 @click.argument("name")
 def logs(name: str) -> None:
-    """Print the log of a detached cluster's scheduler."""
-    from ..detached import records
+    """Print the logs of a detached cluster's schedulers."""
+    from ..detached import records, saved
 
-    record = records.read(name)
     try:
-        with open(record.log, "rb") as log:
-            shutil.copyfileobj(log, sys.stdout.buffer)
-    except FileNotFoundError:
+        latest = Path(records.read(name).log)
+    except records.NoRecordError:
+        if not (report := saved.last_report(name)):
+            raise
+        latest = Path(report["log"])
+    paths = [path for path in latest.parent.glob("scheduler.*") if path.suffix != ".out"]
+    if not paths:
         raise FileNotFoundError(
-            f"There is no log {record.log}. A scheduler's job has one only once it runs."
-        ) from None
+            f"There is no log {latest}. A scheduler's job has one only once it runs."
+        )
+    for path in sorted(paths, key=os.path.getmtime):
+        with open(path, "rb") as log:
+            shutil.copyfileobj(log, sys.stdout.buffer)
 
 
 @group.command()
 @click.argument("name")
 def stop(name: str) -> None:
-    """End a detached cluster and all its jobs."""
+    """End a detached cluster and all its jobs, and delete its results."""
     from . import detached
 
     detached.stop(name)

@@ -1,32 +1,27 @@
-"""The commands that start, show, scale and stop a detached cluster."""
+"""The commands that start, change and stop a detached cluster."""
 
-import json
-import logging
-import math
 import os
 import sys
-import textwrap
 import time
-from collections.abc import Iterator
 from typing import Any
-from urllib.parse import urlsplit
 
 from .. import adaptive
-from ..cluster import DRMAACluster
+from ..cluster import DRMAACluster, attach_without_resuming
 from ..config import defaults
 from ..control import usage
-from ..control.interface import DEFAULT_POOL, Event, PoolStatus, State
-from ..detached import health, launch, records, stopping
-from ..display import overview
+from ..control.interface import DEFAULT_POOL, Event, State
+from ..detached import health, launch, records, saved, stopping
+from ..detached.remote import RemoteController
+from ..display import tasks
 from ..display.usage import Usage
 from ..errors import BatchSystemError, suggestion
+from ..utils.output import counted
 from .foreground import hide_pause_warnings, last_pause
+from .reports import heading, status_of
 
 #: How long ``start`` and ``scale`` wait for the submission, and for warnings such as that results
 #: will be lost.
 _SHORTEST_WAIT, _LONGEST_WAIT = 1, 10
-_WARNINGS_SHOWN = 5
-_JOB_FIELDS = ("job_id", "pool", "state", "host", "exit_status", "reason", "detail", "stderr")
 
 
 def start(name: str, keywords: dict[str, Any], workers: int | None, bounds: dict[str, Any]) -> None:
@@ -49,7 +44,7 @@ def start(name: str, keywords: dict[str, Any], workers: int | None, bounds: dict
             if is_new:  # its keywords cannot be corrected, so it is of no use
                 handle.shutdown()
             raise
-        print(*_heading(_status_of(handle)), sep="\n")
+        print(*heading(status_of(handle)), sep="\n")
     line = f"import dask_drmaa; cluster = dask_drmaa.DRMAACluster.from_name({name!r})"
     print(f"Attach with:\n    {line}")
 
@@ -63,7 +58,7 @@ def scale(
 ) -> None:
     """Set a pool's size or bounds, the cluster's limit on spending, or both."""
     hide_pause_warnings()
-    with DRMAACluster.from_name(name) as handle:
+    with attach_without_resuming(name) as handle:
         if pool not in handle.pools:
             raise ValueError(f"There is no pool {pool!r}. {suggestion(pool, handle.pools)}")
         if max_core_hours is not None:
@@ -91,66 +86,25 @@ def _resize(handle: DRMAACluster, pool: str, workers: int | None, bounds: dict[s
         time.sleep(0.05)
 
 
-def status(name: str, as_json: bool) -> None:
-    """Print a cluster's size, jobs, usage and latest warnings."""
-    record = health.check(records.read(name))
-    if record.ending:
-        raise ValueError(health.report_ending(record))
-    if record.phase is not records.Phase.RUNNING:
-        report = record.summary()
-        report.update(jobs=[], pools={}, usage=None, max_core_hours=None, warnings=[])
-        print(json.dumps(report, indent=2) if as_json else next(_heading(report)))
-        return
-    # The cluster's warnings are part of the report, so they are not logged as well.
-    logging.getLogger("dask_drmaa").addFilter(lambda line: not hasattr(line, "drmaa_event"))
+def resume(name: str) -> None:
+    """Start a scheduler for a cluster that has saved work, and wait until it is up."""
     with DRMAACluster.from_name(name) as handle:
-        report, table = _status_of(handle), handle.jobs
-    if as_json:
-        print(json.dumps(report, indent=2))
-        return
-    print(*_heading(report), "", table, sep="\n")
-    if report["usage"]["jobs"]:
-        print(f"\n{Usage(report['usage'])}")
-    if report["warnings"]:
-        print("\nLatest warnings:", textwrap.indent("\n".join(report["warnings"]), "  "), sep="\n")
+        print(tasks.summary(handle.controller.snapshot().tasks))
+        print(*heading(status_of(handle)), sep="\n")
 
 
-def _status_of(handle: DRMAACluster) -> dict[str, Any]:
-    """Return what ``status --json`` prints of a running cluster."""
-    warnings, pools = handle.history.warnings.copy(), handle.controller.snapshot().pools
-    return {
-        **records.read(handle.name).summary(),
-        "workers": len(handle.observed),
-        "dashboard": handle.dashboard_link,
-        "pools": {name: _pool_size(pool) for name, pool in pools.items()},
-        "jobs": [{key: getattr(job, key) for key in _JOB_FIELDS} for job in handle.jobs.values()],
-        "usage": handle.usage().to_dict(),
-        "max_core_hours": handle.max_core_hours,
-        "warnings": [*warnings][-_WARNINGS_SHOWN:],
-    }
-
-
-def _pool_size(pool: PoolStatus) -> dict[str, Any]:
-    size: dict[str, Any] = {"wanted": pool.wanted, "adapts": pool.adapts, "idle": pool.idle}
-    if bounds := pool.settings:
-        maximum = bounds.maximum if bounds.maximum < math.inf else None  # JSON has no infinity
-        size |= {"minimum": bounds.minimum, "maximum": maximum}
-    return {**size, "description": overview.size(pool)}
-
-
-def _heading(report: dict[str, Any]) -> Iterator[str]:
-    """Yield the first lines of a status. Only the very first needs no running cluster."""
-    yield f"The cluster {report['name']!r} is {report['state']} in {report['scheduler']}."
-    yield f"Scheduler at {report['address']}, with {report['workers']} worker(s)"
-    yield f"Log at {report['log']}"
-    yield f"Dashboard at {report['dashboard']}"
-    dashboard = urlsplit(report["dashboard"])
-    if port := dashboard.port:
-        jump = "-J LOGIN_NODE " if report["job_id"] else ""
-        tunnel = f"{port}:{dashboard.hostname}:{port}"
-        yield f"    from your computer: ssh -N -L {tunnel} {jump}{report['host']}"
-    for name, size in report["pools"].items():
-        yield f"Pool {name!r} {size['description']}"
+def retry(name: str, with_new_code: bool) -> None:
+    """Run the failed tasks again, or have the next scheduler do so."""
+    record = health.check(records.read(name))
+    when = ""
+    if record.phase is records.Phase.RUNNING or (record.ending and not saved.can_resume(record)):
+        with attach_without_resuming(name) as handle:
+            assert isinstance(handle.controller, RemoteController)
+            count = handle.controller.retry(with_new_code)
+    elif count := saved.ask_for_retry(record, with_new_code):
+        after = f"after: dask-drmaa resume {name}" if record.ending else "when the scheduler is up"
+        when = f" {after}"
+    print(f"{counted(count, 'failed task')} will run again{when or '.'}")
 
 
 def stop(name: str) -> None:
@@ -160,13 +114,15 @@ def stop(name: str) -> None:
     except records.DamagedRecordError:
         _clear_damaged(name)
         return
-    stopping.stop(record)
+    dropped = stopping.stop(record)
     if record.ending:
         print(health.report_ending(record))
+    if dropped:
+        print(f"This has dropped {dropped}.")
     log = f" Its log stays in {record.log}" if os.path.exists(record.log) else ""
     print(f"The cluster {name!r} is gone, and none of its jobs is left.{log}")
-    if saved := usage.read(record.log_directory):
-        print(f"\n{Usage(saved)}")
+    if figures := usage.latest(record.log_directory, (saved.report(record) or {}).get("usage")):
+        print(f"\n{Usage(figures)}")
 
 
 def _clear_damaged(name: str) -> None:
@@ -174,6 +130,7 @@ def _clear_damaged(name: str) -> None:
     for record in stopping.salvage(name):
         try:
             print(stopping.kill(record, "Its record was damaged.").ending)
+            saved.discard(record)
         except BatchSystemError as error:
             print(error)
     records.clear(name)

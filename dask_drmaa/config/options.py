@@ -208,6 +208,9 @@ class ClusterOptions:
     room: tuple[places.Place, ...] | None = None
     #: A random text that tells this cluster's jobs and directories from those of other clusters.
     token: str = field(default_factory=lambda: secrets.token_hex(4))
+    #: For a detached cluster: the token that it began with, which names its log directory. It gets
+    #: a new ``token`` each time that it is resumed.
+    first_token: str = ""
 
 
 def _checks_of(options: type) -> dict[str, checks.Check]:

@@ -96,11 +96,12 @@ class Blame:
             report = await self._deaths.report(death)
             suspects, is_alone = self._suspects(death, assigned)
             if death.kind():
-                self._store.expect_crashes()
+                self._store.store_cheaper_results()
             for task in suspects:
                 is_wanted = self._scheduler.tasks.get(task.key) is task
                 if is_wanted and (error := self._verdict(task, death, is_alone, report, died_at)):
                     del self._by_task[task]  # so that retry() starts afresh
+                    tasks.annotate(task, annotations.LOG, death.job.error_log)
                     tasks.fail(self._scheduler, task, error)
         finally:
             self._rules.release(assigned.values())

@@ -7,7 +7,7 @@ have run, or could still run, the old version.
 
 import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,26 @@ class CodeVersion(SchedulerPlugin):
         self._watcher = SourceWatcher()
         #: Who has submitted work since the scheduler last checked the files that clients do not.
         self._unchecked_client: str | None = None
+        #: Called with the sources that have been pinned.
+        self.on_pin: Callable[[Sources], object] = lambda _: None
         scheduler.stream_handlers[SOURCES] = self._on_sources
         scheduler.stream_handlers[IMPORTED] = self._on_import
         scheduler.handlers["drmaa_pinned_sources"] = lambda: dict(self._pinned)
+
+    # From one scheduler to the next
+
+    def saved(self) -> dict[str, tuple[bytes, bool]]:
+        """Return by path each pinned source, and whether it is in use."""
+        return {path: (source, path in self._in_use) for path, source in self._pinned.items()}
+
+    def restore(self, saved: Mapping[str, tuple[bytes, bool]]) -> None:
+        self._pin({path: source for path, (source, _) in saved.items()})
+        self._in_use = {path for path, (_, is_in_use) in saved.items() if is_in_use}
+        self._watcher.watch(saved)
+
+    def warn_before_retry(self) -> None:
+        """Take up edits or warn of them, as when work is submitted."""
+        self._note_submitted(self._watcher.changes())
 
     # Submissions
 
@@ -103,13 +120,15 @@ class CodeVersion(SchedulerPlugin):
         return bool(is_running or scheduler.queued or scheduler.unrunnable)
 
     def _has_tasks_or_results(self) -> bool:
-        """Return whether there is a task or a result, other than those that are just arriving."""
-        return any(it.run_spec and it.state != "released" for it in self._scheduler.tasks.values())
+        """Return whether there is a task or a result, other than failed or just arriving ones."""
+        tasks = self._scheduler.tasks.values()
+        return any(it.run_spec and it.state not in ("released", "erred") for it in tasks)
 
     def _pin(self, sources: Sources) -> None:
         if sources:
             self._pinned.update(sources)
             self._edited = {path: it for path, it in self._edited.items() if path not in sources}
+            self.on_pin(sources)
             for address in self._imported:
                 self._scheduler.worker_send(address, {"op": PIN, "sources": sources})
 
@@ -172,6 +191,10 @@ class CodeVersion(SchedulerPlugin):
         self._clients_file = {name: it for name, it in self._clients_file.items() if it not in gone}
 
     def restart(self, scheduler: distributed.Scheduler) -> None:
+        self.take_up_edits()
+
+    def take_up_edits(self) -> None:
+        """Pin all files as they are now. The caller must restart the workers."""
         self._imported.clear()
         self._pin_files_as_they_are()
 
@@ -184,3 +207,4 @@ class CodeVersion(SchedulerPlugin):
             with contextlib.suppress(OSError):
                 self._pinned[path] = Path(path).read_bytes()
         self._watcher.watch(paths)
+        self.on_pin({**dict.fromkeys(paths, DELETED), **self._pinned})

@@ -23,7 +23,7 @@ from ..state.cluster import ClusterState
 from ..state.events import EventStream, Listener, ScalingEvent
 from ..state.jobs import Job
 from . import backlog, usage
-from .interface import DEFAULT_POOL, AdaptiveSettings, Snapshot
+from .interface import DEFAULT_POOL, AdaptiveSettings, Failure, Snapshot, TaskCounts
 from .monitor import Notifier
 from .runtime import Runtime
 
@@ -55,13 +55,16 @@ class Controller:
             "args": [],
             **copy.deepcopy(dict(options.template)),
         }
-        self._state = ClusterState(template, options.max_jobs, options.room)
-        self._state.add_pool(DEFAULT_POOL, job)
-        self._state.pools[DEFAULT_POOL].has_unlimited_memory = options.fits_large_tasks
-        self._state.limit_spending(options.max_core_hours, time.monotonic())
+        self.state = ClusterState(template, options.max_jobs, options.room)
+        self.state.add_pool(DEFAULT_POOL, job)
+        self.state.pools[DEFAULT_POOL].has_unlimited_memory = options.fits_large_tasks
+        self.state.limit_spending(options.max_core_hours, time.monotonic())
         self._runtime: Runtime | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
+        #: The tasks as they were at the close, before Dask dropped them.
+        self._last_counts: TaskCounts | None = None
+        self._last_failures: list[Failure] = []
         #: Undoes the steps of the start that were done. It needs no event loop.
         self._cleanup = contextlib.ExitStack()
         self.check(DEFAULT_POOL, {})
@@ -74,7 +77,7 @@ class Controller:
 
         ``on_close`` is called if the scheduler closes by itself.
         """
-        self._loop, runtime = asyncio.get_running_loop(), Runtime(self._state, self._cleanup)
+        self._loop, runtime = asyncio.get_running_loop(), Runtime(self.state, self._cleanup)
         await runtime.start(self._options, self._files, self.security)
         runtime.scheduler.add_plugin(_OnClose(on_close), name="drmaa-close")
         self._runtime = runtime
@@ -88,34 +91,38 @@ class Controller:
 
     @property
     def notifier(self) -> Notifier:
-        return self._started.notifier
+        return self.runtime.notifier
 
     @property
     def events(self) -> EventStream:
-        return self._state.events
+        return self.state.events
 
     def adaptive_settings(self, pool: str) -> AdaptiveSettings | None:
-        return self._state.pools[pool].settings
+        return self.state.pools[pool].settings
 
     def has_pool(self, name: str, overrides: Mapping[str, Any]) -> bool:
         """Return whether a pool of that name exists, with exactly these overrides."""
-        pool = self._state.pools.get(name)
+        pool = self.state.pools.get(name)
         return pool is not None and pool.base.options == self._job.changed(overrides)
 
     @property
-    def _started(self) -> Runtime:
+    def runtime(self) -> Runtime:
         if self._runtime is None:
             raise RuntimeError("The cluster has not started. Await the cluster first.")
         return self._runtime
 
     async def close(self) -> None:
-        self._state.closed = True
+        self.state.closed = True
         if self._runtime:
+            outcomes = self._runtime.outcomes
+            self._last_counts, self._last_failures = outcomes.counts(), self.failures()
+            if not self._options.first_token:  # a detached cluster keeps that work
+                outcomes.warn_of_dropped_work()
             await self._runtime.close()
 
     def release(self) -> None:
         """Free what needs no event loop, after ``close`` or if the loop has gone."""
-        self._state.closed = True
+        self.state.closed = True
         self._cleanup.close()
 
     def shutdown(self) -> None:
@@ -125,17 +132,17 @@ class Controller:
 
     @property
     def template(self) -> dict[str, Any]:
-        return self._state.template
+        return self.state.template
 
     @template.setter
     def template(self, template: dict[str, Any]) -> None:
-        self._state.template = template
+        self.state.template = template
 
     def subscribe(self, listener: Listener) -> None:
-        self._state.events.subscribe(listener)
+        self.state.events.subscribe(listener)
 
     def snapshot(self) -> Snapshot:
-        state = self._state
+        state = self.state
         snapshot = Snapshot(
             {name: pool.status() for name, pool in state.pools.items()},
             max_jobs=state.job_limit,
@@ -146,14 +153,21 @@ class Controller:
             return snapshot
         link = "" if state.closed else network.dashboard_link(runtime.scheduler)
         address = runtime.builder.address
-        return snapshot._replace(site=runtime.site, address=address, dashboard_link=link)
+        tasks = self._last_counts or runtime.outcomes.counts()
+        return snapshot._replace(
+            site=runtime.site, address=address, dashboard_link=link, tasks=tasks
+        )
+
+    def failures(self) -> list[Failure]:
+        failures = self._runtime.outcomes.failures if self._runtime else {}
+        return copy.deepcopy(self._last_failures or list(failures.values()))
 
     def usage(self, fresh: bool = True) -> dict[str, Any]:
         threads.require_process(self._pid)
         try:
-            return threads.call(self._loop, lambda: usage.report(self._state))
+            return threads.call(self._loop, lambda: usage.report(self.state))
         except ClosedError:  # the loop has stopped meanwhile
-            return usage.report(self._state)
+            return usage.report(self.state)
 
     def workers(self) -> dict[str, dict[str, Any]]:
         return {
@@ -162,24 +176,24 @@ class Controller:
 
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
         self.require_open()
-        state = self._state.pools[pool]
+        state = self.state.pools[pool]
         spec = resolve(state.base.options.changed(overrides), self.template)
         walltime.check_task_duration(spec)
         if self._options.room:
             most = {name: getattr(self._job, name) or 0 for name in places.GRANTED}
             places.check(vars(spec), most, "in this allocation, each of the cluster's jobs has")
-        self._state.check_size(workers / spec.workers, instead_of=state.sets)
+        self.state.check_size(workers / spec.workers, instead_of=state.sets)
         if self._runtime:
             self._runtime.builder.build(spec)
         elif spec.script:
             self._files.read_script(spec.script)
 
     def job_script(self) -> str:
-        return self._started.builder.describe(self._next_spec(), self._first_place())
+        return self.runtime.builder.describe(self._next_spec(), self._first_place())
 
     def script_path(self) -> str:
-        job = self._started.builder.build(self._next_spec(), place=self._first_place())
-        if not self._state.closed:
+        job = self.runtime.builder.build(self._next_spec(), place=self._first_place())
+        if not self.state.closed:
             self._files.store(job.files)
         return job.program
 
@@ -188,54 +202,54 @@ class Controller:
 
     def _next_spec(self) -> JobSpec:
         """Return the spec that the default pool's next submission would have."""
-        retries = self._state.pools[DEFAULT_POOL].base.retries
+        retries = self.state.pools[DEFAULT_POOL].base.retries
         return retries.as_submitted(resolve(self._job, self.template))
 
     async def running_workers(self, awaited: int, waited: float) -> int:
         self.require_open()
-        if (running := await self._started.monitor.running_workers(awaited, waited)) < awaited:
-            self._started.open_files.check()
+        if (running := await self.runtime.monitor.running_workers(awaited, waited)) < awaited:
+            self.runtime.open_files.check()
         return running
 
     # Changes
 
     def add_pool(self, name: str, overrides: Mapping[str, Any]) -> None:
-        self._change(self._state.add_pool, name, self._job.changed(overrides))
+        self._change(self.state.add_pool, name, self._job.changed(overrides))
 
     def resize(self, pool: str, amount: int, unit: str, by_adaptive: bool) -> None:
-        self._change(self._state.scale, pool, amount, unit, by_adaptive, self._load)
+        self._change(self.state.scale, pool, amount, unit, by_adaptive, self._load)
 
     def stop(self, workers: Sequence[str], by_adaptive: bool, at_once: bool = False) -> list[str]:
         now = time.monotonic()
-        return self._change(self._state.stop, workers, by_adaptive, at_once, now, self._load)
+        return self._change(self.state.stop, workers, by_adaptive, at_once, now, self._load)
 
     def limit_spending(self, core_hours: float | None) -> None:
-        self._change(self._state.limit_spending, core_hours, time.monotonic())
+        self._change(self.state.limit_spending, core_hours, time.monotonic())
 
     def set_adaptive(self, pool: str, adaptive: bool, settings: AdaptiveSettings | None) -> None:
-        self._change(self._state.pools[pool].set_adaptive, adaptive, settings)
+        self._change(self.state.pools[pool].set_adaptive, adaptive, settings)
 
     async def adapt(self, pool: str, settings: AdaptiveSettings) -> list[ScalingEvent]:
-        if self._state.closed:
+        if self.state.closed:
             return []
-        if events := await self._started.scaler.adapt(self._state.pools[pool], settings):
-            self._started.wake()
+        if events := await self.runtime.scaler.adapt(self.state.pools[pool], settings):
+            self.runtime.wake()
         return events
 
     async def submit(self, n: int, overrides: Mapping[str, Any], replace: bool = True) -> list[str]:
         self.require_open()
-        self._state.check_size(n)
-        self._state.require_budget()
-        self._state.pools[DEFAULT_POOL].wake()
-        added = self._state.add_set(DEFAULT_POOL, self._job.changed(overrides))
+        self.state.check_size(n)
+        self.state.require_budget()
+        self.state.pools[DEFAULT_POOL].wake()
+        added = self.state.add_set(DEFAULT_POOL, self._job.changed(overrides))
         added.resize(n)
-        submitted = self._started.submitter.submitted(added)
-        self._started.wake()
+        submitted = self.runtime.submitter.submitted(added)
+        self.runtime.wake()
         job_ids = await submitted
         if not replace:
             added.retries.disabled = True
         elif not overrides:
-            self._state.pools[DEFAULT_POOL].base.merge(added)
+            self.state.pools[DEFAULT_POOL].base.merge(added)
         return job_ids
 
     # Helpers
@@ -258,7 +272,7 @@ class Controller:
 
     def require_open(self) -> None:
         threads.require_process(self._pid)
-        if self._state.closed:
+        if self.state.closed:
             raise ClosedError
 
 

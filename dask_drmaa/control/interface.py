@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 from ..backends.jobs import Reason, State
 from ..backends.requests import Site
-from ..state.events import Event, JobEvent, Listener, ScalingEvent, WarningEvent
+from ..state.events import Change, Event, JobEvent, Listener, ScalingEvent, WarningEvent
 from ..state.jobs import JobStatus
 from ..state.pool import DEFAULT_POOL, AdaptiveSettings, PoolStatus
+from .outcomes import Failure, TaskCounts
 
-__all__ = ["DEFAULT_POOL", "AdaptiveSettings", "Control", "Event", "JobEvent", "JobStatus",
-           "Listener", "PoolStatus", "Reason", "Snapshot", "State", "WarningEvent"]  # fmt: skip
+__all__ = ["DEFAULT_POOL", "AdaptiveSettings", "Change", "Control", "Event", "Failure", "JobEvent",
+           "JobStatus", "Listener", "PoolStatus", "Reason", "Snapshot", "State", "TaskCounts",
+           "WarningEvent"]  # fmt: skip
 
 
 class Snapshot(NamedTuple):
@@ -28,6 +30,7 @@ class Snapshot(NamedTuple):
     max_core_hours: float | None = None
     #: Once the core-hours are used up: the sentence that says so.
     over_budget: str = ""
+    tasks: TaskCounts = TaskCounts()
 
 
 class Control(Protocol):
@@ -60,6 +63,9 @@ class Control(Protocol):
 
         If not ``fresh``, it may be a second old, and costs no call to another process.
         """
+
+    def failures(self) -> list[Failure]:
+        """Return the failed tasks that are owed, or that an owed task needs, the oldest first."""
 
     def job_script(self) -> str:
         """Return the text of the next job script, headed by its request."""

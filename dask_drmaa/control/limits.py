@@ -149,7 +149,7 @@ class Limits:
             connected = backlog.demand(self._scheduler, state, [], storable).connected
             for job_set in idle:
                 if not self._scheduler.drmaa_broadcasts or job_set.spec.max_idle is None:
-                    idleness.set_cap(job_set, connected)
+                    idleness.set_cap(state.pools[job_set.pool], job_set, connected)
 
     # The limit
 

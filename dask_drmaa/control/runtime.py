@@ -3,7 +3,7 @@
 import asyncio
 import math
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,11 +26,11 @@ from ..dask_ext.scheduler import nannies_are_registering
 from ..dask_ext.store_scheduler import set_holder_address
 from ..errors import ClosedError
 from ..jobscript.builder import JobBuilder
-from ..jobscript.files import ClusterFiles
+from ..jobscript.files import ADDRESS, ClusterFiles
 from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.events import WarningEvent
-from ..state.jobs import Job
+from ..state.jobs import Departure, Job
 from ..state.pool import DEFAULT_POOL
 from ..utils.periodic import PeriodicTask
 from . import backlog, failures, usage
@@ -46,6 +46,7 @@ from .interruptions import Interruptions
 from .limits import Limits
 from .liveness import FrozenJobs, StallDetector, WorkerTracker
 from .monitor import Monitor, Notifier
+from .outcomes import Outcomes
 from .placement import Placement
 from .poller import Poller
 from .renewal import renew_old_jobs
@@ -53,8 +54,8 @@ from .requirements import Requirements
 from .restarts import Restarts
 from .results import ResultStore
 from .scaler import Scaler, WaitingScatters
-from .submitter import KeeperCalls, Submitter
-from .task_warnings import UnmovableResults
+from .submitter import KeeperCalls, QueuedArray, Submitter
+from .unmovable import UnmovableResults
 
 #: At close: how long workers get to exit by themselves, and how long the whole close may take.
 _GRACE_SECONDS = 5
@@ -103,7 +104,7 @@ class Runtime:
         cleanup.callback(network.stop_listening, self.scheduler)
         # Where jobs are sent their files, no directory is known to be shared.
         has_store = options.max_store and (options.store_directory or not dialect.transfers_files)
-        self._store = ResultStore(
+        self.store = ResultStore(
             self.scheduler,
             state,
             str(files.results),
@@ -115,6 +116,8 @@ class Runtime:
             self.scheduler, options.scheduler_options, spec.interface
         )
         set_holder_address(self.scheduler, self.builder.address)
+        if self.builder.jobs_follow_scheduler:
+            files.store({ADDRESS: self.builder.address.encode()})
         warn = partial(state.events.warn, quiet_seconds=network.SHORTAGE_SECONDS)
         self.open_files = network.OpenFiles(self.scheduler, warn)
         cleanup.callback(self.open_files.remove)
@@ -128,7 +131,7 @@ class Runtime:
 
     def _make_parts(self, options: ClusterOptions) -> None:
         """Make the controller's parts, and connect them to the scheduler before that listens."""
-        scheduler, state, store = self.scheduler, self._state, self._store
+        scheduler, state, store = self.scheduler, self._state, self.store
         calls = KeeperCalls(state, self._keeper, options.submit_advice)
         counter = TaskCounter(scheduler)
         self.submitter = Submitter(state, calls, self.builder)
@@ -144,19 +147,20 @@ class Runtime:
         self._tracker = WorkerTracker(scheduler, state, on_loss=self._poller.poll_soon)
         self._rules = rules = Placement(scheduler, state)
         self._requirements = requirements = Requirements(scheduler, state, rules)
-        self._code = CodeVersion(scheduler, state.events)
+        self.code = CodeVersion(scheduler, state.events)
         self._interruptions = Interruptions(scheduler, state)
         self._restarts = Restarts(scheduler, state, self._recipients)
-        deaths = Deaths(scheduler, state)
+        deaths, self.outcomes = Deaths(scheduler, state), Outcomes(scheduler, state)
         blame = Blame(scheduler, state, deaths, rules, requirements, store)
         for plugin in (
             self._tracker,  # the others need to know a new worker's job
             rules,
             requirements,
-            self._code,
+            self.code,
             self._interruptions,
             self._restarts,
             deaths,
+            self.outcomes,
             Checkpoints(scheduler, state.events, rules),
             UnreadableTasks(scheduler, state),
             UnmovableResults(scheduler, store, requirements),
@@ -199,15 +203,15 @@ class Runtime:
             ),
             notifying,
             PeriodicTask(
-                FrozenJobs(self.scheduler, state, self._stalls, self._store.is_safe).run, 3
+                FrozenJobs(self.scheduler, state, self._stalls, self.store.is_safe).run, 3
             ),
-            PeriodicTask(self._code.run, 0.5),
+            PeriodicTask(self.code.run, 0.5),
             PeriodicTask(partial(renew_old_jobs, self.scheduler, state, self._rules), 0.5),
             PeriodicTask(self.scaler.adapt_large_jobs, 0.5),
             PeriodicTask(self._restarts.check_silent_workers, 3),
             PeriodicTask(partial(announce_removals, self.scheduler), 0.25),
             PeriodicTask(partial(failures.find_failed_nodes, state), 1),
-            *self._store.start_loops(),
+            *self.store.start_loops(),
         ]
         if options.granted:
             self._observers.append(PeriodicTask(AllocationMonitor(state, options.granted).run, 0.5))
@@ -283,6 +287,52 @@ class Runtime:
         workers.preempted_or_cancelled(found[0], found[1], Reason.KILLED, detail, 0, now)
         self.wake()
         return _WARNING_SECONDS if signal.startswith("SIGUSR") else self.site.grace - _EXIT_SECONDS
+
+    # From one scheduler to the next
+
+    async def drain_for_successor(self, seconds: float) -> None:
+        """Have the running jobs store their results and end. Queued jobs keep their place.
+
+        Tasks get ``seconds`` to finish.
+        """
+        state, deadline = self._state, monotonic() + seconds
+        keeps_queued = self.builder.jobs_follow_scheduler and self.site.searchable
+        state.is_moving = True
+        self.builder.files.withdraw_address()
+
+        def is_draining(until: float) -> bool:
+            for job_set in state.sets:
+                is_large = job_set in state.pools[job_set.pool].large_sets
+                workers.scheduler_moves(job_set, keeps_queued and not is_large, until, monotonic())
+            return self.submitter.busy or any(job.addresses for job in state.jobs())
+
+        await self._wait_while(partial(is_draining, deadline), seconds + _GRACE_SECONDS)
+
+    async def leave_to_successor(self) -> list[QueuedArray]:
+        """Cancel the jobs that have run, stop all loops, and return the jobs that stay."""
+        state, deadline = self._state, monotonic() + _EXIT_SECONDS
+        for job in [job for job in state.jobs() if job.departure and not job.terminated]:
+            job.departure = Departure(job.reason or Reason.STOPPED, deadline=deadline)
+        await self._wait_while(
+            lambda: any(job.departure and not job.terminated for job in state.jobs()),
+            _EXIT_SECONDS + _GRACE_SECONDS,
+        )
+        await asyncio.wait(self._cancel_tasks())
+        return self.submitter.queued_arrays()
+
+    def spare_jobs_and_files(self) -> None:
+        """End the keeper without its clean-up, since a successor goes on with the cluster."""
+        self._keeper.discard()
+        for path in self._keeper.ledger.key_files:
+            path.unlink(missing_ok=True)  # the successor writes its own connection file
+
+    def adopt(self, arrays: Sequence[QueuedArray]) -> None:
+        """Take over the jobs that the previous scheduler has left in the queue."""
+        self.submitter.adopt(arrays)
+        self._keeper.discard()  # the next one is told of those jobs
+        self._poller.poll_soon()
+
+    # Closing
 
     async def close(self) -> None:
         """Close the scheduler, and wait until every job has left the queue."""

@@ -5,16 +5,17 @@ import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from time import monotonic
-from typing import Any
+from time import monotonic, time
+from typing import Any, NamedTuple
 
 from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS
 from ..backends.requests import Submission
 from ..config.job import resolve
+from ..config.options import JobOptions
 from ..errors import BatchSystemError, ClosedError, SubmissionError
 from ..jobscript.builder import JobBuilder
 from ..state.cluster import ClusterState
@@ -99,6 +100,16 @@ class _Attempt:
     accepted: bool = False
     error: BatchSystemError | None = None
     polls: int = 0
+
+
+class QueuedArray(NamedTuple):
+    """One submission and its jobs that have yet to start, as a scheduler passes them on."""
+
+    pool: str
+    options: JobOptions
+    submission: Submission
+    array: JobArray
+    job_ids: list[str]
 
 
 class Submitter:
@@ -204,7 +215,39 @@ class Submitter:
             what = _SMALLER_ARRAYS if attempt.submission.is_array else _PLAIN_JOBS
             self._warn(f"{refusal.summary or refusal}\n{what}", what)
         self._state.restore(attempt.job_set)
-        attempt.job_set.submitted(job_ids, attempt.array._replace(submitted_at=monotonic()))
+        attempt.array = attempt.array._replace(submitted_at=monotonic())
+        attempt.job_set.submitted(job_ids, attempt.array)
+
+    # From one scheduler to the next
+
+    def queued_arrays(self) -> list[QueuedArray]:
+        """Return the recent submissions with their active jobs, with times on the wall clock."""
+        ids: dict[int, list[str]] = {}
+        for job in (job for job_set in self._state.sets for job in job_set.active_jobs()):
+            ids.setdefault(job.array.number, []).append(job.job_id)
+        return [
+            QueuedArray(
+                it.job_set.pool,
+                it.job_set.options,
+                it.submission,
+                it.array._replace(submitted_at=it.array.submitted_at + time() - monotonic()),
+                ids.get(it.array.number, []),
+            )
+            for it in self._attempts
+        ]
+
+    def adopt(self, arrays: Sequence[QueuedArray]) -> None:
+        """Take over what ``queued_arrays`` has returned for the previous scheduler."""
+        for pool, options, submission, array, job_ids in arrays:
+            job_set = self._state.set_with(pool, options)
+            array = array._replace(submitted_at=array.submitted_at + monotonic() - time())
+            self._attempts.append(_Attempt(job_set, submission, array, accepted=True))
+            self._serial = itertools.count(array.number + 1)
+            self._call.keeper.ledger.tag.job_names.add(submission.template["jobName"])
+            if job_ids:
+                self._state.meter.discount_adopted(pool, len(job_ids))
+                job_set.submitted(job_ids, array)
+        self.submitted_at = monotonic()
 
     # Jobs whose ids no submission gave us
 

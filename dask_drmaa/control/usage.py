@@ -42,3 +42,13 @@ def read(directory: str) -> dict[str, Any] | None:
         if saved.pop("format", None) == _FORMAT:
             return saved
     return None
+
+
+def latest(directory: str, known: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Return the usage that is saved in a log directory, or ``known`` if that is more recent."""
+    return max(filter(None, [read(directory), known]), key=_recency, default=None)
+
+
+def _recency(usage: dict[str, Any]) -> tuple[float, ...]:
+    """Return a key that is larger for a later report of the same cluster's usage."""
+    return usage["jobs"], sum(usage["endings"].values()), usage["core_hours"]

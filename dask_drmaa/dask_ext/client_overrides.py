@@ -11,12 +11,13 @@ import distributed
 from .. import __version__
 from ..utils.sources import SourceWatcher
 from . import internals, joblib_backend
+from .following_client import FollowingClient
 
 #: A client's message with the user's files that are new to it or have changed.
 SOURCES = "drmaa-sources"
 
 
-class Client(distributed.Client):
+class Client(FollowingClient):
     """The overrides. A client gets them when it connects to one of our schedulers."""
 
     # The user's own client class shares these names, hence the prefix.
@@ -48,14 +49,14 @@ class Client(distributed.Client):
                 self.drmaa_will_send_sources = True
                 loop: Any = self.loop
                 loop.add_callback(loop.call_later, pause, self._send_sources)
-        super()._send_to_scheduler(msg)  # type: ignore[no-untyped-call]
+        super()._send_to_scheduler(msg)
 
     def _send_sources(self) -> None:
         self.drmaa_will_send_sources = False
         if self.status == "running" and (changes := self.drmaa_sources.changes()):
             names = {path: self.drmaa_sources.name_of(path) for path in changes}
             message = {"op": SOURCES, "sources": changes, "names": names}
-            super()._send_to_scheduler(message)  # type: ignore[no-untyped-call]
+            super()._send_to_scheduler(message)
 
     def ncores(self, *arguments: Any, **keywords: Any) -> Any:
         """Return the workers' threads. joblib asks for them each time that it begins."""

@@ -17,7 +17,7 @@ from distributed.deploy import Cluster
 from distributed.utils import NoOpAwaitable
 
 from ..errors import ClosedError
-from . import client_overrides, internals, threads
+from . import client_overrides, internals, owed_client, threads
 from .log_filter import LogFilter
 from .scheduler import Scheduler
 
@@ -123,10 +123,21 @@ class BaseCluster(Cluster):
 
     async def _start(self) -> None:
         self.status = Status.starting
-        address = await self._lifecycle.start(self._close_requested.set)
+        await self._connect(await self._lifecycle.start(self._close_requested.set))
+
+    async def _connect(self, address: str) -> None:
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(address, connection_args=arguments)
         await super()._start()  # type: ignore[no-untyped-call]
+
+    async def _follow_scheduler(self, address: str) -> None:
+        """Connect to the scheduler that has taken over a detached cluster."""
+        if self.status == Status.running:
+            self._sync_cluster_info_task.cancel()  # type: ignore[union-attr]
+            for callback in self.periodic_callbacks.values():
+                callback.stop()
+            await self.scheduler_comm.close_rpc()  # type: ignore[union-attr]
+            await self._connect(address)
 
     # Closing
 
@@ -179,6 +190,7 @@ class BaseCluster(Cluster):
         await self._close_requested.wait()
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
+        await owed_client.confirm_for(self, seconds=5)
         self.status = Status.closing
         self._log_filter.begin_closing()
         try:

@@ -25,25 +25,27 @@ OLDEST, NEWEST = "2024.12.1", "2026.11.0"
 #: Methods, functions and classes, by where they are below ``distributed``.
 MEMBERS = {
     "Scheduler": """
-        _TRANSITIONS_TABLE _add_to_memory _reschedule _task_to_msg _transition_queued_processing
-        _transition_released_waiting _transition_waiting_processing add_replica broadcast
+        _TRANSITIONS_TABLE _add_to_memory _clear_task_state _client_releases_keys _reschedule
+        _task_to_msg _transition_queued_processing _transition_released_waiting
+        _transition_waiting_processing add_replica broadcast
         bulk_schedule_unrunnable_after_adding_worker check_idle_saturated check_worker_ttl
-        decide_worker_non_rootish decide_worker_rootish_queuing_disabled gather get_ncores_running
-        get_who_has handle_request_refresh_who_has handle_task_erred identity is_rootish
-        remove_replica remove_worker scatter send_all stimulus_queue_slots_maybe_opened
-        stimulus_retry subscribe_worker_status update_data valid_workers worker_objective
-        worker_send
+        client_desires_keys client_releases_keys decide_worker_non_rootish
+        decide_worker_rootish_queuing_disabled gather get_ncores_running get_who_has
+        handle_request_refresh_who_has handle_task_erred identity is_rootish
+        register_scheduler_plugin remove_client remove_replica remove_worker report scatter send_all
+        stimulus_queue_slots_maybe_opened stimulus_retry subscribe_worker_status update_data
+        update_graph valid_workers worker_objective worker_send
     """,
     "Worker": "execute gather_dep handle_stream plugin_add",
     "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
     "Client": """
-        _close _ensure_connected _handle_cancelled_keys _instances _send_to_scheduler _shutdown
-        _wait_for_workers ncores
+        _close _ensure_connected _gather _handle_cancelled_keys _instances _reconnect
+        _send_to_scheduler _shutdown _wait_for_workers ncores
     """,
     "client": "_maybe_call_security_loader",
     "comm.tcp": "MAX_BUFFER_SIZE",
     "core.AsyncTaskGroup": "call_later",
-    "dask._task_spec": "Alias",
+    "dask._task_spec": "Alias DataNode Task TaskRef",
     "deploy.Cluster": "_close _repr_html_ _start _update_worker_status _wait_for_workers _widget",
     "scheduler": "WorkerStatusPlugin",
     "scheduler.WorkerState": "_memory_unmanaged_old",
@@ -59,9 +61,9 @@ MEMBERS = {
 #: Attributes that exist only once an object has been made, by its class.
 ATTRIBUTES = {
     "Scheduler": "_broker._topics _ongoing_background_tasks _replica_lock _starting_nannies",
-    "Client": "_scheduler_identity",
+    "Client": "_event_handlers _scheduler_identity _timeout",
     "threadpoolexecutor.ThreadPoolExecutor": "_max_workers",
-    "deploy.Cluster": "_loop_runner",
+    "deploy.Cluster": "_loop_runner _sync_cluster_info_task",
 }
 
 

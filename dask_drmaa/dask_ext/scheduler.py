@@ -19,9 +19,10 @@ from distributed.scheduler import TaskState, WorkerState
 from .. import __version__
 from ..errors import BatchSystemError
 from . import internals, shuffles, tasks
+from .owed import OwingScheduler
 from .pickled_tasks import TaskEnvelope
 from .placement import PlacingScheduler
-from .removal import BackgroundTasks, RemovingScheduler
+from .removal import BackgroundTasks
 
 #: What a call to a dying process can raise. ValueError is Tornado's, for a reset just before TLS.
 NO_ANSWER = (OSError, RuntimeError, ValueError, asyncio.TimeoutError)
@@ -31,7 +32,7 @@ _SCATTER_TRIES = 3
 _MEMORY_ERROR = re.compile(r"(_Array|Arrow)?MemoryError\(")
 
 
-class Scheduler(PlacingScheduler, RemovingScheduler):
+class Scheduler(PlacingScheduler, OwingScheduler):
     """Our scheduler. To its base classes it adds answers that allow for queued jobs."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -54,6 +55,9 @@ class Scheduler(PlacingScheduler, RemovingScheduler):
             who_has=self._who_has,
             shuffle_get_or_create=self._join_shuffle,
             ncores_running=_forwarding_errors(self._offer_workers),
+            publish_put=_forwarding_errors(self.drmaa_publish),
+            publish_delete=self.drmaa_unpublish,
+            drmaa_confirm=_forwarding_errors(self.drmaa_confirm),
             drmaa_check_wait=_forwarding_errors(self._check_wait),
             drmaa_joblib_facts=lambda: self.drmaa_hooks.joblib_facts(),
             drmaa_signal=lambda job_id, signal: self.drmaa_hooks.job_signalled(job_id, signal),
@@ -157,7 +161,7 @@ def is_our_worker(worker: WorkerState) -> bool:
 
 
 def _forwarding_errors(handler: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    """Send the reason why no worker comes to the client, without logging it as our own fault."""
+    """Send an error that is meant for the user to the client, and do not log it as a fault."""
 
     @functools.wraps(handler)
     async def handle(*arguments: Any, **request: Any) -> Any:
@@ -213,10 +217,3 @@ def user_clients(scheduler: Scheduler) -> list[str]:
 
 def subscribers_of(scheduler: Scheduler, topic: str) -> Collection[str]:
     return scheduler._broker._topics[topic].subscribers
-
-
-def is_in_use(scheduler: Scheduler) -> bool:
-    """Return whether there is any client, task or result."""
-    return bool(
-        scheduler.tasks or scheduler.extensions["publish"].datasets or user_clients(scheduler)
-    )

@@ -110,6 +110,10 @@ class StoreScheduler(distributed.Scheduler):
         self._add_to_memory(
             task, self.drmaa_holder, following, to_clients, pickled_type, str(task.type)
         )
+        # Dask would release the inputs again, and so undo another task's request for one of them.
+        for source in task.dependencies:
+            if source.state == "released":
+                following.pop(source.key, None)
         return following, to_clients, {}
 
     _TRANSITIONS_TABLE = {

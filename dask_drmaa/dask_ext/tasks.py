@@ -1,14 +1,17 @@
-"""Act on one task in any state: estimate its duration, annotate it, fail it, or restrict it."""
+"""Act on one task in any state: estimate its duration, describe, annotate, fail or restrict it."""
 
 import pickle
+import reprlib
 from collections.abc import Callable, Collection
 from typing import Any
 
 import distributed
+from dask._task_spec import Alias, DataNode, Task, TaskRef
 from distributed import Scheduler
 from distributed.scheduler import TaskPrefix, TaskState, WorkerState
 
 _STIMULUS = "drmaa-task"
+_LONGEST_ARGUMENTS = 200
 
 
 class KilledWorker(distributed.KilledWorker):
@@ -24,6 +27,47 @@ def seconds(prefix: TaskPrefix) -> float:
     """Return the average duration of such tasks, or until one ends, the longest run so far."""
     seen = prefix.duration_average >= 0
     return float(prefix.duration_average if seen else max(0, prefix.max_exec_time))
+
+
+def describe_call(task: TaskState) -> tuple[str, str]:
+    """Return the name of a task's function, and its arguments in short."""
+    spec = task.run_spec
+    # The arguments of a task that Dask has fused from several are Dask's own.
+    if not isinstance(spec, Task) or getattr(spec.func, "__name__", "") == "_execute_subgraph":
+        return task.prefix.name, "..."
+    return _name_of(spec.func) or task.prefix.name, _ShortRepr().arguments(spec)
+
+
+def _name_of(function: Any) -> str:
+    """Return a function's name, or nothing for a partial or for one of Dask's wrappers."""
+    is_wrapper = str(getattr(function, "__module__", "")).startswith(("dask.", "distributed."))
+    return "" if is_wrapper else str(getattr(function, "__name__", ""))
+
+
+class _ShortRepr(reprlib.Repr):
+    """Shortens a task's arguments, and shows the key of each that is another task's result."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 80
+
+    def arguments(self, spec: Task, level: int = 3) -> str:
+        named = [f"{name}={self.repr1(it, level)}" for name, it in (spec.kwargs or {}).items()]
+        text = ", ".join([*(self.repr1(it, level) for it in spec.args[:20]), *named])
+        text = " ".join(line.strip() for line in text.splitlines())
+        return text if len(text) <= _LONGEST_ARGUMENTS else f"{text[:_LONGEST_ARGUMENTS]}..."
+
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, DataNode):
+            return self.repr1(x.value, level)
+        if isinstance(x, Alias | TaskRef):
+            return f"<result of {x.key}>"
+        if isinstance(x, Task):  # Dask turns a list or a dict into a task that builds it
+            items = list(x.args[:20])
+            if getattr(x, "klass", None) is dict and all(isinstance(it, str) for it in items[::2]):
+                return super().repr1(dict(zip(items[::2], items[1::2], strict=True)), level)
+            return super().repr1(items, level)
+        return super().repr1(x, level)
 
 
 def annotation(task: TaskState, name: str) -> Any:
@@ -49,10 +93,15 @@ def killed_worker(task: TaskState, worker: WorkerState, tries: int, text: str) -
 
 def fail(scheduler: Scheduler, task: TaskState, error: Exception) -> None:
     """Raise ``error`` in whoever waits for this task."""
-    details: dict[str, Any] = {"exception": pickle.dumps(error), "cause": task.key}
+    fail_with(scheduler, task, pickle.dumps(error), f"{type(error).__name__}: {error}")
+
+
+def fail_with(scheduler: Scheduler, task: TaskState, exception: Any, text: str) -> None:
+    """Fail a task with an exception that is ready to be sent, and that ``text`` describes."""
+    details: dict[str, Any] = {"exception": exception, "exception_text": text, "cause": task.key}
     following: Any = {}
     if task.state == "waiting":  # on the way from here, Dask drops the details
-        task.exception, task.exception_blame = details["exception"], task
+        task.exception, task.exception_text, task.exception_blame = exception, text, task
         following = {task.key: "erred"}
     elif task.state in ("processing", "queued", "no-worker"):
         if task.processing_on:

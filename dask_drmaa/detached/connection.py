@@ -36,7 +36,7 @@ _STEP_SECONDS = 0.125
 #: These calls may take long, so later ones may overtake them.
 _SLOW_METHODS = ("submit", "running_workers")
 #: These calls change nothing, so the user need not hear of one that was abandoned.
-_QUERIES = ("ping", "usage", "running_workers")
+_QUERIES = ("ping", "usage", "running_workers", "failures")
 
 
 class Connection:
@@ -68,7 +68,7 @@ class Connection:
 
     async def open(self, record: Record) -> None:
         """Connect, exchange releases with the service, and fetch its state."""
-        self._record = record
+        self._record, self.workers, self._silence = record, {}, 0
         self._comm = await connect(record, self._security)
         self._cleanup.callback(self._comm.abort)
         greeting = {"op": "drmaa_attach", "release": RELEASE, "process": client.local_id_suffix()}

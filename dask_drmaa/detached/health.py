@@ -22,7 +22,7 @@ from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS, Ledger
 from ..backends.requests import ClusterTag
 from ..errors import BatchSystemError, UnreachableError
 from ..jobscript import logs
-from . import records
+from . import records, saved
 from .records import HEARTBEAT_SECONDS, Record
 
 if TYPE_CHECKING:
@@ -38,22 +38,23 @@ _BATCH_TIMEOUT = 20
 
 def check(record: Record) -> Record:
     """Return the cluster's up-to-date record. If its service has died, first cancel its jobs."""
-    if record.cleaned_up or (cause := _cause_of_death(record)) is None:
+    if record.cleaned_up or (cause := cause_of_death(record)) is None:
         return record
     latest = records.reread(record)
-    if (latest.pid, latest.job_id) != (record.pid, record.job_id):  # the service has since started
+    if (latest.pid, latest.job_id) != (record.pid, record.job_id):  # a service has since started
         return check(latest)
     return latest if latest.cleaned_up else clean_up(latest, cause)
 
 
-def clean_up(record: Record, cause: str) -> Record:
+def clean_up(record: Record, cause: str, spare_schedulers: bool = False) -> Record:
     """Cancel what is left of a cluster, and save why it has ended.
 
-    ``cause`` is used only if the service has not recorded a reason itself.
+    ``cause`` is used only if the service has not recorded a reason itself. ``spare_schedulers`` is
+    for a caller that runs in one of the schedulers' jobs.
     """
     ending = record.ending or "\n".join([cause, *_log_details(record)])
     try:
-        cancelled = _cancel_jobs(record)
+        cancelled = _cancel_jobs(record, record.tags[-1:] if spare_schedulers else record.tags)
     except BatchSystemError as error:
         raise UnreachableError(
             f"The cluster {record.name!r} has ended. {ending}\nIts jobs may be left: {error}\n"
@@ -63,7 +64,8 @@ def clean_up(record: Record, cause: str) -> Record:
     if cancelled:
         ending += f"\nThe {cancelled} job(s) that it had left have been cancelled."
     record = replace(record, ending=ending, cleaned_up=True, keys={}, key_files={})
-    with contextlib.suppress(FileNotFoundError):  # another process has removed the record
+    saved.discard_unless_owed(record)
+    with contextlib.suppress(OSError):  # it has been removed, or the next call cleans up again
         records.write(record)
     return record
 
@@ -74,13 +76,16 @@ def report_ending(record: Record) -> str:
         with contextlib.suppress(OSError):
             records.write(replace(record, reported=True))
     outcome = "has ended" if record.address else "has failed to start"
-    return f"The cluster {record.name!r} {outcome}. {record.ending}"
+    text = f"The cluster {record.name!r} {outcome}. {record.ending}"
+    if saved.can_resume(record):
+        return f"{text}\nIts work and results are saved. To go on: dask-drmaa resume {record.name}"
+    return text
 
 
 # Signs of life
 
 
-def _cause_of_death(record: Record) -> str | None:
+def cause_of_death(record: Record) -> str | None:
     """Return how the service has died, or None if it is alive or may be."""
     if is_running_here(record):
         return None
@@ -202,13 +207,13 @@ def poll_scheduler_job(record: Record) -> Report | None:
     return report  # type: ignore[no-any-return]
 
 
-def _cancel_jobs(record: Record) -> int:
+def _cancel_jobs(record: Record, tags: list[list[str]]) -> int:
     """Cancel the cluster's jobs, delete its credentials, and return the number of worker jobs.
 
     Jobs are found by their tags, because the ids in an old record may have been reused.
     """
     found = 0
-    for prefix, private in record.tags:  # the scheduler's job first, or it would submit more
+    for prefix, private in tags:  # the scheduler's job first, or it would submit more
         with _keeper(record, prefix, private, read_only=False) as keeper:
             keeper.ledger.remove_files()
             found = run_blocking(_cancel_tagged(keeper, record)) if record.job_names else 0

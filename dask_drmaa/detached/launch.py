@@ -17,23 +17,20 @@ from ..backends import registry
 from ..backends.jobs import State
 from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import Ledger
-from ..backends.requests import Site, Submission
-from ..config import defaults
 from ..config.job import resolve
-from ..config.options import CHECKS, INHERITED, ClusterOptions, JobOptions
+from ..config.options import CHECKS, ClusterOptions, JobOptions
 from ..control.interface import AdaptiveSettings
 from ..dask_ext import credentials
 from ..display.progress import ProgressLine, someone_watches
 from ..errors import WorkerStartError
-from ..jobscript import script
-from ..jobscript.builder import JobBuilder, PreparedJob
+from ..jobscript.builder import JobBuilder
 from ..jobscript.files import ClusterFiles
 from ..utils import output, units
 from ..utils.backoff import Backoff
-from . import health, records, stopping
-from .main import save_plan
+from . import health, records, saved, scheduler_job, stopping
+from . import plan as plans
+from .plan import Origin, Plan, save_plan
 from .records import START_ERRORS, Phase, Record
-from .service import Plan
 
 #: Where no progress line shows, a warning says after this long what is being waited for.
 _LONG_WAIT_SECONDS = 10
@@ -45,40 +42,86 @@ def ensure(
     keywords: Mapping[str, Any],
     size: int | AdaptiveSettings | None = None,
 ) -> Record:
-    """Return the record of the cluster that ``options`` names, and launch it if there is none.
+    """Return the record of the cluster that ``options`` names. Launch or resume it if need be.
 
-    ``keywords`` are those from which ``options`` and ``job`` were made. A cluster that is running
-    with other keywords is an error. ``size`` applies only to a new cluster.
+    ``keywords`` are those from which ``options`` and ``job`` were made. A cluster that has other
+    keywords is an error. ``size`` applies only to a new cluster.
     """
-    new = Record(str(options.name), options.token, keywords=_as_text(keywords))
-    new.settings = _settings_as_text(options, job)
-    while not (found := _find_live(new.name)):
-        if _launch(Plan(new, options, job, size)):
-            return new
+    name = str(options.name)
+    while True:
+        new = Record(name, options.token, keywords=_as_text(keywords))
+        new.settings = _settings_as_text(options, job)
+        if found := _find_live_or_saved(name):
+            _require_same_keywords(found, new)
+            if not found.ending or (found := _resume(found)):
+                return found
+        else:
+            options = replace(options, first_token=options.token)
+            python = scheduler_job.keywords(options, job).python
+            origin = Origin.here(options.scheduler_job is None or python == (sys.executable,))
+            if _launch(Plan(new, options, job, origin, size), ended=None):
+                return new
+
+
+def find(name: str) -> Record:
+    """Return a cluster's record. First resume the cluster, if it has ended and left work."""
+    while saved.journal_path(record := records.read(name)).exists():
+        if not saved.can_resume(record := _settled(record)):
+            break
+        if resumed := _resume(record):
+            return resumed
+    return record
+
+
+def _settled(record: Record) -> Record:
+    """Return the record of a cluster that is alive, or else after it has been cleaned up."""
+    record = health.check(record)
+    if record.ending and not record.cleaned_up:
+        record = stopping.wait_until_closed(record)
+    if record.ending and not record.cleaned_up:
+        record = stopping.kill(record, record.ending)
+    return record
+
+
+def _find_live_or_saved(name: str) -> Record | None:
+    """Return a cluster's record. Free the name of one that has ended and left no work."""
+    try:
+        record = _settled(records.read(name))
+    except records.NoRecordError:
+        return None
+    if not record.ending or saved.can_resume(record):
+        return record
+    if not record.reported:
+        output.show_warning(f"{health.report_ending(record)}\nA new one is started.")
+    if record.job_id:  # the scheduler's job outlasts its cluster a moment
+        stopping.kill(record, record.ending)
+    records.remove(record)
+    return None
+
+
+def _resume(ended: Record) -> Record | None:
+    """Launch a new scheduler for a cluster that has ended. Return None if someone else has."""
+    record = Record(ended.name, records.next_token(ended), log_directory=ended.log_directory)
+    record.keywords, record.settings, record.environ = ended.keywords, ended.settings, ended.environ
+    report = saved.report(ended)
+    if not (report and _launch(plans.resumed(record), ended)):
+        return None
+    output.show_warning(
+        f"The cluster {record.name!r} is resumed, with {saved.describe(report)}. It had ended: "
+        f"{ended.ending}"
+    )
+    return record
+
+
+def _require_same_keywords(found: Record, new: Record) -> None:
     if found.keywords != new.keywords and found.settings != new.settings:
+        how = "has saved work, and has" if found.ending else "is running with"
         raise ValueError(
-            f"The cluster {new.name!r} is running with other keywords:\n"
+            f"The cluster {new.name!r} {how} other keywords:\n"
             f"{_describe_differences(found, new)}\n"
             f"To use it as it is: DRMAACluster.from_name({new.name!r}). To end it: "
             f"dask-drmaa stop {new.name}"
         )
-    return found
-
-
-def _find_live(name: str) -> Record | None:
-    """Return the record of the live cluster with this name. Free the name of one that has ended."""
-    try:
-        record = health.check(records.read(name))
-    except records.NoRecordError:
-        return None
-    if not record.ending:
-        return record
-    if not record.cleaned_up:
-        record = stopping.wait_until_closed(record)
-    if not record.reported:
-        output.show_warning(f"{health.report_ending(record)}\nA new one is started.")
-    stopping.stop(record)
-    return None
 
 
 # Comparing the keywords of two calls
@@ -86,8 +129,8 @@ def _find_live(name: str) -> Record | None:
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
     """Return values as text that is the same in every process: sorted, and without addresses."""
-    if isinstance(scheduler_job := values.get("scheduler_job"), Mapping):
-        nested = {f"scheduler_job[{name!r}]": value for name, value in scheduler_job.items()}
+    if isinstance(given := values.get("scheduler_job"), Mapping):
+        nested = {f"scheduler_job[{name!r}]": value for name, value in given.items()}
         values = {**values, "scheduler_job": True, **nested}
     texts = {name: pprint.pformat(value, width=sys.maxsize) for name, value in values.items()}
     return {name: re.sub(r" at 0x\w+>", ">", text) for name, text in texts.items()}
@@ -100,9 +143,9 @@ def _settings_as_text(options: ClusterOptions, job: JobOptions) -> dict[str, str
     """
     default = {**vars(ClusterOptions()), **vars(JobOptions())}
     values = {**vars(options), **vars(job)}
-    if scheduler_job := options.scheduler_job:
-        checked = vars(JobOptions().changed(scheduler_job))
-        values["scheduler_job"] = {name: checked[name] for name in scheduler_job}
+    if given := options.scheduler_job:
+        checked = vars(JobOptions().changed(given))
+        values["scheduler_job"] = {name: checked[name] for name in given}
     return _as_text({name: values[name] for name in CHECKS if values[name] != default[name]})
 
 
@@ -124,8 +167,11 @@ def _describe_differences(old: Record, new: Record) -> str:
 # Launching
 
 
-def _launch(plan: Plan) -> bool:
-    """Claim the name and start the service. Return False if another process got the name first."""
+def _launch(plan: Plan, ended: Record | None) -> bool:
+    """Claim the name and start the service. Return False if another process got the name first.
+
+    ``ended`` is the last record of a cluster that is resumed.
+    """
     record, options = plan.record, plan.options
     security = credentials.resolve(options.security)
     protocol = str(options.scheduler_options.get("protocol"))
@@ -133,20 +179,27 @@ def _launch(plan: Plan) -> bool:
         raise ValueError(
             "A detached cluster is controlled only over TLS. Leave out security=False."
         )
-    plan = plan._replace(options=replace(options, security=security))
+    given, plan = plan, plan._replace(options=replace(options, security=security))
     template = _check(plan)
     files = ClusterFiles(options)
     record.keys = credentials.of_role(security, "client")
-    record.log_directory, record.environ = str(files.logs), registry.site_environment()
+    record.log_directory = str(files.logs)
+    record.environ = {**record.environ, **registry.site_environment()}
     record.tags = [[files.tag.prefix, str(files.private)]]
     record.start_timeout, record.silence_logs = float(plan.job.start_timeout), options.silence_logs
     record.set_process(os.getpid())
-    if not records.claim(record):
+    if not (records.claim_after(ended, record) if ended else records.claim(record)):
         return False
     with contextlib.ExitStack() as undo:
-        undo.callback(records.remove, record)
         undo.callback(files.remove)
+        if ended:  # the cluster stays as it was, to be resumed another time
+            failed = replace(record, ending=ended.ending, cleaned_up=True, keys={}, reported=True)
+            undo.callback(records.write, replace(failed, address=ended.address))
+        else:
+            undo.callback(records.remove, record)
+            undo.callback(saved.discard, record)
         files.create()
+        plans.save_keywords(record, given.for_resuming())
         if options.scheduler_job is not None:
             _submit_job(plan, files, template)
         else:
@@ -163,11 +216,6 @@ def _check(plan: Plan) -> dict[str, Any]:
     return plan._replace(options=options).make_controller().template
 
 
-def _arguments(record: Record) -> list[str]:
-    """Return the arguments with which a Python runs the record's service."""
-    return ["-c", script.MAIN.format("detached"), str(record.directory)]
-
-
 def _start_process(plan: Plan) -> None:
     """Start the service on this host.
 
@@ -179,10 +227,12 @@ def _start_process(plan: Plan) -> None:
             f"This process is in a batch job, whose end will probably kill the cluster "
             f"{record.name!r} too. To give its scheduler a job of its own, pass scheduler_job=."
         )
-    save_plan(plan, defaults.snapshot(), same_python=True)
+    save_plan(plan)
+    command = [sys.executable, *scheduler_job.arguments(record)]
     with open(record.log, "ab") as log:
         shell = subprocess.run(
-            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", sys.executable, *_arguments(record)],
+            ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *command],
+            cwd=plan.origin.directory,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -195,19 +245,23 @@ def _start_process(plan: Plan) -> None:
 
 def _submit_job(plan: Plan, worker_files: ClusterFiles, worker_template: dict[str, Any]) -> None:
     """Submit the service as a job. It is submitted once, and stays if this process exits."""
-    record, options, job, _ = plan
+    record, options, job = plan.record, plan.options, plan.job
     files = ClusterFiles(options, for_scheduler=True)
     ledger = Ledger(options.backend, options.dialect, files.tag)
-    keeper = KeeperClient(ledger, options.batch_timeout)
+    keeper = KeeperClient(ledger, options.batch_timeout, record.environ)
     try:
         site = health.run_blocking(keeper.open())
         # What this site cannot do for the workers raises here, and not after hours in the queue.
         builder = JobBuilder(registry.dialect_for(site), worker_files, {})
         builder.build(resolve(job, worker_template))
-        prepared = _prepare_job(plan, site, files)
-        files.store(prepared.files)
+        submission = scheduler_job.prepare(plan, site, files)
+        own = scheduler_job.keywords(options, job)
+        record.backend, record.dialect = site.backend, site.dialect
+        record.tags.insert(0, [files.tag.prefix, str(files.private)])
+        record.job_names = [submission.template["jobName"]]
+        record.start_timeout, record.login_shell = float(own.start_timeout), own.login_shell
+        save_plan(plan)
         records.write(record, as_launcher=True)
-        submission = Submission(prepared.template, 1, f"{files.tag.prefix}1", is_array=False)
         [record.job_id] = health.run_blocking(keeper.call("submit", submission))
         record.host, record.pid = "", 0
         records.write(record, as_launcher=True)
@@ -215,25 +269,6 @@ def _submit_job(plan: Plan, worker_files: ClusterFiles, worker_template: dict[st
     except BaseException:
         keeper.release()
         raise
-
-
-def _prepare_job(plan: Plan, site: Site, files: ClusterFiles) -> PreparedJob:
-    """Build the scheduler's job, note in the record how to find it, and save the plan."""
-    record, options, worker_job, _ = plan
-    dialect = registry.dialect_for(site)
-    inherited = {name: getattr(worker_job, name) for name in INHERITED}
-    given = {"job_name": f"scheduler-{files.label}", **(options.scheduler_job or {})}
-    job = JobOptions(**inherited, job_arrays=False).changed(given)
-    job = replace(job, job_extra_directives=dialect.signal_before_kill + job.job_extra_directives)
-    command = [*job.python, *_arguments(record)]
-    prepared = JobBuilder(dialect, files, {}).build(resolve(job, {}), service=command)
-
-    record.backend, record.dialect = site.backend, site.dialect
-    record.tags.insert(0, [files.tag.prefix, str(files.private)])
-    record.job_names = [prepared.template["jobName"]]
-    record.start_timeout, record.login_shell = float(job.start_timeout), job.login_shell
-    save_plan(plan, defaults.snapshot(), same_python=job.python == (sys.executable,))
-    return prepared
 
 
 # Waiting for the scheduler

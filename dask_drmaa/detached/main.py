@@ -1,4 +1,4 @@
-"""The entry point of a service, and the file from which it learns what to run.
+"""The entry point of a service.
 
 Its arguments are ``RECORD_DIRECTORY [JOB_ID JOB_START_TIME]``, and its log is standard error.
 Dask reads some settings only while ``distributed`` is imported. So nothing that imports
@@ -12,19 +12,16 @@ import pickle
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-import cloudpickle
 import dask.config
 
 from .. import causes
-from ..utils import atomic, modules
-from .records import RELEASE
+from ..utils import modules
+from .records import PLAN_FILE, RELEASE
 
 if TYPE_CHECKING:
-    from .service import Plan
-
-_PLAN_FILE = "plan.pickle"
+    from .plan import Plan
 
 
 def main() -> NoReturn:
@@ -47,24 +44,22 @@ def main() -> NoReturn:
 
     from ..dask_ext import transfers
     from .service import Service
+    from .succession import HandOver, wait_for_turn
 
     transfers.lift_message_limit()
     # This follows the import, or Dask would not install its own handler, which silence_logs= needs.
     logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
     logging.getLogger("dask_drmaa").setLevel(logging.INFO)
     logging.captureWarnings(True)
-    status = asyncio_run(Service(plan, int(started)).run(), loop_factory=get_loop_factory())
+    hand_over = HandOver([])
+    if plan.is_successor:
+        if not (turn := wait_for_turn(plan.record)):
+            sys.exit("The cluster has ended before its scheduler could hand over to this job.")
+        plan, hand_over = plan._replace(record=turn[0]), turn[1]
+    service = Service(plan, int(started), hand_over)
+    status = asyncio_run(service.run(), loop_factory=get_loop_factory())
     sys.stdout.flush()
     os._exit(status)  # a thread that a client has started here must not keep the job alive
-
-
-def save_plan(plan: "Plan", dask_settings: dict[str, Any], same_python: bool) -> None:
-    """Leave a plan for its service, with Dask's settings and this process's module directories.
-
-    The service needs those directories because a scheduler unpickles its clients' tasks.
-    """
-    content = RELEASE, modules.search_path(same_python), dask_settings, cloudpickle.dumps(plan)
-    atomic.write(plan.record.directory / _PLAN_FILE, pickle.dumps(content), durable=True)
 
 
 def _load_plan(directory: Path) -> "Plan":
@@ -73,13 +68,13 @@ def _load_plan(directory: Path) -> "Plan":
     The file is deleted, because it holds the scheduler's key and the jobs' environment.
     """
     try:
-        release, *content = pickle.loads((directory / _PLAN_FILE).read_bytes())
+        release, *content = pickle.loads((directory / PLAN_FILE).read_bytes())
     except FileNotFoundError:
         raise ValueError(
             f"This host does not see {directory}. Set XDG_STATE_HOME to a directory that the nodes "
             "share."
         ) from None
-    (directory / _PLAN_FILE).unlink()
+    (directory / PLAN_FILE).unlink()
     if release != RELEASE:
         raise ValueError(f"It was made by dask_drmaa {release}, and this Python has {RELEASE}.")
     search_path, dask_settings, pickled = content

@@ -18,7 +18,7 @@ import math
 import pickle
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ from distributed.scheduler import WorkerState
 from ..control.controller import Controller
 from ..control.history import History
 from ..control.interface import DEFAULT_POOL, AdaptiveSettings, Event, Snapshot, WarningEvent
+from ..dask_ext import owed
+from ..utils.output import counted
 from ..utils.periodic import PeriodicTask
 from .records import RELEASE
 
@@ -96,6 +98,8 @@ class HandleServer:
         self.handles: list[_Handle] = []
         #: The monotonic time at which a handle last left.
         self.last_detach = -math.inf
+        #: The monotonic time at which a handle last set a size.
+        self.last_scaling = -math.inf
         #: The warnings so far with their dates, and how many of the latest no handle has had.
         self._warnings: deque[tuple[str, WarningEvent]] = deque(maxlen=1000)
         self._missed_warnings = 0
@@ -139,6 +143,16 @@ class HandleServer:
             return ""
         date, warning = self._warnings[-1]
         return f"{date} {warning.text}"
+
+    def saved_warnings(self) -> tuple[list[tuple[str, str]], int]:
+        """Return the latest warnings with their dates, and how many of them no handle has had."""
+        latest = list(self._warnings)[-_MISSED_WARNINGS_SHOWN:]
+        return [(date, str(it)) for date, it in latest], min(self._missed_warnings, len(latest))
+
+    def restore_warnings(self, warnings: Sequence[tuple[str, str]], missed: int) -> None:
+        """Put an earlier scheduler's ``saved_warnings`` before this one's."""
+        self._warnings.extendleft((date, WarningEvent(text)) for date, text in reversed(warnings))
+        self._missed_warnings += missed
 
     def _past_events(self) -> list[Event]:
         """Return a new handle's first events. It shows missed and ongoing warnings."""
@@ -192,6 +206,8 @@ class HandleServer:
 
     async def _call(self, method: str, arguments: bytes) -> dict[str, Any]:
         """Call one of the methods below, or else the controller's, and return the reply."""
+        if method in ("resize", "set_adaptive", "submit"):
+            self.last_scaling = time.monotonic()
         try:
             function = getattr(self, method, None) or getattr(self._controller, method)
             result = function(*pickle.loads(arguments))
@@ -208,6 +224,24 @@ class HandleServer:
         """Add a pool unless the same pool exists, so that a notebook cell can be run again."""
         if name == DEFAULT_POOL or not self._controller.has_pool(name, overrides):
             self._controller.add_pool(name, overrides)
+
+    async def retry(self, with_new_code: bool) -> int:
+        """Run the tasks in ``failures()`` again, and return their number."""
+        scheduler, runtime = self._controller.scheduler, self._controller.runtime
+        if not runtime.outcomes.failures:
+            return 0
+        if with_new_code:
+            if unfinished := runtime.outcomes.counts().unfinished:
+                raise ValueError(
+                    f"The code cannot be changed while {counted(unfinished, 'task')} still have "
+                    "to run, since the workers must restart. Try again when they are done."
+                )
+            await runtime.store.save_soon(owed.published_tasks(scheduler))
+            runtime.code.take_up_edits()
+            await scheduler.restart_workers(on_error="return", stimulus_id="drmaa-new-code")
+        runtime.code.warn_before_retry()
+        owed.retry(scheduler, failed := list(runtime.outcomes.failures))
+        return len(failed)
 
     def set_template(self, template: dict[str, Any]) -> None:
         self._controller.template = template

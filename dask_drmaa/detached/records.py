@@ -3,12 +3,17 @@
 A cluster has the directory ``<name>/<token>``. The process that launches it writes ``start.json``
 there. Its service then writes ``record.json``, which takes precedence. A name is claimed and freed
 only by renaming a directory, since that is atomic over NFS too.
+
+A cluster that is resumed gets a new token, and so new tags. Nothing that still cleans up after its
+last scheduler can then harm the new one.
 """
 
 import contextlib
 import errno
+import hashlib
 import json
 import os
+import secrets
 import shutil
 import socket
 import tempfile
@@ -27,7 +32,7 @@ from ..utils import atomic, checks
 FORMAT = 1
 #: A service and its handles must have the same release. Raise the protocol number whenever the
 #: messages between them change.
-RELEASE = f"{__version__} (protocol 3)"
+RELEASE = f"{__version__} (protocol 4)"
 #: How often a service touches its record, and rewrites it if it has been damaged.
 HEARTBEAT_SECONDS = 2
 SHUT_DOWN = "It was shut down."
@@ -46,6 +51,8 @@ START_ERRORS: dict[str, type[Exception]] = {
     "TypeError": TypeError,
     "ValueError": ValueError,
 }
+#: The file from which a service that is starting learns what to run.
+PLAN_FILE = "plan.pickle"
 _SERVICE_FILE, _LAUNCHER_FILE = _FILES = "record.json", "start.json"
 #: The fields that have another name in the file.
 _JSON_NAMES = {"log_directory": "log_folder", "cleaned_up": "swept", "reported": "told"}
@@ -223,20 +230,40 @@ def read(name: str) -> Record:
 def read_now(name: str) -> Record:
     """Return a cluster's record, with no second try."""
     directory = root() / checked(name)
-    for path in (path for file in _FILES for path in directory.glob(f"[!.]*/{file}")):
+    # A resumed cluster has two directories for a moment. The wildcard makes NFS list each anew.
+    found: dict[Path, Record] = {}
+    for path in sorted(directory.glob("[!.]*/*.json")):  # the service's file comes first
         with contextlib.suppress(FileNotFoundError):  # the file has just been removed
-            return _load(path)
+            if path.name in _FILES and path.parent not in found:
+                found[path.parent] = _load(path)
+    if found:
+        return max(found.values(), key=lambda record: record.made_at)
     if any(directory.glob("*")):
         raise _damaged(directory.name, directory)
-    others = [other for other in names() if other != name]
-    hint = errors.suggestion(name, others) if others else "None is running."
-    raise NoRecordError(f"There is no detached cluster named {name!r}. {hint}")
+    raise NoRecordError(f"There is no detached cluster named {name!r}. {_hint(name)}")
+
+
+def _hint(name: str) -> str:
+    """Suggest the nearest other name, or list all, and say which of those are not running."""
+    if not (others := [other for other in names() if other != name]):
+        return "None is running."
+    ended = []
+    for other in others:
+        for record in filter(None, intact_copies(other).values()):
+            has_died = record.is_on_this_host and record.pid and not psutil.pid_exists(record.pid)
+            ended += [other] if record.ending or has_died else []
+    hint = errors.suggestion(name, others)
+    ended = [other for other in ended if other in hint]
+    return f"{hint} Not running: {', '.join(ended)}." if ended else hint
 
 
 def reread(record: Record) -> Record:
     """Return the latest record of the same cluster. A removed record counts as a shutdown."""
     with contextlib.suppress(NoRecordError):
-        if (latest := read(record.name)).token == record.token:
+        latest = read(record.name)
+        if latest.token == record.token or latest.log_directory == record.log_directory:
+            if latest.job_id != record.job_id:
+                return latest
             return replace(latest, job_state=record.job_state, job_detail=record.job_detail)
     return replace(record, ending=SHUT_DOWN, cleaned_up=True)
 
@@ -314,6 +341,31 @@ def claim(record: Record) -> bool:
     return record.directory.exists()
 
 
+def next_token(ended: Record) -> str:
+    """Return the token for resuming a cluster. All who try get the same, so only one can win."""
+    return hashlib.sha256(ended.token.encode()).hexdigest()[:8]
+
+
+def claim_after(ended: Record, record: Record) -> bool:
+    """Replace a record by one with its ``next_token``. Return False if someone else has."""
+    record.made_at = max(record.made_at, ended.made_at + 1)  # the hosts' clocks may differ
+    with tempfile.TemporaryDirectory(prefix=".", dir=root(), ignore_cleanup_errors=True) as parent:
+        (draft := Path(parent, record.token)).mkdir(0o700)
+        atomic.write(draft / _LAUNCHER_FILE, record.encoded(), durable=True)
+        try:
+            draft.rename(record.directory)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
+                raise
+        if draft.exists():  # NFS may report the failure of a repeated rename that has worked
+            return False
+    if not ended.directory.exists():  # it has been resumed, and resumed again or stopped, since
+        remove(record)
+        return False
+    _delete(ended.directory)
+    return True
+
+
 def write(record: Record, as_launcher: bool = False) -> None:
     """Save a record. After the clean-up, delete the other files, which may hold keys."""
     file = _LAUNCHER_FILE if as_launcher else _SERVICE_FILE
@@ -323,8 +375,11 @@ def write(record: Record, as_launcher: bool = False) -> None:
             path.unlink(missing_ok=True)
 
 
-def refresh(record: Record) -> None:
-    """Touch a live service's record, or rewrite it if it is outdated, damaged or deleted."""
+def refresh(record: Record) -> bool:
+    """Touch a live service's record, or rewrite it if it is outdated, damaged or deleted.
+
+    Returns False if the record has gone, and its name is no longer the service's.
+    """
     path = record.directory / _SERVICE_FILE
     if path.exists() and path.read_bytes() == record.encoded():
         os.utime(path)
@@ -332,6 +387,9 @@ def refresh(record: Record) -> None:
         write(record)
         if record.address and not record.cleaned_up:  # a second copy, in case of damage
             write(record, as_launcher=True)
+    else:
+        return False
+    return True
 
 
 def remove(record: Record) -> None:
@@ -348,8 +406,7 @@ def clear(name: str) -> None:
 
 def _delete(directory: Path) -> None:
     """Delete a directory, so that no reader sees it half empty."""
-    with (
-        contextlib.suppress(FileNotFoundError),
-        tempfile.TemporaryDirectory(prefix=".", dir=root(), ignore_cleanup_errors=True) as trash,
-    ):
-        directory.rename(Path(trash, "record"))
+    # A new directory for the trash could not be made on a full disk.
+    with contextlib.suppress(FileNotFoundError):
+        trash = directory.rename(root() / f".{secrets.token_hex(8)}")
+        shutil.rmtree(trash, ignore_errors=True)

@@ -13,16 +13,34 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
+from time import monotonic
 from typing import Any, NoReturn
 
 from ..control import usage as saved_usage
-from ..control.interface import AdaptiveSettings, Event, Listener, Snapshot, WarningEvent
+from ..control.history import History
+from ..control.interface import (
+    AdaptiveSettings,
+    Change,
+    Event,
+    Failure,
+    JobEvent,
+    Listener,
+    Snapshot,
+    State,
+    WarningEvent,
+)
 from ..dask_ext import credentials, threads, tls
 from ..errors import BatchSystemError, ClosedError
-from . import health, launch, records, stopping
+from ..utils import output
+from ..utils.backoff import Backoff
+from . import health, launch, records, saved, stopping
 from .connection import Connection, require_release, with_absolute_paths
-from .records import Record
+from .records import Phase, Record
+
+#: How long a call waits for a scheduler's successor, and how long before a warning says so.
+_GIVE_UP_SECONDS, _WARN_SECONDS = 60, 10
 
 
 @cache
@@ -43,7 +61,12 @@ class RemoteController:
         self._connection = Connection(self.security, self._emit)
         #: By pool: the policy that this handle has last set.
         self._policies: dict[str, AdaptiveSettings | None] = {}
-        self._listeners: list[Listener] = []
+        self._history = History()
+        self._listeners: list[Listener] = [self._history.record]
+        #: Awaited on the cluster's event loop with the address of a scheduler that has taken over.
+        self.on_move: Callable[[str], Coroutine[Any, Any, None]] | None = None
+        #: Set while there is a connection, and when there will be none again.
+        self._is_settled = asyncio.Event()
         #: Why the handle is closed, if it is. Its methods raise with this message.
         self._closed = ""
         self._pid = os.getpid()
@@ -61,8 +84,7 @@ class RemoteController:
         record = self._record = await launch.wait_until_running(self._record)
         require_release(record, record.release)
         tls.install()
-        addresses = record.nearest_address, record.address
-        self._cleanup.enter_context(credentials.lent_to_clients(self.security, *addresses))
+        self._lend_key()
         self._cleanup.callback(self._disconnect)
         self._cluster_loop = asyncio.get_running_loop()
         on_loss = partial(self._cluster_loop.call_soon_threadsafe, on_close)
@@ -73,21 +95,88 @@ class RemoteController:
             raise
         return record.nearest_address
 
+    def _lend_key(self) -> None:
+        addresses = self._record.nearest_address, self._record.address
+        self._cleanup.enter_context(credentials.lent_to_clients(self.security, *addresses))
+
     async def _attach(self, on_loss: Callable[[], object]) -> None:
         await self._connection.open(self._record)
-        self._follower = self._connection.start_task(self._follow(on_loss))
+        self._is_settled.set()
+        self._follower = asyncio.ensure_future(self._follow(on_loss))
 
     async def _follow(self, on_loss: Callable[[], object]) -> None:
-        """Take updates until the connection ends. Then say why, and close the handle."""
-        await self._connection.follow()
-        self._closed = f"The connection to the cluster {self.name!r} has ended."
-        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+        """Take updates for as long as the cluster has a scheduler. Then say why not, and close."""
+        ending = f"The connection to the cluster {self.name!r} has ended."
+        try:
+            await self._connection.follow()
+            while not self._connection.failure and await self._attach_to_successor():
+                await self._connection.follow()
             if failure := self._connection.failure:
-                self._closed += f" {failure}"
+                ending += f" {failure}"
             else:
-                self._closed = await asyncio.to_thread(_explain_loss, self._record)
-            self._emit(WarningEvent(self._closed))
+                ending = await asyncio.to_thread(_explain_loss, self._record)
+        except RuntimeError:  # the interpreter is exiting
+            return
+        finally:
+            self._closed = self._closed or ending
+            self._is_settled.set()
+        self._emit(WarningEvent(ending))
+        with contextlib.suppress(RuntimeError):
             on_loss()
+
+    async def _attach_to_successor(self) -> bool:
+        """Wait for the scheduler's successor and attach to it. Return False if there is none."""
+        self._is_settled.clear()
+        with contextlib.suppress(BatchSystemError, OSError, ValueError):
+            while record := await self._wait_for_successor():
+                self._connection.close()
+                # The successor tells of the jobs that have stayed, as it does for a new handle.
+                for job_id, job in self._history.live.copy().items():
+                    ended = replace(
+                        job.status, state=State.ENDED, ended_at=monotonic(), addresses=()
+                    )
+                    self._emit(JobEvent(Change.ENDED, [job_id], ended))
+                self._record = record
+                with contextlib.suppress(ConnectionError):  # it may have handed over in its turn
+                    await self._connection.open(record)
+                    self._lend_key()
+                    self._is_settled.set()
+                    if self.on_move and self._cluster_loop:
+                        moving = self.on_move(record.nearest_address)
+                        asyncio.run_coroutine_threadsafe(moving, self._cluster_loop)
+                    return True
+        return False
+
+    async def _wait_for_successor(self) -> Record | None:
+        old, began, checks = self._record, monotonic(), Backoff(_WARN_SECONDS, 60)
+        record, check_at = old, began + checks.next_pause()
+        while True:
+            record = await asyncio.to_thread(records.reread, record)
+            if record.ending or record.token != old.token or record.job_id == old.job_id:
+                return None
+            if record.phase is Phase.RUNNING:
+                return record
+            if monotonic() > check_at:
+                if check_at < began + 2 * _WARN_SECONDS:
+                    self._emit(WarningEvent(self._describe_move(record)))
+                record = await asyncio.to_thread(health.check, record)
+                check_at = monotonic() + max(checks.next_pause(), _WARN_SECONDS)
+            await asyncio.sleep(min(0.1 + (monotonic() - began) / 100, 2))
+
+    def _describe_move(self, record: Record) -> str:
+        return (
+            f"The scheduler of the cluster {self.name!r} is moving to {record.location}, which has "
+            "yet to start. The work goes on when it does."
+        )
+
+    async def next_scheduler_address(self) -> str:
+        """Return the scheduler's address once it answers, or nothing if the handle closes first."""
+        while not self._closed:
+            with contextlib.suppress(ClosedError, ConnectionError):
+                await self._call_async("ping")
+                return self._record.nearest_address
+            await asyncio.sleep(0.1)
+        return ""
 
     async def close(self) -> None:
         """Wait until the service has this handle's last changes, and refuse further calls."""
@@ -114,7 +203,12 @@ class RemoteController:
                 f"changes may be lost. See: dask-drmaa status {self.name}"
             )
             self._emit(WarningEvent(text))
-        self._loop.call_soon_threadsafe(self._connection.close)
+        self._loop.call_soon_threadsafe(self._stop_following)
+
+    def _stop_following(self) -> None:
+        if follower := getattr(self, "_follower", None):
+            follower.cancel()
+        self._connection.close()
 
     def _refuse_calls(self) -> None:
         self._closed = self._closed or (
@@ -122,8 +216,9 @@ class RemoteController:
         )
 
     def shutdown(self) -> None:
-        """End the cluster itself, and free its name."""
-        stopping.stop(self._record)
+        """End the cluster itself, delete its results, and free its name."""
+        if dropped := stopping.stop(self._record):
+            output.show_warning(f"Shutting down the cluster {self.name!r} has dropped {dropped}.")
         self._closed = f"The cluster {self.name!r} was shut down."
 
     # Queries
@@ -169,12 +264,22 @@ class RemoteController:
         if fresh and not self._closed:
             self._call("usage")
         elif fresh:
-            saved = saved_usage.read(self._record.log_directory) or connection.usage
-            connection.usage = max(saved, connection.usage, key=_recency)
+            latest = saved_usage.latest(self._record.log_directory, connection.usage)
+            connection.usage = latest or connection.usage
         return connection.usage
 
     def check(self, pool: str, overrides: Mapping[str, Any], workers: int = 0) -> None:
         self._call("check", pool, with_absolute_paths(overrides), workers)
+
+    def failures(self) -> list[Failure]:
+        """Return the failures. After the close, they are read from what the cluster has saved."""
+        if self._closed:
+            return list((saved.report(self._record) or {}).get("failures", ()))
+        return list(self._call("failures", may_defer=False))
+
+    def retry(self, with_new_code: bool) -> int:
+        """Run the failed tasks again, and return their number."""
+        return int(self._call("retry", with_new_code, may_defer=False))
 
     def job_script(self) -> str:
         return str(self._call("job_script", may_defer=False))
@@ -250,12 +355,25 @@ class RemoteController:
         briefly: bool = False,
         may_defer: bool = False,
     ) -> Any:
-        """Make a call on the background loop. If the connection ends, raise why it has."""
-        try:
-            return await self._connection.request(method, arguments, briefly, may_defer)
-        except ClosedError:
-            await asyncio.wait([self._follower], timeout=0.5 if briefly else None)
-            raise ClosedError(self._closed or f"The cluster {self.name!r} is closing.") from None
+        """Make a call on the background loop. If the connection ends, raise why it has.
+
+        A call that meets a hand-over is made again, to the successor.
+        """
+        while True:
+            try:
+                await asyncio.wait_for(self._is_settled.wait(), 1 if briefly else _GIVE_UP_SECONDS)
+            except asyncio.TimeoutError:
+                if may_defer and method in ("ping", "usage"):
+                    return None
+                raise ConnectionError(self._describe_move(records.reread(self._record))) from None
+            if self._closed:
+                raise ClosedError(self._closed)
+            try:
+                return await self._connection.request(method, arguments, briefly, may_defer)
+            except ClosedError:
+                if method == "submit":  # its jobs may have been submitted
+                    raise ClosedError(f"The cluster {self.name!r} has ended or moved.") from None
+                await asyncio.sleep(0.1)  # until the follower has noticed
 
     def _emit(self, event: Event) -> None:
         for listener in self._listeners:
@@ -275,8 +393,3 @@ def _explain_loss(record: Record) -> str:
         f"The connection to the cluster {record.name!r} is lost. To attach again: "
         f"DRMAACluster.from_name({record.name!r})"
     )
-
-
-def _recency(usage: dict[str, Any]) -> tuple[float, ...]:
-    """Return a key that is larger for a later report of the same cluster's usage."""
-    return usage["jobs"], sum(usage["endings"].values()), usage["core_hours"]

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import shutil
 import signal
@@ -13,54 +12,41 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
-from ..config.options import ClusterOptions, JobOptions
+from ..control import usage
 from ..control.controller import Controller
-from ..control.interface import DEFAULT_POOL, AdaptiveSettings, Event, WarningEvent
-from ..control.task_warnings import UnattendedFailures
+from ..control.interface import Event, WarningEvent
 from ..dask_ext import client
 from ..dask_ext.log_filter import LogFilter
-from ..dask_ext.scheduler import is_in_use
+from ..dask_ext.scheduler import user_clients
 from ..display.jobs import Changes
 from ..display.overview import add_jobs_page, overview
 from ..errors import BatchSystemError
-from ..state.events import EventStream
-from ..utils import units
-from ..utils.backoff import Backoff
+from ..utils import background, units
+from ..utils.output import printable
 from ..utils.periodic import PeriodicTask
-from . import health, records
+from . import records, restoring, saved
+from .plan import Plan
 from .protocol import HandleServer
+from .recorder import Recorder
 from .records import HEARTBEAT_SECONDS, SHUT_DOWN, START_ERRORS, Record
+from .succession import HandOver, Succession
+from .user_modules import UserModules
 
 logger = logging.getLogger("dask_drmaa")
 
-
-class Plan(NamedTuple):
-    """What a service is to run."""
-
-    record: Record
-    options: ClusterOptions
-    job: JobOptions
-    #: The first size, which overrides ``n_workers``: a number of workers, or how to adapt.
-    size: int | AdaptiveSettings | None
-
-    def make_controller(self) -> Controller:
-        """Return a controller that has not started. Raise if the plan is invalid."""
-        controller = Controller(self.options, self.job)
-        if isinstance(self.size, int):
-            controller.resize(DEFAULT_POOL, self.size, "workers", by_adaptive=False)
-        elif self.size:
-            controller.check(DEFAULT_POOL, {}, workers=self.size.minimum)
-            controller.set_adaptive(DEFAULT_POOL, True, self.size)
-        return controller
+#: The jobs of a cluster whose work is done stay this long, for a script that comes right after.
+_FINISHED_SECONDS = 10
+#: After a hand-over, clients get this long to claim their futures.
+_FOLLOW_SECONDS = 120
 
 
 class Service:
-    """Runs one cluster until it is shut down, signalled, unused for too long, or out of time."""
+    """Runs a cluster until it is shut down, signalled or unused for too long, or hands over."""
 
-    def __init__(self, plan: Plan, job_started: float) -> None:
-        self._job_started = job_started
+    def __init__(self, plan: Plan, job_started: float, hand_over: HandOver) -> None:
+        self._job_started, self._hand_over = job_started, hand_over
         self._plan, self._record, self._options = plan, plan.record, plan.options
         self._record.set_process(os.getpid())
         if self._record.job_id:
@@ -69,19 +55,22 @@ class Service:
                 "jobs at this site, leave out scheduler_job=."
             )
             self._options = replace(self._options, submit_advice=advice)
-        self._heartbeat = Heartbeat(self._record)
+        self._succession: Succession | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._ended = asyncio.Event()
-        self._used_at = time.monotonic()
+        self._used_at = self._client_seen_at = time.monotonic()
         self._changes = Changes()
         self._unlogged_events: list[Event] = []
 
     async def run(self) -> int:
         """Run the cluster to its end, and return the exit status of the process."""
-        record = self._record
-        outcome = "was cancelled or has run out of time" if record.job_id else "was terminated"
+        record, loop = self._record, asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
-            ending = f"Its {record.location} {outcome} ({number.name})."
-            asyncio.get_running_loop().add_signal_handler(number, self._end, ending)
+            loop.add_signal_handler(number, self._on_signal, number)
+        displaced = "Its record was deleted, and another cluster has taken its name."
+        self._heartbeat = Heartbeat(
+            record, partial(loop.call_soon_threadsafe, self._end, displaced)
+        )
         with self._heartbeat, contextlib.ExitStack() as stack:
             if record.job_id:  # delete the private directory of this job
                 stack.callback(shutil.rmtree, record.tags[0][1], ignore_errors=True)
@@ -97,6 +86,7 @@ class Service:
 
     async def _serve(self, stack: contextlib.ExitStack) -> None:
         """Start the controller, wait for a reason to end, and close the controller."""
+        record = self._record
         controller = self._plan._replace(options=self._options).make_controller()
         stack.callback(controller.release)
         controller.subscribe(self._unlogged_events.append)
@@ -104,32 +94,60 @@ class Service:
         log_filter.install()
         log_filter.apply_to_thread()
         server = HandleServer(controller)
-        ending = SHUT_DOWN
-        if self._options.scheduler_options.get("idle_timeout"):
-            ending = "It was shut down, or reached Dask's idle_timeout."
-        local_address = await controller.start(partial(self._end, ending))
-
-        server.start()
-        failures = UnattendedFailures(controller.scheduler, controller.events)
-        controller.scheduler.add_plugin(failures, name="drmaa-unattended")
-        controller.notifier.advice = f"Use DRMAACluster.from_name({controller.name!r})."
-        content = partial(overview, f"DRMAACluster {controller.name}", controller, server.history)
-        add_jobs_page(controller.scheduler, content)
+        local_address, recorder = await self._start(controller, server)
         self._publish(controller, local_address)
 
-        monitor = PeriodicTask(partial(self._monitor, controller, server), 0.5)
-        tasks = [server.adapting.task, monitor.task]
-        if self._record.job_id:
-            limit = TimeLimit(self._record, self._options, self._job_started)
-            tasks.append(asyncio.ensure_future(limit.watch(controller.events, self._end)))
+        monitor = PeriodicTask(partial(self._monitor, controller, server, recorder), 0.5)
+        self._tasks.update([server.adapting.task, monitor.task])
+        if record.job_id:
+            self._succession = Succession(
+                self._plan, controller, self._job_started, self._hand_over
+            )
+            background.start(
+                self._move_in_time(self._succession, controller, recorder), self._tasks
+            )
         await self._ended.wait()
 
-        for task in tasks:
+        for task in list(self._tasks):
             task.cancel()
         log_filter.begin_closing()
-        await controller.close()
+        await recorder.end()
+        cancelling = [self._succession.cancel_successor()] if self._succession else []
+        await asyncio.gather(controller.close(), *cancelling)
         self._log_events()
-        self._record.cleaned_up = not server.history.live
+        if not server.history.live:
+            saved.discard_unless_owed(record)
+            record.cleaned_up = True
+
+    async def _start(self, controller: Controller, server: HandleServer) -> tuple[str, Recorder]:
+        """Start the controller with what the journal has. Return its local address and recorder."""
+        record = self._record
+        contents = saved.read(record)
+        tables, damage = contents.tables, saved.describe_damage(record, contents)
+        if saved.wants_new_code(record):
+            tables["sources"].clear()
+        ending = "Its scheduler has closed itself, as at Dask's idle_timeout."
+        local_address = await controller.start(partial(self._end, ending))
+        scheduler, runtime = controller.scheduler, controller.runtime
+        runtime.code.on_pin = UserModules(scheduler).pin
+        await restoring.restore(controller, tables)
+        if self._hand_over.arrays:
+            runtime.adopt(self._hand_over.arrays)
+        server.restore_warnings(*tables["cluster"].get("warnings", ((), 0)))
+        if damage:
+            controller.events.warn(damage)
+        recorder = Recorder(controller, record, server.saved_warnings)
+        recorder.begin(tables)
+        saved.clear_retry(record)
+        asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, recorder.release_futures)
+
+        server.start()
+        # This is the request of shutdown() and of dask-drmaa stop.
+        scheduler.handlers["terminate"] = lambda **_: self._end(SHUT_DOWN)
+        controller.notifier.advice = f"Use DRMAACluster.from_name({controller.name!r})."
+        content = partial(overview, f"DRMAACluster {controller.name}", controller, server.history)
+        add_jobs_page(scheduler, content)
+        return local_address, recorder
 
     def _publish(self, controller: Controller, local_address: str) -> None:
         """Put the scheduler's address in the record, so that handles can attach."""
@@ -145,31 +163,81 @@ class Service:
             "The cluster %r runs in %s, at %s", record.name, record.location, record.address
         )
 
-    async def _monitor(self, controller: Controller, server: HandleServer) -> None:
-        """Update the log and the record, and end the cluster if it has gone unused for too long."""
-        record, timeout = self._record, self._options.unused_timeout
+    # While it runs
+
+    async def _monitor(
+        self, controller: Controller, server: HandleServer, recorder: Recorder
+    ) -> None:
+        """Update the log and the record, and give up what a cluster without work does not need."""
+        record, timeout, now = self._record, self._options.unused_timeout, time.monotonic()
         self._log_events()
         names = sorted(controller.tag.job_names.union(record.job_names))
         current = len(controller.scheduler.workers), len(server.history.live), names
         if current != (record.workers, record.jobs, record.job_names):
             record.workers, record.jobs, record.job_names = current
             self._heartbeat.wake()
-        if server.handles or is_in_use(controller.scheduler):
-            self._used_at = time.monotonic()
-        elif time.monotonic() > max(self._used_at, server.last_detach) + timeout:
-            warning = server.last_missed_warning()
-            self._end(
-                f"It had no handle, client, task or result for {units.hms(timeout)} "
-                "(unused_timeout=)." + (f" Its last warning was: {warning}" if warning else "")
-            )
+        if user_clients(controller.scheduler) or controller.snapshot().tasks.unfinished:
+            self._used_at = self._client_seen_at = now
+        elif server.handles:
+            self._used_at = now
+        elif now > self._client_seen_at + _FINISHED_SECONDS and recorder.worked_at:
+            if recorder.worked_at > server.last_scaling:  # or the user has asked for jobs since
+                for pool in controller.state.pools.values():
+                    pool.has_finished = True
+            recorder.worked_at = None
+        if now > max(self._used_at, server.last_detach) + timeout:
+            self._used_at = now
+            if recorder.has_everything():
+                warning = server.last_missed_warning()
+                self._end(
+                    f"It had no handle, client or unfinished task for {units.hms(timeout)} "
+                    "(unused_timeout=)." + (f" Its last warning was: {warning}" if warning else "")
+                )
 
     def _log_events(self) -> None:
         for line in self._changes.lines(self._unlogged_events):
             logger.info("Job %s", line)
         for event in self._unlogged_events:
             if isinstance(event, WarningEvent):
-                logger.warning("%s", event)
+                logger.warning("%s", printable(str(event)))
         self._unlogged_events.clear()
+
+    # Ending
+
+    async def _move_in_time(
+        self, succession: Succession, controller: Controller, recorder: Recorder
+    ) -> None:
+        """Hand over to a successor and exit, or else end the cluster before its job is killed."""
+        if ending := await succession.watch():
+            return self._end(ending)
+        runtime = controller.runtime
+        try:
+            await succession.drain()
+            arrays = await runtime.leave_to_successor()
+            recorder.keep_futures()
+            await recorder.end()
+            # Nothing is awaited from here on, so no client is told of work that the journal lacks.
+            self._log_events()
+            usage.save(runtime.builder.files.logs, controller.usage())
+            successor = succession.pass_on(arrays)
+            self._heartbeat.stop()
+            runtime.spare_jobs_and_files()
+            for as_launcher in (True, False):
+                records.write(successor, as_launcher)
+        except OSError as error:
+            return self._end(f"Its {self._record.location} could not hand over: {error}")
+        succession.spare_successor()
+        os._exit(0)  # closing the scheduler would make its clients close too
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        background.start(self._end_unless_preempted(number), self._tasks)
+
+    async def _end_unless_preempted(self, number: signal.Signals) -> None:
+        """End the cluster, unless the signal means preemption. Then ``Succession`` acts."""
+        record = self._record
+        if not (self._succession and await self._succession.was_preempted()):
+            outcome = "was cancelled or has run out of time" if record.job_id else "was terminated"
+            self._end(f"Its {record.location} {outcome} ({number.name}).")
 
     def _end(self, reason: str) -> None:
         """Begin to end the cluster. Only the first reason counts."""
@@ -186,8 +254,9 @@ class Heartbeat:
     As a context manager, it starts the thread, and finally saves the record without its keys.
     """
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, on_displaced: Callable[[], object]) -> None:
+        """``on_displaced`` is called if another cluster has taken the name."""
+        self._record, self._on_displaced = record, on_displaced
         self._woken, self._writing = threading.Event(), threading.Lock()
         self.wake = self._woken.set
         self._beating, self._failing = True, False
@@ -205,13 +274,18 @@ class Heartbeat:
             self._woken.wait(HEARTBEAT_SECONDS)
             self._woken.clear()
 
+    def stop(self) -> None:
+        """Write nothing more, since the record is another scheduler's from now on."""
+        with self._writing:
+            self._beating = False
+
     def beat(self, last: bool = False) -> None:
         """Refresh the record now. After the ``last`` beat, nothing more is written."""
         if not self._writing.acquire(timeout=HEARTBEAT_SECONDS):  # the file system hangs
             return
         try:
-            if self._beating:
-                records.refresh(self._record)
+            if self._beating and not records.refresh(self._record) and not self._record.ending:
+                self._on_displaced()
             self._failing = False
         except OSError as error:
             if not self._failing:
@@ -220,51 +294,3 @@ class Heartbeat:
         finally:
             self._beating = self._beating and not last
             self._writing.release()
-
-
-class TimeLimit:
-    """Warns before the scheduler's job runs out of time, and ends the cluster in time."""
-
-    def __init__(self, record: Record, options: ClusterOptions, job_started: float) -> None:
-        self._record, self._job_started = record, job_started
-        requested = (options.scheduler_job or {}).get("walltime")
-        self._walltime = units.duration(requested) if requested else math.inf
-        self._ends_at = job_started + self._walltime
-
-    async def watch(self, events: EventStream, end: Callable[[str], None]) -> None:
-        """Poll the job's limit, which may be changed, and call ``end`` shortly before it."""
-        backoff = Backoff(shortest=10, longest=600, factor=2)
-        while True:
-            await self._poll()
-            walltime, left = self._walltime, self._ends_at - time.time()
-            # A quarter of a long walltime is notice enough, and closing takes up to 20 s.
-            notice, reserve = max(walltime / 4, min(walltime / 2, 3600)), min(walltime / 4, 30)
-            if left <= reserve:
-                limit = units.hms(walltime)
-                return end(f"Its {self._record.location} has reached its time limit, {limit}.")
-            if left < notice:
-                self._warn(events, left - reserve)
-            due = [left - threshold for threshold in (notice, reserve) if left > threshold]
-            await asyncio.sleep(min(backoff.next_pause(), *due))
-
-    def _warn(self, events: EventStream, seconds: float) -> None:
-        """Warn that the cluster ends in ``seconds``. Each new limit gets one warning."""
-        walltime = self._walltime
-        when = time.strftime("%H:%M on %d %B", time.localtime(time.time() + seconds))
-        events.warn(
-            f"The scheduler's {self._record.location} runs out of time at {when}. Then the cluster "
-            "ends, with all its results. Save them, and start one with a longer walltime in "
-            "scheduler_job=.",
-            topic=("time limit", walltime),
-            condition=lambda: self._walltime == walltime,
-        )
-
-    async def _poll(self) -> None:
-        """Read the limit that was granted, which may be the site's and not the requested one."""
-        with contextlib.suppress(BatchSystemError, asyncio.TimeoutError):
-            polling = asyncio.to_thread(health.poll_scheduler_job, self._record)
-            if (report := await asyncio.wait_for(polling, 5)) and report.walltime:
-                self._walltime = report.walltime
-                # Slurm gives an end time even for a job that has no limit.
-                left = report.time_left if report.walltime < math.inf else None
-                self._ends_at = time.time() + left if left else self._job_started + report.walltime

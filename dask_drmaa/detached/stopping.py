@@ -12,16 +12,20 @@ from ..config import defaults
 from ..config.options import ClusterOptions
 from ..dask_ext import credentials
 from ..jobscript.files import ClusterFiles
-from . import connection, health, records
+from . import connection, health, records, saved
 from .records import SHUT_DOWN, Phase, Record
 
 #: How long to wait for a service to close, which takes up to 20 s.
 _CLOSE_SECONDS = 30
 
 
-def stop(record: Record) -> None:
-    """Ask a cluster to close, kill it if it does not, and remove its record."""
+def stop(record: Record) -> str:
+    """Ask a cluster to close, kill it if it does not, and remove its record and results.
+
+    Returns the results and unfinished tasks that this has dropped in words, if there were any.
+    """
     record = health.check(records.reread(record))
+    had_journal = bool(record.log_directory) and saved.journal_path(record).exists()
     if record.phase is Phase.RUNNING:
         try:
             health.run_blocking(_ask_to_close(record))
@@ -33,7 +37,11 @@ def stop(record: Record) -> None:
         record = wait_until_closed(record)
     if not record.cleaned_up or record.job_id:  # the scheduler's job outlasts its cluster a moment
         kill(record, SHUT_DOWN)
+    saved.discard(record)
     records.remove(record)
+    report = saved.report(record) if had_journal else None
+    has_dropped = report and (report["results"] or report["tasks"]["pending"])
+    return saved.describe(report) if report and has_dropped else ""
 
 
 async def _ask_to_close(record: Record) -> None:

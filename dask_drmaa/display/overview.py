@@ -11,7 +11,7 @@ from ..control.interface import Control, PoolStatus, Snapshot
 from ..dask_ext import network
 from ..dask_ext.scheduler import Scheduler
 from ..utils import units
-from . import html
+from . import html, tasks
 from .jobs import JobTable, counts, timeline
 from .usage import Usage, amount
 
@@ -20,7 +20,7 @@ _WARNINGS = 3
 
 
 def overview(title: str, control: Control, history: History, closed: bool = False) -> str:
-    """Return HTML that shows a cluster's pools, usage, latest warnings and jobs."""
+    """Return HTML that shows a cluster's tasks, pools, usage, latest warnings and jobs."""
     snapshot, jobs = control.snapshot(), JobTable(history.jobs())
     usage = Usage(control.usage(fresh=False))
     badge = "border: 1px solid; border-radius: 4px; padding: 0 6px; margin-left: 8px"
@@ -31,6 +31,7 @@ def overview(title: str, control: Control, history: History, closed: bool = Fals
     ]
     if snapshot.dashboard_link:
         parts += [html.text("Dashboard: "), html.link(snapshot.dashboard_link)]
+    parts.append(tasks.progress_bar(snapshot.tasks))
     pools = [
         (name, "" if closed else size(pool), _describe_job(pool))
         for name, pool in snapshot.pools.items()

@@ -54,6 +54,9 @@ class JobBuilder:
         self.dialect, self.files = dialect, files
         #: Where workers find the scheduler. Until it listens, building serves only as a check.
         self.address = ""
+        #: Whether a job reads that address from a file, so that it can be queued for one scheduler
+        #: and start for the next.
+        self.jobs_follow_scheduler = files.has_moving_scheduler and not dialect.transfers_files
         self._credentials = credentials
         self.logs = JobLogs(dialect, files)
         self._first_config = defaults.snapshot()
@@ -113,7 +116,9 @@ class JobBuilder:
             stated = None if replaced else spec.memory
             memory = min(filter(None, (stated, request.memory or spec.job_mem)), default=0)
             name = _add(files, "settings.json", json.dumps(settings).encode())
-            run = script.our_workers(spec, self.dialect, self.address, memory, name)
+            run = script.our_workers(spec, self.dialect, self._address_in_bash(), memory, name)
+        if self.jobs_follow_scheduler:
+            run = [*script.wait_for_address(), *run]
         private = None if self.dialect.transfers_files else str(self.files.private)
         link = self.logs.of_job[2] if private and 2 not in redirects else ""
         job_id = self.dialect.job_id if is_array else self.dialect.plain_job_id
@@ -151,6 +156,9 @@ class JobBuilder:
             attributes, text, node_text, program or path, files, array, is_array, request, warnings
         )
 
+    def _address_in_bash(self) -> str:
+        return script.READ_ADDRESS if self.jobs_follow_scheduler else quote(self.address)
+
     def _launcher(self, spec: JobSpec) -> Launcher:
         """Return the launcher of the allocation that the job runs in, or else of the dialect."""
         return spec.place.launcher if spec.place else self.dialect.launcher
@@ -185,7 +193,8 @@ class JobBuilder:
         if spec.script:
             copy = _add(files, "script", self.files.read_script(path))
             path, program = str(self.files.private / copy), f'"$drmaa_private/{copy}"'
-        return path, script.own_program(program, self.address, name, spec.worker_extra_args)
+        address = self._address_in_bash()
+        return path, script.own_program(program, address, name, spec.worker_extra_args)
 
 
 def _for_node(spec: JobSpec, settings: dict[str, Any], same_python: bool) -> dict[str, Any]:

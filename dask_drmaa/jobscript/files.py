@@ -15,16 +15,20 @@ from ..backends.keeper import ledger
 from ..backends.requests import DRMAA_INDEX, ClusterTag
 from ..config.options import ClusterOptions
 from ..state.jobs import PLACEHOLDER
+from ..store import journal
 from ..utils import atomic
 
 #: The file in the private directory that says that the cluster is closing.
 CLOSING = "closing"
+#: The file in the private directory with the address of a scheduler that may move to another job.
+ADDRESS = "scheduler-address"
 
 
 class ClusterFiles:
     """A cluster's log directory, and the private directory with its job scripts and keys.
 
     A scheduler's job shares the workers' log directory, and has its own private directory and tag.
+    A detached cluster's store is not in the private directory, since it outlives the scheduler.
     """
 
     def __init__(self, options: ClusterOptions, for_scheduler: bool = False) -> None:
@@ -33,11 +37,15 @@ class ClusterFiles:
         self.log_name = "scheduler" if for_scheduler else "worker"
         slug = re.sub(r"[^A-Za-z0-9_.-]+", "-", options.name or "").strip("-.")[:40]
         #: Stands in the names of the cluster's jobs and of its directory.
-        self.label = f"{slug}-{token}" if slug else token
+        self.label = "-".join(filter(None, [slug, options.first_token or token]))
         self.logs = Path(log_directory, self.label).absolute()
         # The nodes must see the script. They surely see the log directory, but libraries mangle
         # all but the plainest of paths.
-        places = [self.logs / f"{own}private", Path.home() / f".cache/dask-drmaa/{own}{self.label}"]
+        resumed = f"{token}-" if token not in self.label else ""
+        places = [
+            self.logs / f"{resumed}{own}private",
+            Path.home() / f".cache/dask-drmaa/{resumed}{own}{self.label}",
+        ]
         plain = [place for place in places if Dialect.takes_path(str(place))]
         if not plain:
             raise ValueError(
@@ -46,8 +54,11 @@ class ClusterFiles:
             )
         self.private = plain[0]
         self.tag = ClusterTag(f"dask-{own}{token}-", self.private)
-        #: The store's directory. If it is elsewhere, the private directory has a link to it.
-        self.results = self.private / ledger.STORE
+        self._is_detached = bool(options.first_token)
+        self.has_moving_scheduler = options.scheduler_job is not None and not for_scheduler
+        #: The store's directory, and its usual place, which is a link if the store is elsewhere.
+        home = self.logs / journal.DIRECTORY if self._is_detached else self.private
+        self.results = self._store_link = home / ledger.STORE
         if options.store_directory and options.max_store and not for_scheduler:
             self.results = Path(options.store_directory, f"dask-store-{self.label}")
         self._stored: dict[str, bytes] = {}
@@ -67,7 +78,7 @@ class ClusterFiles:
                 "directory that you can write to and that the nodes can see."
             ) from None
         try:
-            if self.results.parent != self.private:
+            if self.results != self._store_link:
                 self.create_store()
         except OSError as error:
             raise ValueError(
@@ -77,10 +88,11 @@ class ClusterFiles:
 
     def create_store(self) -> None:
         """Create the store's directory, also if someone has deleted it."""
-        link = self.private / ledger.STORE
+        link = self._store_link
         if self._removed or link.exists():
             return
         self.store({})
+        link.parent.mkdir(0o700, exist_ok=True)
         self.results.mkdir(0o700, parents=link != self.results, exist_ok=True)
         if not os.path.lexists(link):
             link.symlink_to(self.results)
@@ -105,17 +117,23 @@ class ClusterFiles:
             for name in self._stored.keys() - os.listdir(self.private):
                 atomic.write(self.private / name, self._stored[name], mode=0o700)
 
+    def withdraw_address(self) -> None:
+        """Make any job that starts from now on wait for the next scheduler's address."""
+        with self._lock, contextlib.suppress(OSError):
+            self._stored.pop(ADDRESS, None)
+            (self.private / ADDRESS).unlink()
+
     def mark_closing(self) -> None:
         """Make any job that starts from now on exit at once."""
         with contextlib.suppress(OSError):  # such a job is cancelled too
             (self.private / CLOSING).touch()
 
     def remove(self) -> None:
-        """Delete the private directory and the store for good, and an empty log directory."""
+        """Delete the private directory, a store that ends with it, and an empty log directory."""
         with self._lock:
             self._removed = True
             shutil.rmtree(self.private, ignore_errors=True)
-        if self.results.parent != self.private:
+        if self.results != self._store_link and not self._is_detached:
             ledger.delete_store(self.results)
         with contextlib.suppress(OSError):  # a directory stays if it holds a log
             self.logs.rmdir()

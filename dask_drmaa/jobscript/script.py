@@ -21,7 +21,7 @@ from ..config.places import Place
 from ..state.jobs import PLACEHOLDER
 from ..utils import signals
 from . import logs
-from .files import CLOSING
+from .files import ADDRESS, CLOSING
 
 #: The signals that tell a job to hand over, as bash's ``trap`` takes them.
 SIGNALS = " ".join(signal.name.removeprefix("SIG") for signal in signals.SIGNALS)
@@ -110,12 +110,31 @@ def open_logs(redirects: Mapping[int, str], stderr_link: str) -> list[str]:
     return lines
 
 
+#: For how many seconds a job waits for the address of a scheduler that is moving to another job.
+_ADDRESS_SECONDS = 600
+#: The scheduler's address in bash, after the lines of ``wait_for_address``.
+READ_ADDRESS = '"$drmaa_address"'
+
+
+def wait_for_address() -> list[str]:
+    """Return the lines that read the address of a scheduler which may move while the job waits."""
+    return [
+        "# Listing the directory makes NFS look for the file again.",
+        f'until drmaa_address=$(ls "$drmaa_private" >/dev/null && cat "$drmaa_private/{ADDRESS}")',
+        "do",
+        f'    [ $((++drmaa_waited)) -lt {_ADDRESS_SECONDS} ] && [ -d "$drmaa_private" ] || exit 0',
+        "    sleep 1",
+        "done 2>/dev/null",
+    ]
+
+
 def our_workers(
     spec: JobSpec, dialect: Dialect, address: str, memory: int, settings: str
 ) -> list[str]:
     """Return the lines that run the workers.
 
     The workers get everything by arguments and standard input, which pass through any wrapper.
+    ``address`` is already quoted for bash.
     """
     flags = {
         "--nworkers": spec.processes,
@@ -145,7 +164,7 @@ def our_workers(
         f"(trap '' {SIGNALS}; {shlex.join(spec.python)} \\",
         f"    -c {quote(MAIN.format('node'))} \\",
         f'    "$DRMAA_JOB_ID" "$DRMAA_NODE/{spec.nodes}" "$DRMAA_JOB_START" "$drmaa_signal" \\',
-        f'    "$drmaa_memory" "${{drmaa_gpus:-{asked_gpus}}}" {quote(address)} \\',
+        f'    "$drmaa_memory" "${{drmaa_gpus:-{asked_gpus}}}" {address} \\',
         '    --local-directory="$drmaa_scratch" \\',
         f'    {shlex.join([*arguments, *spec.worker_extra_args])} < "$drmaa_private/{settings}") &',
         WAIT,
@@ -154,14 +173,15 @@ def our_workers(
 
 
 def own_program(program: str, address: str, settings: str, extra: Sequence[str]) -> list[str]:
-    """Return the lines that run the user's own ``program``, which is already quoted for bash.
+    """Return the lines that run the user's own ``program``.
 
-    Dask's own commands find the credentials in the file ``settings``.
+    The program and ``address`` are already quoted for bash. Dask's own commands find the
+    credentials in the file ``settings``.
     """
     return [
         f'export DASK_CONFIG="$drmaa_private/{settings}" PATH="$PATH:$drmaa_private"',
         'export DASK_TEMPORARY_DIRECTORY="$drmaa_scratch"',
-        f"{program} {shlex.join([address, *extra])}",
+        " ".join([program, address, *map(quote, extra)]),
         "drmaa_status=$?",
     ]
 

@@ -40,6 +40,8 @@ class ClusterState:
         self.over_budget = ""
         self.pools: dict[str, PoolState] = {}
         self.closed = False
+        #: Whether the scheduler is handing over to its successor, which submits any further jobs.
+        self.is_moving = False
         #: Inside an allocation: where jobs can run, the best place first. Otherwise None.
         self.places = places
         #: Inside an allocation: shortly before it ends, and kills the running tasks.
@@ -133,7 +135,8 @@ class ClusterState:
 
     def may_submit(self) -> bool:
         """Return whether the budget, and the allocation if there is one, allow another job."""
-        return not self.over_budget and (self.places is None or bool(self.free_place()))
+        has_place = self.places is None or bool(self.free_place())
+        return has_place and not (self.over_budget or self.is_moving)
 
     def describe_room(self) -> str:
         """Return a message that says how many jobs fit in the allocation, and why no more do."""
@@ -171,6 +174,11 @@ class ClusterState:
         added = JobSet(pool, options, resolve(options, self.template), self.events)
         self.pools[pool].sets.append(added)
         return added
+
+    def set_with(self, pool: str, options: JobOptions) -> JobSet:
+        """Return a pool's set with these options, and add one if there is none."""
+        same = (job_set for job_set in self.pools[pool].sets if job_set.options == options)
+        return next(same, None) or self.add_set(pool, options)
 
     def prune(self) -> None:
         """Forget the added sets that neither want nor have any job.

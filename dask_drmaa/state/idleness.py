@@ -1,8 +1,9 @@
 """Cap a job set below its wanted size for as long as its pool has no task.
 
 With ``max_idle``, the jobs are released after that time. Without it they run on to their walltime,
-but are not renewed: they get no successors. Either way, enough jobs are kept to hold the actors
-and the results that the store cannot take. ``PoolState.wake`` lifts the cap.
+but are not renewed: they get no successors. A detached cluster that has finished its work releases
+them at once. In each case, enough jobs are kept to hold the actors and the results that the store
+cannot take. ``PoolState.wake`` lifts the cap.
 """
 
 import math
@@ -23,16 +24,16 @@ def is_idle(pool: PoolState, job_set: JobSet, now: float) -> bool:
 
     Long enough is ``max_idle``. Without that, it is the margin of a job that awaits renewal.
     """
-    if job_set.cap < math.inf:
-        return True
     limit = job_set.spec.max_idle
+    if job_set.cap < math.inf or (pool.has_finished and limit is None):
+        return True
     if limit is None:
         margins = [walltime.margin(job.walltime or 0) for job in _awaiting_renewal(job_set)]
         limit = min(margins, default=math.inf)
     return now > pool.used_at + limit
 
 
-def set_cap(job_set: JobSet, connected: Mapping[str, JobLoad]) -> None:
+def set_cap(pool: PoolState, job_set: JobSet, connected: Mapping[str, JobLoad]) -> None:
     """Set the cap of an idle set, and warn if a job is renewed only to hold results.
 
     Call this after the set's review and before its next submission. Otherwise the successors that
@@ -43,7 +44,7 @@ def set_cap(job_set: JobSet, connected: Mapping[str, JobLoad]) -> None:
     newly_due = [job for job in _awaiting_renewal(job_set) if not job.renewal_due]
     for job in newly_due:
         job.renewal_due = True
-    if job_set.spec.max_idle is None:
+    if job_set.spec.max_idle is None and not pool.has_finished:
         # The cap falls by one for each job that is due for renewal. So only the last jobs to expire
         # get successors, and the others' results move to them.
         job_set.cap = max(needed, job_set.target - len(newly_due))

@@ -269,6 +269,10 @@ class Job(JobStatus):
         """Whether a worker has connected from each of the job's nodes."""
         return len(self.nodes_up) >= self.array.nodes
 
+    @property
+    def error_log(self) -> str:
+        return self.array.log_path(self.array.stderr, self.job_id)
+
     def is_terminating(self, now: float) -> bool:
         """Return whether we have cancelled the job, or are about to."""
         return self.terminated or (self.departure is not None and self.departure.deadline <= now)

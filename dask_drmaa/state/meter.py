@@ -5,7 +5,7 @@ An ended job is kept only in the totals of its pool, so memory does not grow wit
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -154,6 +154,28 @@ class Meter:
         for name, seconds in self.tasks.values():
             pools[name].task_seconds += seconds
         return pools
+
+    def saved(self, now: float) -> dict[str, dict[str, Any]]:
+        """Return each pool's totals as built-in types, as if its jobs were stopped now."""
+        pools = {}
+        for name, totals in self.totals(now).items():
+            stopped = Counter({str(Reason.STOPPED): totals.jobs - totals.endings.total()})
+            requests = [(*size, memory) for size, memory in totals.requests]
+            endings = dict(totals.endings + stopped)
+            pools[name] = {**vars(totals), "endings": endings, "requests": requests}
+        return pools
+
+    def restore(self, pools: Mapping[str, Mapping[str, Any]]) -> None:
+        """Go on from what ``saved`` has returned for an earlier scheduler."""
+        for name, values in pools.items():
+            totals = self._pools[name] = Totals(**values)
+            totals.endings = Counter(values["endings"])
+            totals.requests = {(Size(*size), memory) for *size, memory in values["requests"]}
+
+    def discount_adopted(self, pool: str, jobs: int) -> None:
+        """Take out jobs that an earlier scheduler has counted, and that now come as new ones."""
+        self._pools[pool].jobs -= jobs
+        self._pools[pool].endings -= Counter({str(Reason.STOPPED): jobs})
 
 
 def combine(pools: Iterable[Totals]) -> Totals:

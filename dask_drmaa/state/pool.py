@@ -64,6 +64,8 @@ class PoolState:
         self.used_at = -math.inf
         #: Whether the pool was used since the last ``note_time``. ``wake`` is not given the time.
         self._woken = True
+        #: Whether a detached cluster has done all its work, and nobody is attached to give it more.
+        self.has_finished = False
 
     @property
     def adapts(self) -> bool:
@@ -111,7 +113,7 @@ class PoolState:
 
     def wake(self) -> None:
         """Note that the pool is in use, and lift the caps so that all wanted jobs come back."""
-        self._woken = True
+        self._woken, self.has_finished = True, False
         for job_set in self.sets:
             if job_set.cap < math.inf:
                 job_set.cap = math.inf

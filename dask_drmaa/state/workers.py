@@ -113,6 +113,19 @@ def preempted_or_cancelled(
     _replace_at_once(job_set, job, Reason.WALLTIME if near_limit else reason, detail, now)
 
 
+def scheduler_moves(job_set: JobSet, keeps_queued: bool, deadline: float, now: float) -> None:
+    """Drain the jobs that have connected, and let the others wait for the next scheduler.
+
+    Running tasks get until ``deadline``. Without ``keeps_queued``, the others are cancelled.
+    """
+    for job in list(job_set.jobs.values()):
+        if job.connected_at is None and keeps_queued:
+            job.connect_by = math.inf
+        elif job.evacuate_at > deadline:
+            job.evacuate_at = deadline
+            _replace_at_once(job_set, job, Reason.STOPPED, "the scheduler moves", now)
+
+
 def suspended_or_frozen(job_set: JobSet, job: Job, now: float, host: str = "") -> None:
     """Replace a job that has a suspended or frozen worker.
 

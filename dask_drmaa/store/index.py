@@ -14,7 +14,7 @@ and has only as many files that still grow as there have been writers at once. I
 
 import os
 import secrets
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -62,6 +62,8 @@ class Index(Generic[_K]):
         self.files: dict[str, File[_K]] = {}
         #: The sums of the files' sizes, and of their live records.
         self.size = self.live = 0
+        #: Called with a key whose record has come, moved or gone.
+        self.on_change: Callable[[_K], object] = lambda _: None
 
     @property
     def max_file_size(self) -> int:
@@ -120,12 +122,19 @@ class Index(Generic[_K]):
         file.keys.add(key)
         file.written = max(file.written, location.end)
         self._count(file, location.size)
+        self.on_change(key)
 
     def remove(self, key: _K) -> None:
         if location := self.locations.pop(key, None):
             file = self.files[location.path]
             file.keys.remove(key)
             self._count(file, -location.size)
+            self.on_change(key)
+
+    def adopt(self, path: str, size: int) -> None:
+        """Add a file that an earlier scheduler has left. It gets no more records."""
+        self.files[path] = File(path, max(size, len(HEADER)), is_sealed=True)
+        self.size += self.files[path].size
 
     def choose_to_compact(self, is_urgent: bool) -> list[File[_K]]:
         """Return the files to compact, those with the largest share of garbage first.

@@ -11,6 +11,8 @@ ALONE = "drmaa-alone"
 NEEDS_SECONDS = "drmaa-needs-seconds"
 #: For one worker: it must hand the task back unless its job has this many seconds left.
 START_WITH_SECONDS = "drmaa-start-with-seconds"
+#: The error log of the job whose worker died while it ran the task.
+LOG = "drmaa-log"
 
 #: A resource in bytes. A worker has as much as its memory limit, unless the user says otherwise.
 MEMORY = "memory"

@@ -14,8 +14,11 @@ from dask_drmaa.dask_ext import (
     client,
     client_overrides,
     cluster,
+    following_client,
     internals,
     nanny,
+    owed,
+    owed_client,
     placement,
     removal,
     scheduler,
@@ -29,7 +32,15 @@ pytestmark = pytest.mark.core
 
 VERSIONS = f"The versions that work are {internals.OLDEST} to {internals.NEWEST}"
 #: Private members of Python's standard library and of Bokeh. The dashboard does without the latter.
-NOT_DASKS = {"_current_frames", "_getframe", "_exit", "_applications", "_func"}
+NOT_DASKS = {
+    "_current_frames",
+    "_getframe",
+    "_exit",
+    "_register_atexit",
+    "_run_exitfuncs",
+    "_applications",
+    "_func",
+}
 
 
 def listed(owner=None):
@@ -61,6 +72,9 @@ def test_every_private_member_that_we_use_is_listed():
         ("Nanny", nanny.JobNanny),
         ("Client", client.Client),
         ("Client", client_overrides.Client),
+        ("Client", following_client.FollowingClient),
+        ("Client", owed_client.ConfirmingClient),
+        ("Scheduler", owed.OwingScheduler),
         ("Scheduler", placement.PlacingScheduler),
         ("Scheduler", removal.RemovingScheduler),
         ("worker_state_machine.WorkerState", task_worker._State),

@@ -5,7 +5,7 @@
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from time import monotonic
 from typing import Any
 
@@ -25,7 +25,7 @@ from .upkeep import Upkeep
 
 #: How long ``scatter``, or a task that may crash, waits for data to be stored.
 _WAIT_SECONDS = 2
-_COSTLY_SECONDS_WITH_CRASHES = 0.05
+_COSTLY_SECONDS_AT_RISK = 0.05
 
 
 class ResultStore:
@@ -48,7 +48,12 @@ class ResultStore:
         scheduler.add_plugin(catalog, name="drmaa-catalog")
         scheduler.add_plugin(saver, name="drmaa-saver")
         self.has_record, self.is_safe = catalog.has_record, catalog.is_safe
-        self.before_retry = catalog.before_retry
+        self.before_retry, self.adopt, self.index = (
+            catalog.before_retry,
+            catalog.adopt,
+            catalog.index,
+        )
+        self.wait = saver.wait
         self.save, self.is_saving, self.size = saver.save, saver.is_saving, saver.size
         self.scattered, self.read = saver.scattered, Loader(scheduler, catalog, saver).read
 
@@ -96,9 +101,15 @@ class ResultStore:
         self.save(unsafe := list(results), worth=_WAIT_SECONDS)
         await self._saver.wait(unsafe, _WAIT_SECONDS)
 
-    def expect_crashes(self) -> None:
-        """Store cheaper results from now on, since a task has killed a worker and more may."""
-        self._saver.costly_seconds = _COSTLY_SECONDS_WITH_CRASHES
+    def store_cheaper_results(self) -> None:
+        """Store cheaper results from now on, as when tasks kill workers or nobody is watching."""
+        self._saver.costly_seconds = _COSTLY_SECONDS_AT_RISK
+
+    def follow(
+        self, on_change: Callable[[TaskState], object], flush: Callable[[], Awaitable[object]]
+    ) -> None:
+        """Tell a journal of each record that comes or goes, and let it write before files go."""
+        self.index.on_change, self._upkeep.before_deleting = on_change, flush
 
     def compute_again(self, task: TaskState) -> None:
         """Compute again a result whose record cannot be unpickled, and keep it in memory."""

@@ -2,7 +2,8 @@
 
 A record normally goes when Dask releases its result. But Dask releases a task's inputs as soon as
 the task ends, and if that task's own result were then lost, all its inputs would be computed again.
-So a released result's record is **retained** until everything that was made from it is stored too.
+So a released result's record is **retained** until everything that was made from it is stored too,
+and for as long as a task that needs it has failed.
 """
 
 from collections.abc import Collection
@@ -19,6 +20,8 @@ from ...state.events import EventStream
 from ...store.index import Index
 from ...store.records import Location
 from ...utils import units
+
+_IN_NEED = ("memory", "erred")
 
 
 class Catalog(SchedulerPlugin):
@@ -55,6 +58,14 @@ class Catalog(SchedulerPlugin):
         """Make garbage of a result's record, if it has one."""
         self.index.remove(task)
         self._retained.pop(task, None)
+
+    def adopt(self, records: dict[TaskState, Location], file_sizes: dict[str, int]) -> None:
+        """Take over an earlier scheduler's files, and the records of tasks that are released."""
+        for path, size in file_sizes.items():
+            self.index.adopt(path, size)
+        for task, location in records.items():
+            self.index.add(task, location)
+            self._retained[task] = None
 
     # Following the scheduler
 
@@ -106,7 +117,7 @@ class Catalog(SchedulerPlugin):
         """
         worth_storing, dead_ends = [], set[TaskState]()
         for task, descendant in list(self._retained.items()):
-            if descendant and descendant.state == "memory" and not self.has_record(descendant):
+            if descendant and descendant.state in _IN_NEED and not self.has_record(descendant):
                 continue
             descendant = self._retained[task] = self._find_unstored_descendant(task, dead_ends)
             if descendant is None:
@@ -122,7 +133,7 @@ class Catalog(SchedulerPlugin):
     def _find_unstored_descendant(
         self, task: TaskState, dead_ends: set[TaskState]
     ) -> TaskState | None:
-        """Return a result whose loss would make Dask need this task again.
+        """Return a result whose loss, or a failed task whose retry, would need this task again.
 
         ``dead_ends`` collects the tasks that are known to lead to no such result.
         """
@@ -131,7 +142,7 @@ class Catalog(SchedulerPlugin):
             descendant = stack.pop()
             if descendant in seen or descendant in dead_ends or self.has_record(descendant):
                 continue
-            if descendant.state == "memory":
+            if descendant.state in _IN_NEED:
                 return descendant
             seen.add(descendant)
             stack += descendant.dependents if descendant.state == "released" else ()

@@ -8,16 +8,9 @@ from unittest.mock import ANY
 
 import pytest
 from cells import wait_until
-from helpers import COMMAND, run
+from helpers import COMMAND, output, run
 
 from dask_drmaa import DRMAACluster
-
-
-def output(*arguments):
-    """Run a command that must succeed, and return what it prints."""
-    done = run(*arguments)
-    assert (done.returncode, done.stderr) == (0, "")
-    return done.stdout
 
 
 @pytest.mark.core

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
-from helpers import is_alive, keeper_of, keepers, run, service_of, stays, stopped
+from helpers import (
+    is_alive,
+    keeper_of,
+    keepers,
+    key_files,
+    kill_with_its_keeper,
+    run,
+    service_of,
+    stays,
+)
 
 from dask_drmaa import DRMAACluster, UnreachableError
 from dask_drmaa.detached import connection, health, records, stopping
@@ -21,20 +30,6 @@ def leave_running(system, **keywords):
         cluster.start_workers(1, jobSubmissionState="drmaa_hold", job_name="other")
     wait_until(lambda: "other" in records.read("night").job_names)
     return service_of("night")
-
-
-def kill_with_its_keeper(service):
-    both = [*keepers(service), service]
-    with stopped(both):
-        for process in both:
-            process.kill()
-    wait_until(lambda: not any(map(is_alive, both)))
-
-
-def key_files():
-    """Return the files under the working directory that hold a private key."""
-    files = filter(Path.is_file, Path().rglob("*"))
-    return [path for path in files if b"PRIVATE KEY" in path.read_bytes()]
 
 
 @pytest.mark.on("gridengine+process", "slurm+process")
@@ -149,8 +144,8 @@ def test_a_job_without_a_time_limit_gives_no_warning(system, warned):
 
 
 @pytest.mark.on("gridengine+process")
-def test_an_unused_cluster_ends_itself_and_one_with_a_result_stays(system):
-    cluster = system.unopened(name="night", n_workers=1, unused_timeout=1)
+def test_an_unused_cluster_ends_itself_unless_a_result_is_not_on_disk(system):
+    cluster = system.unopened(name="night", n_workers=1, unused_timeout=1, max_store=0)
     with cluster, cluster.get_client() as client:
         client.publish_dataset(total=client.submit(sum, [1, 2]))
     stays(lambda: not records.read("night").ending, 3)
@@ -159,7 +154,7 @@ def test_an_unused_cluster_ends_itself_and_one_with_a_result_stays(system):
             client.unpublish_dataset("total")
         stays(lambda: not records.read("night").ending, 2)
     wait_until(lambda: not system.cell.queue())
-    with pytest.raises(ValueError, match=r"no handle, client, task or result .*unused_timeout="):
+    with pytest.raises(ValueError, match=r"no handle, client or unfinished task .*unused_timeout="):
         DRMAACluster.from_name("night")
     system.cluster(name="night", unused_timeout=math.inf)
 

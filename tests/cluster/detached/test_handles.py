@@ -178,10 +178,10 @@ def test_work_that_nobody_waits_for_outlasts_failed_starts(system, warned):
     cluster.scale(1)
     assert client.get_dataset("total").result() == 3
     wait_until(Path("ran").exists)
-    wait_until(lambda: warned("no client is waiting for it: ZeroDivisionError"))
+    wait_until(lambda: warned("divmod(1, 0) has failed: ZeroDivisionError"))
     with pytest.raises(ValueError, match="invalid literal"):
         client.submit(int, "x").result()
-    assert len(cluster.get_logs()["Cluster"].split("no client is waiting")) == 2
+    assert len(cluster.get_logs()["Cluster"].split("has failed: ")) == 2
 
 
 @pytest.mark.on("gridengine+process", "slurm+process")

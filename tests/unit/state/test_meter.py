@@ -103,7 +103,7 @@ def test_jobs_are_renewed_only_for_tasks_or_results_or_until_max_idle(
             pool.wake()
         pool.note_time(now)
         if idleness.is_idle(pool, job_set, now):
-            idleness.set_cap(job_set, connected)
+            idleness.set_cap(pool, job_set, connected)
         assert now > 6000 or len(job_set.active_jobs()) == 10
     assert (job_set.missing(), job_set.wanted) == (renewed, 10)
     pool.wake()

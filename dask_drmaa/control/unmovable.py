@@ -1,4 +1,4 @@
-"""Report trouble with the user's tasks: unseen failures and unmovable results."""
+"""Deal with results that cannot be moved to the worker that needs them."""
 
 from typing import Any
 
@@ -6,30 +6,11 @@ from distributed import SchedulerPlugin
 
 from ..dask_ext import tasks
 from ..dask_ext.reports import UNMOVABLE
-from ..dask_ext.scheduler import Scheduler, user_clients
+from ..dask_ext.scheduler import Scheduler
 from ..dask_ext.store_scheduler import is_only_in_store
 from ..errors import BatchSystemError
-from ..state.events import EventStream
 from .requirements import Requirements
 from .results import ResultStore
-
-
-class UnattendedFailures(SchedulerPlugin):
-    """Warns of a task that fails with no client to raise in, as one of ``fire_and_forget``."""
-
-    def __init__(self, scheduler: Scheduler, events: EventStream) -> None:
-        self._scheduler, self._events = scheduler, events
-
-    def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
-        if finish != "erred" or start != "processing":
-            return
-        task = self._scheduler.tasks.get(key)
-        if task and not (user_clients(self._scheduler) and (task.who_wants or task.dependents)):
-            error = task.exception_text or "its worker has died."
-            self._events.warn(
-                f"The task {key!r} has failed, and no client is waiting for it: {error:.500}",
-                topic=("unattended", task.prefix.name, error.partition("(")[0]),
-            )
 
 
 class UnmovableResults(SchedulerPlugin):

@@ -1,0 +1,100 @@
+"""A scheduler's job that must end gets a successor, for as long as work is unfinished."""
+
+import time
+from pathlib import Path
+
+import pytest
+from cells import wait_until
+from helpers import counted, gated, key_files, kill_scheduler, output, status_of, stays
+
+from dask_drmaa import DRMAACluster
+from dask_drmaa.detached import records
+
+
+def scheduler_job():
+    return records.read("night").job_id
+
+
+def wait_for_successor(old):
+    wait_until(lambda: scheduler_job() != old and records.read("night").address, 120)
+
+
+@pytest.mark.on("gridengine+job")
+def test_a_run_crosses_time_limits_with_nobody_attached(system):
+    run_counted, runs = counted(".")
+    stop = Path("stop").absolute()
+
+    def simulate(n):
+        time.sleep(0.01 if stop.exists() else 1)
+        return n * n
+
+    keywords = {"name": "night", "scheduler_job": {"walltime": 40}, "connection_file": "key.json"}
+    with system.unopened(**keywords, n_workers=1) as cluster, cluster.get_client() as client:
+        [held] = cluster.start_workers(1, jobSubmissionState="drmaa_hold")
+        futures = [client.submit(run_counted, n, simulate, n) for n in range(100)]
+        client.publish_dataset(squares=futures)
+    for _ in range(2):
+        wait_for_successor(scheduler_job())
+    assert system.queue()[held] == "held"
+    system.cell.release(held)
+    wait_until(lambda: records.read("night").workers == 2)
+    stop.touch()
+
+    with DRMAACluster.from_name("night") as cluster, cluster.get_client() as client:
+        assert client.gather(client.get_dataset("squares")) == [n * n for n in range(100)]
+        assert cluster.workers[held].state == "running"
+        usage = cluster.usage()
+        assert usage.jobs == len(list(Path().glob("dask-logs/*/worker.*.err")))
+        assert usage.jobs - sum(usage.endings.values()) == len(cluster.workers)
+    assert set(runs().values()) == {1}
+    last = scheduler_job()
+    wait_until(lambda: not system.cell.queue())
+    assert scheduler_job() == last
+    status = status_of("night")
+    assert (status["state"], status["tasks"]["done"]) == ("saved", 100)
+    assert "It got no successor, because no task is unfinished" in status["ending"]
+    assert not key_files()
+
+
+@pytest.mark.on("slurm+job")
+def test_handles_and_clients_follow_a_preempted_scheduler(system):
+    task, starts, open_gate = gated("gate")
+    preemptible = {"job_extra_directives": ["--gres=gpu:1"]}
+    cluster, client = system.running(1, name="night", scheduler_job=preemptible)
+    data, finished = client.scatter([5]), client.submit(abs, -3)
+    assert finished.result() == 3
+    waiting = client.submit(task, 7)
+    wait_until(starts)
+    old, old_workers = scheduler_job(), set(cluster.workers)
+    system.cell.preempt()
+    wait_until(lambda: scheduler_job() != old, 120)
+
+    cluster.scale(2)  # these wait for the successor
+    total = client.submit(sum, [*data, finished, waiting])
+    open_gate()
+    assert total.result(90) == 15
+    client.publish_dataset(total=total)
+    cluster.wait_for_workers(2, timeout=90)
+    assert set(cluster.workers) == set(system.queue()) - old_workers - {old}
+    wait_until(lambda: len(cluster.scheduler_info["workers"]) == 2)
+    assert cluster.scheduler_address == records.read("night").local_address
+    assert "hands over to job" in output("logs", "night")
+
+
+@pytest.mark.on("gridengine+job")
+@pytest.mark.parametrize("how", ["kill", "cancel", "stop"])
+def test_a_queued_successor_does_not_outlive_its_scheduler(system, how):
+    with system.unopened(name="night", scheduler_job={"walltime": 30}) as cluster:
+        cluster.start_workers(1, jobSubmissionState="drmaa_hold")
+        with cluster.get_client() as client:
+            client.publish_dataset(x=client.submit(abs, -1))
+    with system.cell.full():
+        wait_until(lambda: len(system.cell.queue()) == 3)
+        if how == "kill":
+            kill_scheduler("night")
+        elif how == "cancel":
+            system.cell.cancel(scheduler_job())
+        else:
+            assert "dropped 0 published results and 1 unfinished task" in output("stop", "night")
+        wait_until(lambda: not system.cell.queue(), 30)
+    stays(lambda: not system.cell.queue(), 1)
