@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import logging
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -152,6 +153,16 @@ def no_plugin_fails(monkeypatch):
     monkeypatch.setattr(logger, "filters", [note, *logger.filters])
     yield
     assert not errors, errors[0]
+
+
+@pytest.fixture
+def strict_schedulers(tmp_path):
+    """Have detached schedulers check their own state, and fail a test if one logs an error."""
+    with dask.config.set({"distributed.scheduler.validate": True}):
+        yield
+    for log in tmp_path.glob("dask-logs/*/scheduler.*"):
+        text = log.read_text()
+        assert not re.search(r"AssertionError|Plugin failed|background step failed", text), text
 
 
 @pytest.fixture(scope="session")

@@ -206,7 +206,7 @@ def kill_with_its_keeper(service):
 def key_files():
     """Return the files under the working directory that hold a private key."""
     files = filter(Path.is_file, Path().rglob("*"))
-    return [path for path in files if b"PRIVATE KEY" in path.read_bytes()]
+    return [path for path in files if re.search(rb"BEGIN [A-Z ]*PRIVATE", path.read_bytes())]
 
 
 def kill_scheduler(name):

@@ -290,27 +290,28 @@ class Runtime:
 
     # From one scheduler to the next
 
-    async def drain_for_successor(self, seconds: float) -> None:
+    def drain_for_successor(self, seconds: float) -> bool:
         """Have the running jobs store their results and end. Queued jobs keep their place.
 
-        Tasks get ``seconds`` to finish.
+        Tasks get ``seconds`` to finish. Call this until it returns that all workers have gone.
         """
-        state, deadline = self._state, monotonic() + seconds
+        state, now = self._state, monotonic()
+        if not state.is_moving:
+            state.is_moving = True
+            self.builder.files.withdraw_address()
         keeps_queued = self.builder.jobs_follow_scheduler and self.site.searchable
-        state.is_moving = True
-        self.builder.files.withdraw_address()
+        for job_set in state.sets:
+            is_large = job_set in state.pools[job_set.pool].large_sets
+            workers.scheduler_moves(job_set, keeps_queued and not is_large, now + seconds, now)
+        return not (self.submitter.busy or any(job.addresses for job in state.jobs()))
 
-        def is_draining(until: float) -> bool:
-            for job_set in state.sets:
-                is_large = job_set in state.pools[job_set.pool].large_sets
-                workers.scheduler_moves(job_set, keeps_queued and not is_large, until, monotonic())
-            return self.submitter.busy or any(job.addresses for job in state.jobs())
+    async def leave_to_successor(self, seconds: float) -> list[QueuedArray]:
+        """Cancel the jobs that have run, stop all loops, and return the jobs that stay.
 
-        await self._wait_while(partial(is_draining, deadline), seconds + _GRACE_SECONDS)
-
-    async def leave_to_successor(self) -> list[QueuedArray]:
-        """Cancel the jobs that have run, stop all loops, and return the jobs that stay."""
-        state, deadline = self._state, monotonic() + _EXIT_SECONDS
+        Jobs get up to ``seconds`` to end by themselves.
+        """
+        self.drain_for_successor(0)
+        state, deadline = self._state, monotonic() + min(seconds, _EXIT_SECONDS)
         for job in [job for job in state.jobs() if job.departure and not job.terminated]:
             job.departure = Departure(job.reason or Reason.STOPPED, deadline=deadline)
         await self._wait_while(

@@ -6,6 +6,7 @@ behind its futures. No real client may be left to hear of a failure.
 
 import asyncio
 import inspect
+import pickle
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -53,8 +54,8 @@ class OwingScheduler(RemovingScheduler):
         #: By client: its ``FIRE`` messages so far, and the error if one named an unknown task.
         self._fire_counts: Counter[str] = Counter()
         self._fire_errors: dict[str, Exception] = {}
-        #: The latest error that Dask has sent to a client about a graph that it could not read.
-        self._graph_errors: dict[Key, BaseException] = {}
+        #: By key: the pickled error that Dask has sent about a graph which it could not read.
+        self._graph_errors: dict[Key, bytes] = {}
         self._is_releasing_on_request = False
         super().__init__(*arguments, **keywords)
         self.stream_handlers.update({FIRE: self._on_fire, REJOIN: self._on_rejoin})
@@ -84,7 +85,7 @@ class OwingScheduler(RemovingScheduler):
         """Return why the scheduler lacks one of these tasks, or None if it has them all."""
         for key in keys:
             if key not in self.tasks:
-                error = self._graph_errors.get(key)
+                error = key in self._graph_errors and pickle.loads(self._graph_errors[key])
                 why = (
                     f"Its graph could not be read: {error.__cause__ or error!r}. If a module has "
                     "been edited, client.restart() takes up the new code, and drops all results."

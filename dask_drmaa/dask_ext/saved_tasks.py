@@ -86,6 +86,12 @@ def add(
     for key, inputs in dependencies.items():
         for source in inputs:
             scheduler.tasks[key].add_dependency(scheduler.tasks[source])
+    if spans := scheduler.extensions.get(
+        "spans"
+    ):  # it refuses a heartbeat about a task without one
+        spans.observe_tasks(
+            list(scheduler.tasks.values()), code=(), span_metadata={"collections": []}
+        )
     plugin: Any = scheduler.plugins["drmaa-requirements"]
     plugin.update_graph(scheduler, annotations=annotations)
 

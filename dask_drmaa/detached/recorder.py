@@ -18,6 +18,7 @@ from distributed.scheduler import TaskState
 
 from ..control import usage
 from ..control.controller import Controller
+from ..control.interface import Event, JobEvent
 from ..dask_ext import owed, saved_tasks
 from ..dask_ext.owed import FIRE_AND_FORGET, OwedPlugin
 from ..dask_ext.saved_tasks import Definition
@@ -38,8 +39,10 @@ _TABLE_OF = {FIRE_AND_FORGET: "fired", AWAITED: "awaited"}
 
 #: This many tasks are pickled together, and taken from the scheduler without a pause.
 _TASKS_PER_GRAPH = 500
-#: The delay of a write after a change, and the longest pause between two writes.
-_DELAY_SECONDS, _PAUSE_SECONDS = 0.03, 0.25
+#: The shortest and the longest pause between two writes that nobody waits for.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.25
+#: How long a scheduler that is ending waits for its workers to store their results.
+_STORING_SECONDS = 5
 #: The usage, and other figures that take some work, are noted this often.
 _FIGURES_SECONDS = 2
 
@@ -76,7 +79,7 @@ class Recorder(OwedPlugin):
         self._most_tasks = self._results = 0
         self._figures_due = 0.0
         self._writing = asyncio.Lock()
-        self._is_due = self._is_closed = False
+        self._is_closed = self._jobs_have_changed = False
         #: Why the journal cannot be written at the moment, if it cannot.
         self._trouble = ""
         #: Why a graph is not in the journal, until a client has been told.
@@ -91,28 +94,29 @@ class Recorder(OwedPlugin):
         self._keys = {name: set(tables[name]) for name in self._keys}
         self._written["sources"] = dict(tables["sources"])
         self._writer.replace(tables)
-        self._loop = PeriodicTask(self._run, _PAUSE_SECONDS)
+        self._loop = PeriodicTask(self._run, _LONGEST_PAUSE)
         self._scheduler.add_plugin(self, name="drmaa-journal")
         store.follow(self._note_record, self.flush)
         self._outcomes.on_change = self._note_failure
+        self._controller.subscribe(self._note_event)
         for task in self._graph_of:
             self._protect(task)
+
+    async def store_results(self) -> None:
+        """Have the workers store what they have of the owed work, and wait a moment for that."""
+        await self._take_new_tasks()
+        workers = self._scheduler.workers.values()
+        results = [task for worker in workers for task in worker.has_what if task in self._graph_of]
+        self._store.save(results)
+        await self._store.wait(results, _STORING_SECONDS)
 
     async def end(self) -> None:
         """Write the last changes. Later ones come from the close, and must not be kept."""
         self._loop.task.cancel()
-        with contextlib.suppress(BatchSystemError, asyncio.TimeoutError):  # a warning has said why
-            await asyncio.wait_for(self._finish(), 2 * watchdog.STALL_SECONDS)
-        self._is_closed = True
-
-    async def _finish(self) -> None:
-        self._store.save(finished := list(filter(self._graph_of.__contains__, self._in_memory())))
-        await self._store.wait(finished, 5)
         self._figures_due = 0
-        await self._write_or_explain()
-
-    def _in_memory(self) -> list[TaskState]:
-        return [task for worker in self._scheduler.workers.values() for task in worker.has_what]
+        with contextlib.suppress(BatchSystemError):  # a warning has said why
+            await self._write_or_explain()
+        self._is_closed = True
 
     def keep_futures(self) -> None:
         """Treat what the connected clients wait for as owed, so that it survives a hand-over."""
@@ -150,15 +154,14 @@ class Recorder(OwedPlugin):
         if table := _TABLE_OF.get(client):
             for task in tasks:
                 self._set(table, task.key, True)
-        self._write_soon()
+        self._loop.wake()
 
     def datasets_changed(self, names: Iterable[Any]) -> None:
         datasets = owed.datasets(self._scheduler)
         for name in names:
             it = datasets.get(name)
             self._changes["datasets"][name] = it and (it["keys"], saved_tasks.to_plain(it["data"]))
-        self._figures_due = min(self._figures_due, monotonic() + 0.1 * (len(datasets) > 100))
-        self._write_soon()
+        self._loop.wake()
 
     def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
         if finish == "memory":
@@ -175,6 +178,11 @@ class Recorder(OwedPlugin):
                 self._changes["tasks"][key] = None
                 self._irreplaceable.discard(task)
 
+    def _note_event(self, event: Event) -> None:
+        if isinstance(event, JobEvent):
+            self._jobs_have_changed = True
+            self._loop.wake()
+
     def _note_record(self, task: TaskState) -> None:
         graph, location = self._graph_of.get(task), self._store.index.locations.get(task)
         if graph and location:
@@ -188,12 +196,12 @@ class Recorder(OwedPlugin):
             failure = self._outcomes.failures.get(task)
             error = map(saved_tasks.to_plain, (task.exception, task.traceback))
             self._changes["failures"][task.key] = failure and (graph, dict(failure), *error)
-            self._write_soon()
+            self._loop.wake()
 
     def _set(self, table: str, key: Any, value: object) -> None:
         self._changes[table][key] = value
         (self._keys[table].add if value else self._keys[table].discard)(key)
-        self._write_soon()
+        self._loop.wake()
 
     async def _take_new_tasks(self) -> None:
         """Add the new owed tasks to the changes, and all that they are computed from."""
@@ -262,14 +270,10 @@ class Recorder(OwedPlugin):
             cause = self._trouble or writing.exception()
             raise BatchSystemError(f"The work has been accepted, but is not on disk. {cause}")
 
-    def _write_soon(self) -> None:
-        if not self._is_due:
-            self._is_due = True
-            asyncio.get_running_loop().call_later(_DELAY_SECONDS, self._loop.wake)
-
     async def _run(self) -> None:
         with contextlib.suppress(OSError):  # a warning has said why, and the next round tries again
             await self.flush()
+        await asyncio.sleep(_SHORTEST_PAUSE)
 
     async def flush(self) -> None:
         """Write all changes so far. After an ``OSError`` they are kept for the next try."""
@@ -280,7 +284,6 @@ class Recorder(OwedPlugin):
             if self._is_closed:
                 raise OSError("The scheduler is closing.")
             await self._take_new_tasks()
-            self._is_due = False
             self._store.save(self._finished)
             self._finished.clear()
             self._note_cluster()
@@ -338,16 +341,17 @@ class Recorder(OwedPlugin):
                 if name in scheduler.plugins
             },
         }
-        if monotonic() >= self._figures_due:
+        if is_due := monotonic() >= self._figures_due:
             self._figures_due = monotonic() + _FIGURES_SECONDS
             self._results = owed.count_results(scheduler)
             self._release_inputs(bool(counts.unfinished))
-            cluster["usage"] = {
-                "totals": state.meter.saved(monotonic()),
-                "report": usage.report(state),
-            }
+        if is_due or self._jobs_have_changed:
+            totals, self._jobs_have_changed = state.meter.saved(monotonic()), False
+            cluster["usage"] = {"totals": totals, "report": usage.report(state)}
+        self._note_differences("sources", controller.runtime.code.saved())
         sizes = {name: len(keys) for name, keys in self._keys.items()}
         sizes.update(tasks=len(self._graph_of), datasets=len(owed.datasets(scheduler)))
+        sizes["sources"] = len(self._written["sources"])
         cluster["progress"] = {
             "tasks": {name: getattr(counts, name) for name in counts._fields[:4]},
             "results": self._results,
@@ -358,7 +362,6 @@ class Recorder(OwedPlugin):
         self._note_differences("cluster", cluster)
         if "usage" in self._changes["cluster"]:  # again, in case the entry that has them is damaged
             self._changes["cluster"].update(pools=cluster["pools"], progress=cluster["progress"])
-        self._note_differences("sources", controller.runtime.code.saved())
 
     def _note_differences(self, table: str, now: dict[str, Any]) -> None:
         before, self._written[table] = self._written[table], now

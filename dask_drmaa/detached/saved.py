@@ -31,6 +31,7 @@ COUNTED_TABLES = {
     "results": "stored results",
     "datasets": "published datasets",
     "fired": "calls of fire_and_forget",
+    "sources": "pinned source files, which are read from disk instead",
 }
 
 
@@ -139,7 +140,9 @@ def report(record: Record) -> dict[str, Any] | None:
 
 
 def _report_from(record: Record, contents: Contents) -> dict[str, Any]:
-    cluster = contents.tables["cluster"]
+    tables, cluster = contents.tables, contents.tables["cluster"]
+    published = {key for keys, _ in tables["datasets"].values() for key in keys}
+    plain = sum(not keys for keys, _ in tables["datasets"].values())
     progress = cluster.get("progress", {})
     counts = {"done": 0, "failed": 0, "running": 0, "pending": 0, **progress.get("tasks", {})}
     counts.update(pending=counts["pending"] + counts["running"], running=0)
@@ -149,8 +152,11 @@ def _report_from(record: Record, contents: Contents) -> dict[str, Any]:
         "ending": record.ending,
         "log": record.log,
         "tasks": counts,
-        "results": progress.get("results", 0),
-        "failures": [failure for _, failure, *_ in contents.tables["failures"].values()],
+        # The scheduler also counts those that are not stored, but does so only now and then.
+        "results": max(
+            progress.get("results", 0), plain + len(published & tables["results"].keys())
+        ),
+        "failures": [failure for _, failure, *_ in tables["failures"].values()],
         "usage": cluster.get("usage", {}).get("report"),
         "warnings": [*warnings, *filter(None, [describe_damage(record, contents)])],
     }

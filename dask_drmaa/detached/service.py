@@ -111,6 +111,8 @@ class Service:
         for task in list(self._tasks):
             task.cancel()
         log_filter.begin_closing()
+        if record.ending != SHUT_DOWN:
+            await recorder.store_results()
         await recorder.end()
         cancelling = [self._succession.cancel_successor()] if self._succession else []
         await asyncio.gather(controller.close(), *cancelling)
@@ -213,7 +215,9 @@ class Service:
         runtime = controller.runtime
         try:
             await succession.drain()
-            arrays = await runtime.leave_to_successor()
+            recorder.keep_futures()
+            await recorder.store_results()
+            arrays = await runtime.leave_to_successor(succession.spare_seconds)
             recorder.keep_futures()
             await recorder.end()
             # Nothing is awaited from here on, so no client is told of work that the journal lacks.

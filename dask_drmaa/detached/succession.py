@@ -97,8 +97,7 @@ class Succession:
         """Return whether the signal that has just come means that the job is preempted."""
         await self._poll()
         if self._is_preempted:
-            grace = self._controller.runtime.site.grace
-            self._ends_at = min(self._ends_at, time.time() + grace)
+            self._ends_at = time.time()  # the kill may follow within seconds
         return self._is_preempted
 
     # Times, in seconds before the job's end
@@ -107,6 +106,10 @@ class Succession:
     def _reserve(self) -> float:
         """The time that is kept for closing, which takes up to 20 s."""
         return min(self._walltime / 4, 30)
+
+    @property
+    def spare_seconds(self) -> float:
+        return max(0, self._ends_at - self._reserve - time.time())
 
     def _drain_seconds(self) -> float:
         """Return the time that running tasks get to finish, at the least."""
@@ -237,13 +240,10 @@ class Succession:
         logger.info("The scheduler begins to hand over")
         counts = self._controller.snapshot().tasks
         self._fruitless_before_drain = self._fruitless(), counts.done + counts.failed
-        seconds = max(0, self._ends_at - self._reserve - time.time())
-        draining = asyncio.ensure_future(self._controller.runtime.drain_for_successor(seconds))
-        try:  # preemption may bring the end forward
-            while not draining.done() and time.time() < self._ends_at - self._reserve / 2:
-                await asyncio.wait([draining], timeout=0.1)
-        finally:
-            draining.cancel()
+        while not self._controller.runtime.drain_for_successor(self.spare_seconds):
+            if not self.spare_seconds:
+                return
+            await asyncio.sleep(0.05)
 
     def pass_on(self, arrays: list[QueuedArray]) -> Record:
         """Leave the queued jobs to the successor, and return the record that names it."""

@@ -8,6 +8,8 @@ at the next marker that begins an intact entry.
 The pickles hold only built-in types, so reading needs neither Dask nor the user's modules. The
 tables, in the order in which they are written:
 
+``sources``
+    By path: the pinned source, and whether it is in use.
 ``graphs``
     By a random id: the pickled definitions of a batch of tasks.
 ``fired``, ``awaited``
@@ -20,8 +22,6 @@ tables, in the order in which they are written:
     By key: the id of its graph, what ``failures()`` shows, and the exception and traceback.
 ``datasets``
     By name: the keys and the serialized value.
-``sources``
-    By path: the pinned source, and whether it is in use.
 ``cluster``
     The entries ``pools``, ``plugins``, ``usage``, ``warnings`` and ``progress``.
 
@@ -48,7 +48,7 @@ FORMAT = 1
 HEADER = f"dask_drmaa journal, format {FORMAT}\n".encode()
 #: The directory, in a detached cluster's log directory, that has all which outlives its scheduler.
 DIRECTORY = "saved"
-TABLES = ("graphs", "fired", "awaited", "tasks", "results", "failures", "datasets", "sources",
+TABLES = ("sources", "graphs", "fired", "awaited", "tasks", "results", "failures", "datasets",
           "cluster")  # fmt: skip
 
 _MARKER = b"\xd7\x4a\x9e\x03journal\xf1"
@@ -111,11 +111,11 @@ def _decode(data: bytes) -> Contents:
 
 
 def _encode(tables: Mapping[str, Mapping[Any, Any]]) -> Iterator[bytes]:
-    """Yield the entries for these changes. Each graph has one to itself, since it may be large."""
-    changes = ((name, item) for name in TABLES[1:] for item in tables.get(name, {}).items())
+    """Yield the entries for these changes. Each source and graph has its own, being large."""
+    changes = ((name, item) for name in TABLES[2:] for item in tables.get(name, {}).items())
     batches = iter(lambda: list(itertools.islice(changes, _CHANGES_PER_ENTRY)), [])
-    graphs = ([("graphs", item)] for item in tables.get("graphs", {}).items())
-    for batch in itertools.chain(graphs, batches):
+    large = ([(name, item)] for name in TABLES[:2] for item in tables.get(name, {}).items())
+    for batch in itertools.chain(large, batches):
         entry: Tables = {}
         for name, (key, value) in batch:
             entry.setdefault(name, {})[key] = value

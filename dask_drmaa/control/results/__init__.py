@@ -109,7 +109,7 @@ class ResultStore:
         self, on_change: Callable[[TaskState], object], flush: Callable[[], Awaitable[object]]
     ) -> None:
         """Tell a journal of each record that comes or goes, and let it write before files go."""
-        self.index.on_change, self._upkeep.before_deleting = on_change, flush
+        self.index.on_change, self._catalog.flush_journal = on_change, flush
 
     def compute_again(self, task: TaskState) -> None:
         """Compute again a result whose record cannot be unpickled, and keep it in memory."""

@@ -6,7 +6,7 @@ So a released result's record is **retained** until everything that was made fro
 and for as long as a task that needs it has failed.
 """
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 import distributed
@@ -46,6 +46,8 @@ class Catalog(SchedulerPlugin):
         self.costs: dict[TaskState, float] = {}
         #: For each retained record: a result that was made from it and is not stored, once known.
         self._retained: dict[TaskState, TaskState | None] = {}
+        #: For a detached cluster: returns when its journal has all changes to the index so far.
+        self.flush_journal: Callable[[], Awaitable[object]] | None = None
 
     def has_record(self, task: TaskState) -> bool:
         return task in self.index.locations

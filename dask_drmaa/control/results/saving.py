@@ -212,6 +212,9 @@ class Saver(SchedulerPlugin):
                 await asyncio.sleep(0.002)
             if self.size(task) / self._rate < seconds / 5:
                 await self.wait([task], deadline - monotonic())
+            if self._catalog.flush_journal:
+                with contextlib.suppress(OSError):  # a warning has said why
+                    await self._catalog.flush_journal()
 
     # Sending requests
 

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import shutil
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from time import monotonic
@@ -34,8 +34,6 @@ class Upkeep:
         #: When the last complete check began.
         self.checked_at = -math.inf
         self._paused_until = -math.inf
-        #: Awaited before a file is deleted, so that a journal can first note where its records are.
-        self.before_deleting: Callable[[], Awaitable[object]] | None = None
 
     async def check(self) -> None:
         """Give up the records that are no longer in their files, while workers may have copies."""
@@ -101,8 +99,8 @@ class Upkeep:
         file.is_sealed = True
         if file.keys:
             await self._move({task: self._index.locations[task] for task in file.keys}, file.live)
-        if self.before_deleting:
-            await self.before_deleting()
+        if self._catalog.flush_journal:  # or it would still point to this file
+            await self._catalog.flush_journal()
         delete = partial(Path(file.path).unlink, missing_ok=True)
         await watchdog.run(lambda _: delete(), watchdog.give_up)
         self._index.forget(file)

@@ -16,7 +16,7 @@ from helpers import counted, gated, kill_scheduler, output, run, status_of, wait
 from dask_drmaa import BatchSystemError, DRMAACluster
 from dask_drmaa.detached import records, saved
 
-pytestmark = pytest.mark.on("local")
+pytestmark = [pytest.mark.on("local"), pytest.mark.usefixtures("strict_schedulers")]
 
 
 def picky(directory):

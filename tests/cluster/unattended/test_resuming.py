@@ -32,7 +32,7 @@ from dask_drmaa import BatchSystemError, DRMAACluster
 from dask_drmaa.detached import records, saved
 from dask_drmaa.store import journal
 
-pytestmark = pytest.mark.on("gridengine+process")
+pytestmark = [pytest.mark.on("gridengine+process"), pytest.mark.usefixtures("strict_schedulers")]
 
 
 def attach(system):
@@ -57,27 +57,34 @@ def tables():
 @pytest.mark.parametrize("seed", [1])
 def test_a_sweep_survives_kills_at_random_moments(system, seed, warned):
     run_counted, runs = counted(".")
-    moments, threads = sorted(random.Random(seed).sample(range(1, 36), 2)), 2
-    with system.unopened(name="night", cores=threads) as cluster, cluster.get_client() as client:
+    moments, names = sorted(random.Random(seed).sample(range(1, 30), 2)), list(map(str, range(40)))
+    with system.unopened(name="night", cores=2) as cluster, cluster.get_client() as client:
         cluster.adapt(maximum=1)
-        task = lambda n: time.sleep(0.25) or n * n  # noqa: E731
-        futures = [client.submit(run_counted, f"sim{n}", task, n) for n in range(40)]
-        client.publish_dataset(squares=futures[:30])
-        fire_and_forget(futures[30:])
+        square = lambda name: time.sleep(0.25) or int(name) ** 2  # noqa: E731
+        futures = client.map(run_counted, names, [square] * 40, names, key=names)
+        client.publish_dataset(squares=futures[::2])
+        fire_and_forget(futures[1::2])
+
+    def finished():
+        journal = tables()
+        return {*journal["results"], *(names - journal["tasks"].keys())}
+
+    runs_when_finished = {}
     for moment in moments:
-        wait_until(lambda moment=moment: sum(runs().values()) >= moment)
+        wait_until(lambda moment=moment: len(finished()) >= moment)
         kill_scheduler("night")
         wait_until(lambda: not system.cell.queue(), 30)
+        runs_when_finished = {name: runs()[name] for name in finished()} | runs_when_finished
         assert status_of("night")["state"] == "saved"
         assert not system.cell.queue()
         DRMAACluster.from_name("night").close()
     assert len(warned("'night' is resumed, with")) == len(moments)
 
     cluster, client = attach(system)
-    assert client.gather(client.get_dataset("squares")) == [n * n for n in range(30)]
+    assert client.gather(client.get_dataset("squares")) == [n * n for n in range(0, 40, 2)]
     wait_for_tasks(cluster, done=40, running=0, pending=0)
     assert len(runs()) == 40
-    assert sum(runs().values()) <= 40 + threads * len(moments)
+    assert runs_when_finished.items() <= runs().items()
     assert cluster.usage().jobs == 1 + len(moments)
 
 
@@ -99,13 +106,20 @@ def test_a_graph_with_scattered_data_and_a_shuffle_survives_kills(system, seed):
     client.close()
     cluster.close()
     chance = random.Random(seed)
-    for moment in chance.randrange(1, 8), chance.randrange(9, 15):  # before the shuffle, and after
-        wait_until(lambda moment=moment: len(runs()) >= moment)
-        kill_scheduler("night")
-        DRMAACluster.from_name("night").close()
+    before_shuffle, after_shuffle = chance.randrange(1, 8), chance.randrange(1, 5)
+
+    def stored_columns():
+        return [f"column0{key[2]}" for key in tables()["results"] if key[0] == columns.name]
+
+    wait_until(lambda: len(runs()) >= before_shuffle)
+    kill_scheduler("night")
+    DRMAACluster.from_name("night").close()
+    wait_until(lambda: len(stored_columns()) >= after_shuffle)
+    kill_scheduler("night")
+    finished = stored_columns()
     _, client = attach(system)
     assert (client.get_dataset("columns").compute() == values + 2).all()
-    assert sum(n for name, n in runs().items() if "column" in name) <= 8 + 2
+    assert {runs()[name] for name in finished} == {1}
 
 
 @pytest.mark.on("slurm+process")
@@ -172,9 +186,7 @@ def test_of_several_resumes_one_wins(system):
     leave_results(system)
     service_of("night").send_signal(signal.SIGTERM)
     wait_until(lambda: records.read("night").cleaned_up)
-    code = (
-        "DRMAACluster; print(); input(); print(DRMAACluster.from_name('night').scheduler_address)"
-    )
+    code = "C = DRMAACluster; print(); input(); print(C.from_name('night').scheduler_address)"
     drivers = [system.driver(code) for _ in range(3)]
     for driver in drivers:
         driver.stdout.readline()
@@ -205,17 +217,17 @@ def test_a_resume_that_fails_loses_nothing(system, commands):
 def test_damage_to_the_journal_is_accounted_for_and_spares_the_rest(system, warned):
     with system.unopened(name="night") as cluster, cluster.get_client() as client:
         for name in ("first", "second", "third"):
-            client.publish_dataset(client.submit(str.upper, f"the {name}", key=name), name=name)
+            client.publish_dataset(client.submit(str.upper, name * 2, key=name), name=name)
     kill_scheduler("night")
     path = saved.journal_path(records.read("night"))
-    path.write_bytes(path.read_bytes().replace(b"the second", b"\0" * 10) + b"half an entry")
+    path.write_bytes(path.read_bytes().replace(b"second" * 2, bytes(12)) + b"half an entry")
     assert "Lost from it are tasks: 1" in output("status", "night")
 
     cluster, client = attach(system)
     cluster.scale(1)
     assert warned("Lost from it are tasks: 1")
     assert warned("The last 13 bytes")
-    assert client.get_dataset("third").result() == "THE THIRD"
+    assert client.get_dataset("third").result() == "THIRDTHIRD"
     with pytest.raises(BatchSystemError, match="'second' could not be read from the journal"):
         client.get_dataset("second").result()
     assert not journal.read(path).damage

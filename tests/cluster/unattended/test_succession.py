@@ -10,6 +10,8 @@ from helpers import counted, gated, key_files, kill_scheduler, output, status_of
 from dask_drmaa import DRMAACluster
 from dask_drmaa.detached import records
 
+pytestmark = pytest.mark.usefixtures("strict_schedulers")
+
 
 def scheduler_job():
     return records.read("night").job_id
@@ -28,7 +30,11 @@ def test_a_run_crosses_time_limits_with_nobody_attached(system):
         time.sleep(0.01 if stop.exists() else 1)
         return n * n
 
-    keywords = {"name": "night", "scheduler_job": {"walltime": 40}, "connection_file": "key.json"}
+    keywords = {
+        "name": "night",
+        "scheduler_job": {"walltime": "40s"},
+        "connection_file": "key.json",
+    }
     with system.unopened(**keywords, n_workers=1) as cluster, cluster.get_client() as client:
         [held] = cluster.start_workers(1, jobSubmissionState="drmaa_hold")
         futures = [client.submit(run_counted, n, simulate, n) for n in range(100)]
@@ -36,7 +42,7 @@ def test_a_run_crosses_time_limits_with_nobody_attached(system):
     for _ in range(2):
         wait_for_successor(scheduler_job())
     assert system.queue()[held] == "held"
-    system.cell.release(held)
+    system.cell.run("qrls", held)
     wait_until(lambda: records.read("night").workers == 2)
     stop.touch()
 
@@ -84,7 +90,7 @@ def test_handles_and_clients_follow_a_preempted_scheduler(system):
 @pytest.mark.on("gridengine+job")
 @pytest.mark.parametrize("how", ["kill", "cancel", "stop"])
 def test_a_queued_successor_does_not_outlive_its_scheduler(system, how):
-    with system.unopened(name="night", scheduler_job={"walltime": 30}) as cluster:
+    with system.unopened(name="night", scheduler_job={"walltime": "30s"}) as cluster:
         cluster.start_workers(1, jobSubmissionState="drmaa_hold")
         with cluster.get_client() as client:
             client.publish_dataset(x=client.submit(abs, -1))
