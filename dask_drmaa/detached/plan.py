@@ -21,6 +21,7 @@ _Options = TypeVar("_Options", ClusterOptions, JobOptions)
 _KEYWORDS_FILE, _KEYWORDS_FORMAT = "keywords.pickle", 1
 #: The options that hold only for one scheduler.
 _NOT_SAVED = ("token", "warnings", "submit_advice", "granted", "room")
+_DEFAULTS = {kind: kind() for kind in (ClusterOptions, JobOptions)}
 
 
 class Origin(NamedTuple):
@@ -115,7 +116,7 @@ def to_plain(options: _Options) -> dict[str, Any]:
 
     ``python`` is always among them, because its default differs between processes.
     """
-    default = type(options)()
+    default = _DEFAULTS[type(options)]
     return {
         field.name: value
         for field in fields(options)

@@ -41,10 +41,13 @@ _TABLE_OF = {FIRE_AND_FORGET: "fired", AWAITED: "awaited"}
 _TASKS_PER_GRAPH = 500
 #: The shortest and the longest pause between two writes that nobody waits for.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.25
+#: Owed results are stored when they have together taken this long, or the oldest is this old. The
+#: store itself takes each that is costly at once.
+_BATCH_SECONDS, _LONGEST_UNSTORED = 0.5, 60
 #: How long a scheduler that is ending waits for its workers to store their results.
 _STORING_SECONDS = 5
 #: The usage, and other figures that take some work, are noted this often.
-_FIGURES_SECONDS = 2
+_FIGURES_SECONDS = 5
 
 
 class Recorder(OwedPlugin):
@@ -73,9 +76,11 @@ class Recorder(OwedPlugin):
         self._keys: dict[str, set[Any]] = {name: set() for name in ("fired", "awaited", "results")}
         #: The tables that are compared as a whole with what was last written.
         self._written: Tables = {"sources": {}, "cluster": {}}
-        #: Results to store: those that are owed, and those that nothing could compute again.
+        #: The owed results that are yet to be stored, and data that nothing could compute again.
         self._finished: list[TaskState] = []
         self._irreplaceable: set[TaskState] = set()
+        #: How long those results took to compute, and when they are stored at the latest.
+        self._finished_seconds = self._store_at = 0.0
         self._most_tasks = self._results = 0
         self._figures_due = 0.0
         self._writing = asyncio.Lock()
@@ -163,13 +168,15 @@ class Recorder(OwedPlugin):
             self._changes["datasets"][name] = it and (it["keys"], saved_tasks.to_plain(it["data"]))
         self._loop.wake()
 
-    def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
         if finish == "memory":
             task = self._scheduler.tasks[key]
             if key in self._keys["fired"]:
                 self._set("fired", key, None)
             if task.who_wants and (task in self._graph_of or self._new) and owed.is_owed(task):
                 self._finished.append(task)
+                for step in details.get("startstops", ()):
+                    self._finished_seconds += step["stop"] - step["start"]
         elif finish == "forgotten":
             for table in _TABLE_OF.values():
                 if key in self._keys[table]:
@@ -231,7 +238,7 @@ class Recorder(OwedPlugin):
         """
         if task.state == "memory" and not saved_tasks.can_compute(task) and self._store.is_on:
             self._irreplaceable.add(task)
-            self._finished.append(task)
+            self._store.save([task])
             if task.dependents:
                 self._scheduler.client_desires_keys([task.key], INPUTS)
 
@@ -284,8 +291,7 @@ class Recorder(OwedPlugin):
             if self._is_closed:
                 raise OSError("The scheduler is closing.")
             await self._take_new_tasks()
-            self._store.save(self._finished)
-            self._finished.clear()
+            self._store_finished()
             self._note_cluster()
             if not any(self._changes.values()):
                 return
@@ -300,6 +306,14 @@ class Recorder(OwedPlugin):
                 self._warn(str(error.strerror or error))
                 raise
             self._trouble = ""
+
+    def _store_finished(self) -> None:
+        """Store the owed results, but let those of tiny tasks wait while other tasks run."""
+        is_worth_it = self._finished_seconds >= _BATCH_SECONDS or monotonic() >= self._store_at
+        if not self._finished or is_worth_it or not self._outcomes.counts().running:
+            self._store.save(self._finished)
+            self._finished, self._finished_seconds = [], 0
+            self._store_at = monotonic() + _LONGEST_UNSTORED
 
     def _write(
         self, changes: Tables, graphs: dict[str, Any], has_shrunk: bool, progress: Progress
