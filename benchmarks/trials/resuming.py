@@ -20,7 +20,7 @@ def _detached(name="run", **keywords):
 
 
 def many_tasks(count):
-    """No job starts, so all tasks are unfinished. Both times end when the scheduler has them all."""
+    """No job starts, so all tasks are unfinished. Both times end when the scheduler has them."""
     with _detached() as cluster, cluster.get_client() as client:
         began = perf_counter()
         client.publish_dataset(results=client.map(abs, range(count)))
