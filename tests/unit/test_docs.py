@@ -30,6 +30,9 @@ def test_command_line_examples_are_understood():
         "status",
         "scale",
         "logs",
+        "failures",
+        "retry",
+        "resume",
         "stop",
     }
 

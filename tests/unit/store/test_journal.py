@@ -2,10 +2,12 @@
 
 import errno
 import os
+import shutil
 import stat
 from pathlib import Path
 
 import pytest
+from helpers import FIXTURES
 
 from dask_drmaa.detached import saved
 from dask_drmaa.detached.records import Record
@@ -118,3 +120,13 @@ def test_a_newer_format_is_refused_and_kept():
         saved.read(RECORD)
     saved.discard_unless_owed(RECORD)
     assert PATH.exists()
+
+
+def test_a_journal_of_format_1_opens():
+    PATH.parent.mkdir()
+    shutil.copy(FIXTURES / "journal-1", PATH)
+    report = saved.report(RECORD)
+    assert report["tasks"] == {"done": 1, "failed": 1, "running": 0, "pending": 0}
+    assert (report["results"], report["failures"][0]["cause"]) == (1, "ValueError('no luck')")
+    assert journal.read(PATH).tables["results"] == {"a": ("1a", "0a.records", 27, 13, 28, "int")}
+    assert not report["warnings"]
