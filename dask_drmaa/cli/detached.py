@@ -88,6 +88,11 @@ def _resize(handle: DRMAACluster, pool: str, workers: int | None, bounds: dict[s
 
 def resume(name: str) -> None:
     """Start a scheduler for a cluster that has saved work, and wait until it is up."""
+    try:
+        records.read(name)
+    except records.DamagedRecordError:
+        for record in stopping.salvage(name):  # this leaves an intact record
+            stopping.kill(record, "Its record was damaged.")
     with DRMAACluster.from_name(name) as handle:
         print(tasks.summary(handle.controller.snapshot().tasks))
         print(*heading(status_of(handle)), sep="\n")

@@ -35,14 +35,15 @@ class ConfirmingClient(distributed.Client):
     drmaa_error: Exception | None = None
 
     def _send_to_scheduler(self, msg: dict[str, Any]) -> None:
-        if msg.get("client") == FIRE_AND_FORGET:
-            msg = {"op": FIRE, "keys": msg["keys"]}
+        is_fired = msg.get("client") == FIRE_AND_FORGET
+        msg = {"op": FIRE, "keys": msg["keys"]} if is_fired else msg
+        super()._send_to_scheduler(msg)  # type: ignore[no-untyped-call]
+        if is_fired:
             if self.drmaa_fired == self.drmaa_confirmed:
                 _guard_exit(os.getpid())
                 loop: Any = self.loop
                 loop.add_callback(loop.call_later, _DELAY_SECONDS, self.drmaa_confirm)
             self.drmaa_fired += 1
-        super()._send_to_scheduler(msg)  # type: ignore[no-untyped-call]
 
     async def drmaa_confirm(self) -> None:
         """Wait until the scheduler has answered for all messages. Warn of an error, and keep it."""

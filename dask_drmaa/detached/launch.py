@@ -199,6 +199,9 @@ def _launch(plan: Plan, ended: Record | None) -> bool:
             undo.callback(records.remove, record)
             undo.callback(saved.discard, record)
         files.create()
+        with contextlib.suppress(OSError):  # the home directory may be full, or only for reading
+            records.link_to_logs(record.token).parent.mkdir(0o700, parents=True, exist_ok=True)
+            records.link_to_logs(record.token).symlink_to(files.logs)
         plans.save_keywords(record, given.for_resuming())
         if options.scheduler_job is not None:
             _submit_job(plan, files, template)

@@ -41,9 +41,9 @@ _TABLE_OF = {FIRE_AND_FORGET: "fired", AWAITED: "awaited"}
 _TASKS_PER_GRAPH = 500
 #: The shortest and the longest pause between two writes that nobody waits for.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.25
-#: Owed results are stored when they have together taken this long, or the oldest is this old. The
-#: store itself takes each that is costly at once.
-_BATCH_SECONDS, _LONGEST_UNSTORED = 0.5, 60
+#: The result of a task that is quicker than this may wait that long to be stored. Storing it at
+#: once would add a tenth to what the task costs.
+_TINY_SECONDS, _LONGEST_UNSTORED = 0.005, 60
 #: How long a scheduler that is ending waits for its workers to store their results.
 _STORING_SECONDS = 5
 #: The usage, and other figures that take some work, are noted this often.
@@ -76,11 +76,11 @@ class Recorder(OwedPlugin):
         self._keys: dict[str, set[Any]] = {name: set() for name in ("fired", "awaited", "results")}
         #: The tables that are compared as a whole with what was last written.
         self._written: Tables = {"sources": {}, "cluster": {}}
-        #: The owed results that are yet to be stored, and data that nothing could compute again.
-        self._finished: list[TaskState] = []
+        #: Data that nothing could compute again, and that no confirmation has waited for yet.
         self._irreplaceable: set[TaskState] = set()
-        #: How long those results took to compute, and when they are stored at the latest.
-        self._finished_seconds = self._store_at = 0.0
+        #: The owed results of tiny tasks, and the monotonic time by which they are to be stored.
+        self._tiny_results: list[TaskState] = []
+        self._store_at = 0.0
         self._most_tasks = self._results = 0
         self._figures_due = 0.0
         self._writing = asyncio.Lock()
@@ -106,6 +106,10 @@ class Recorder(OwedPlugin):
         self._controller.subscribe(self._note_event)
         for task in self._graph_of:
             self._protect(task)
+        for task in self._outcomes.failures:  # some are new, if the journal was damaged
+            self._note_failure(task)
+        if self._graph_of:
+            store.store_cheaper_results()
 
     async def store_results(self) -> None:
         """Have the workers store what they have of the owed work, and wait a moment for that."""
@@ -153,7 +157,7 @@ class Recorder(OwedPlugin):
 
     def work_owed(self, tasks: Collection[TaskState], client: str) -> None:
         self._new += tasks
-        self._finished += [task for task in tasks if task.state == "memory"]
+        self._store.save(task for task in tasks if task.state == "memory")
         self.worked_at = monotonic()
         self._store.store_cheaper_results()
         if table := _TABLE_OF.get(client):
@@ -174,9 +178,11 @@ class Recorder(OwedPlugin):
             if key in self._keys["fired"]:
                 self._set("fired", key, None)
             if task.who_wants and (task in self._graph_of or self._new) and owed.is_owed(task):
-                self._finished.append(task)
-                for step in details.get("startstops", ()):
-                    self._finished_seconds += step["stop"] - step["start"]
+                seconds = sum(it["stop"] - it["start"] for it in details.get("startstops", ()))
+                if seconds >= _TINY_SECONDS:
+                    self._store.save([task])
+                else:
+                    self._tiny_results.append(task)
         elif finish == "forgotten":
             for table in _TABLE_OF.values():
                 if key in self._keys[table]:
@@ -291,7 +297,7 @@ class Recorder(OwedPlugin):
             if self._is_closed:
                 raise OSError("The scheduler is closing.")
             await self._take_new_tasks()
-            self._store_finished()
+            self._store_tiny_results()
             self._note_cluster()
             if not any(self._changes.values()):
                 return
@@ -307,13 +313,13 @@ class Recorder(OwedPlugin):
                 raise
             self._trouble = ""
 
-    def _store_finished(self) -> None:
-        """Store the owed results, but let those of tiny tasks wait while other tasks run."""
-        is_worth_it = self._finished_seconds >= _BATCH_SECONDS or monotonic() >= self._store_at
-        if not self._finished or is_worth_it or not self._outcomes.counts().running:
-            self._store.save(self._finished)
-            self._finished, self._finished_seconds = [], 0
-            self._store_at = monotonic() + _LONGEST_UNSTORED
+    def _store_tiny_results(self) -> None:
+        """Store the results of tiny tasks, unless that would take time from running tasks."""
+        now = monotonic()
+        if self._tiny_results and now < self._store_at and self._outcomes.counts().running:
+            return
+        self._store.save(self._tiny_results)
+        self._tiny_results, self._store_at = [], now + _LONGEST_UNSTORED
 
     def _write(
         self, changes: Tables, graphs: dict[str, Any], has_shrunk: bool, progress: Progress

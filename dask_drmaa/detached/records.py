@@ -13,6 +13,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -210,6 +211,11 @@ def _check_name(value: object) -> str:
     return name
 
 
+def link_to_logs(token: str) -> Path:
+    """Return the link by which a cluster's files are found if its record is damaged."""
+    return Path.home() / f".cache/dask-drmaa/logs-{token}"
+
+
 def names() -> list[str]:
     """Return the names that are taken, including those of clusters that have ended."""
     return sorted(directory.name for directory in root().glob("[!.]*") if directory.is_dir())
@@ -253,7 +259,7 @@ def _hint(name: str) -> str:
             has_died = record.is_on_this_host and record.pid and not psutil.pid_exists(record.pid)
             ended += [other] if record.ending or has_died else []
     hint = errors.suggestion(name, others)
-    ended = [other for other in ended if other in hint]
+    ended = [other for other in ended if re.search(rf"[ ']{re.escape(other)}[',.]", hint)]
     return f"{hint} Not running: {', '.join(ended)}." if ended else hint
 
 
@@ -309,6 +315,7 @@ def _is_intact(record: Record, name: str, token: str) -> bool:
 def _damaged(name: str, path: Path) -> DamagedRecordError:
     return DamagedRecordError(
         f"The record of the cluster {name!r} is damaged ({path}). "
+        f"To go on with any saved work, run: dask-drmaa resume {name}. "
         f"To clear it, run: dask-drmaa stop {name}"
     )
 
@@ -405,7 +412,10 @@ def clear(name: str) -> None:
 
 
 def _delete(directory: Path) -> None:
-    """Delete a directory, so that no reader sees it half empty."""
+    """Delete the directory of a name or a token, so that no reader sees it half empty."""
+    for path in [directory, *directory.glob("*")]:
+        with contextlib.suppress(OSError):
+            link_to_logs(path.name).unlink()
     # A new directory for the trash could not be made on a full disk.
     with contextlib.suppress(FileNotFoundError):
         trash = directory.rename(root() / f".{secrets.token_hex(8)}")

@@ -67,6 +67,7 @@ class RemoteController:
         self.on_move: Callable[[str], Coroutine[Any, Any, None]] | None = None
         #: Set while there is a connection, and when there will be none again.
         self._is_settled = asyncio.Event()
+        self._why_unsettled = ""
         #: Why the handle is closed, if it is. Its methods raise with this message.
         self._closed = ""
         self._pid = os.getpid()
@@ -127,6 +128,7 @@ class RemoteController:
     async def _attach_to_successor(self) -> bool:
         """Wait for the scheduler's successor and attach to it. Return False if there is none."""
         self._is_settled.clear()
+        self._why_unsettled = f"The connection to the cluster {self.name!r} has ended."
         with contextlib.suppress(BatchSystemError, OSError, ValueError):
             while record := await self._wait_for_successor():
                 self._connection.close()
@@ -156,18 +158,16 @@ class RemoteController:
                 return None
             if record.phase is Phase.RUNNING:
                 return record
+            self._why_unsettled = (
+                f"The scheduler of the cluster {self.name!r} is moving to {record.location}, which "
+                "has yet to start. The work goes on when it does."
+            )
             if monotonic() > check_at:
                 if check_at < began + 2 * _WARN_SECONDS:
-                    self._emit(WarningEvent(self._describe_move(record)))
+                    self._emit(WarningEvent(self._why_unsettled))
                 record = await asyncio.to_thread(health.check, record)
                 check_at = monotonic() + max(checks.next_pause(), _WARN_SECONDS)
             await asyncio.sleep(min(0.1 + (monotonic() - began) / 100, 2))
-
-    def _describe_move(self, record: Record) -> str:
-        return (
-            f"The scheduler of the cluster {self.name!r} is moving to {record.location}, which has "
-            "yet to start. The work goes on when it does."
-        )
 
     async def next_scheduler_address(self) -> str:
         """Return the scheduler's address once it answers, or nothing if the handle closes first."""
@@ -365,7 +365,7 @@ class RemoteController:
             except asyncio.TimeoutError:
                 if may_defer and method in ("ping", "usage"):
                     return None
-                raise ConnectionError(self._describe_move(records.reread(self._record))) from None
+                raise ConnectionError(self._why_unsettled) from None
             if self._closed:
                 raise ClosedError(self._closed)
             try:

@@ -220,6 +220,8 @@ class Service:
             arrays = await runtime.leave_to_successor(succession.spare_seconds)
             recorder.keep_futures()
             await recorder.end()
+            if self._record.ending:  # its job has just been cancelled
+                return None
             # Nothing is awaited from here on, so no client is told of work that the journal lacks.
             self._log_events()
             usage.save(runtime.builder.files.logs, controller.usage())

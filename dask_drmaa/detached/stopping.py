@@ -83,18 +83,23 @@ def kill(record: Record, cause: str) -> Record:
 def salvage(name: str) -> Iterator[Record]:
     """Yield records that are good enough to clean up after a cluster whose record is damaged.
 
-    Without an intact copy, the tags and job names are derived from the name of its directory.
+    Without an intact copy, the tags and job names are derived from the names of its directory
+    and of its log directory.
     """
     for token, intact in records.intact_copies(name).items():
         if intact:
             yield intact
             continue
         configured = defaults.combine({})
-        options = ClusterOptions(name=name, token=token)
+        options, link = ClusterOptions(name=name, token=token), records.link_to_logs(token)
+        if link.is_symlink():
+            logs = link.readlink()
+            options = replace(options, log_directory=str(logs.parent), first_token=logs.name[-8:])
         both = [ClusterFiles(options, for_scheduler) for for_scheduler in (True, False)]
         yield Record(
             name,
             token,
+            log_directory=str(both[0].logs),
             backend=configured.get("backend", "auto"),
             dialect=configured.get("dialect", ""),
             tags=[[files.tag.prefix, str(files.private)] for files in both],

@@ -1,5 +1,6 @@
 """What is published or given to fire_and_forget survives its scheduler."""
 
+import errno
 import json
 import random
 import signal
@@ -29,7 +30,7 @@ from helpers import (
 )
 
 from dask_drmaa import BatchSystemError, DRMAACluster
-from dask_drmaa.detached import records, saved
+from dask_drmaa.detached import records, saved, stopping
 from dask_drmaa.store import journal
 
 pytestmark = [pytest.mark.on("gridengine+process"), pytest.mark.usefixtures("strict_schedulers")]
@@ -283,3 +284,31 @@ def test_a_cluster_whose_name_is_taken_over_ends(system):
     old.resume()
     wait_until(lambda: not is_alive(old))
     assert records.read("night").local_address == address
+
+
+@pytest.mark.on("slurm+process")
+@pytest.mark.parametrize("command", ["resume", "stop"])
+def test_a_damaged_record_loses_no_work_and_leaves_no_key(system, command):
+    leave_results(system, log_directory="elsewhere")
+    kill_with_its_keeper(service_of("night"))
+    for path in Path(".local").rglob("*.json"):
+        path.write_text("")
+    assert run(command, "night").returncode == 0
+    if command == "resume":
+        _, client = attach(system)
+        assert client.gather(client.get_dataset("squares")) == [0, 1, 4]
+    else:
+        assert (key_files(), store_files("elsewhere"), system.cell.queue()) == ([], [], {})
+
+
+@pytest.mark.on("local+process")
+def test_stop_needs_no_space_for_records(system, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    leave_results(system)
+    kill_scheduler("night")
+    monkeypatch.setattr("tempfile.mkstemp", fail)
+    monkeypatch.setattr("os.mkdir", fail)
+    stopping.stop(records.read("night"))
+    assert (records.names(), store_files()) == ([], [])

@@ -1,5 +1,6 @@
 """Reading, claiming and removing the records of detached clusters."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -74,3 +75,20 @@ def test_one_claim_wins_and_a_late_removal_spares_the_next():
     records.remove(winner)
     assert records.read("night").token == "next"
     assert [path.name for path in STATE.iterdir()] == ["night"]
+
+
+def test_a_hint_says_which_names_are_not_running():
+    stored_record(ending="It was killed.")
+    with pytest.raises(ValueError, match=r"Choose from: night\. Not running: night\."):
+        records.read("xyz")
+
+
+def test_one_resume_wins_and_a_late_one_never_does():
+    records.claim(ended := Record("night", "0123abcd", ending="It was killed."))
+    claims = [Record("night", records.next_token(ended), pid=number) for number in range(16)]
+    with ThreadPoolExecutor(16) as threads:
+        won = list(threads.map(records.claim_after, [ended] * 16, claims))
+    assert [records.read("night").pid] == [it.pid for it in itertools.compress(claims, won)]
+    assert records.claim_after(claims[0], last := Record("night", records.next_token(claims[0])))
+    assert not records.claim_after(ended, claims[0])
+    assert [path.name for path in (STATE / "night").iterdir()] == [last.token]
