@@ -1,7 +1,7 @@
 """A simulation that stands for your own: the long-run mean of the logistic map."""
 
 
-def mean_population(rate, steps=200_000):
+def mean_population(rate, steps=50_000):
     """Return the mean of x over the steps of ``x = rate * x * (1 - x)``."""
     x, total = 0.5, 0.0
     for step in range(steps):

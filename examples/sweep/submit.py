@@ -11,6 +11,6 @@ cluster = DRMAACluster.detached(
     "sweep", scheduler_job={"walltime": "2d"}, memory="1GiB", task_timeout="1h"
 )
 with cluster, cluster.get_client() as client:
-    cluster.adapt(maximum=20)
+    cluster.adapt(maximum=4)
     client.publish_dataset(rates=rates, means=client.map(mean_population, rates))
 print("Submitted. To see how far it is: dask-drmaa status sweep")

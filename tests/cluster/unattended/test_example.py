@@ -7,9 +7,9 @@ import sys
 
 import pytest
 from cells import wait_until
-from helpers import ROOT, output, run, status_of
+from helpers import ROOT, output, run
 
-from dask_drmaa.detached import records
+from dask_drmaa.detached import records, saved
 
 
 def python(script):
@@ -20,8 +20,8 @@ def python(script):
 def test_a_sweep_from_the_evening_to_the_morning_after(system):
     shutil.copytree(ROOT / "examples/sweep", ".", dirs_exist_ok=True)
     assert "Submitted" in python("submit.py")
-    wait_until(lambda: records.read("sweep").workers)
-    wait_until(lambda: status_of("sweep")["tasks"]["done"] == 294, 180)
+    record = records.read("sweep")
+    wait_until(lambda: saved.report(record)["tasks"]["done"] == 294, 180)
     wait_until(lambda: not system.queue())
     system.cell.cancel(records.read("sweep").job_id)
     wait_until(lambda: not system.cell.queue())
