@@ -290,7 +290,8 @@ def logs(name: str) -> None:
         raise FileNotFoundError(
             f"There is no log {latest}. A scheduler's job has one only once it runs."
         )
-    for path in sorted(paths, key=os.path.getmtime):
+    # Each scheduler's job has its own log, and later jobs have higher numbers.
+    for path in sorted(paths, key=lambda path: [*map(int, re.findall(r"\d+", path.name))]):
         with open(path, "rb") as log:
             shutil.copyfileobj(log, sys.stdout.buffer)
 

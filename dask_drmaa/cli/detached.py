@@ -90,9 +90,11 @@ def resume(name: str) -> None:
     """Start a scheduler for a cluster that has saved work, and wait until it is up."""
     try:
         records.read(name)
-    except records.DamagedRecordError:
-        for record in stopping.salvage(name):  # this leaves an intact record
-            stopping.kill(record, "Its record was damaged.")
+    except (records.DamagedRecordError, records.NoRecordError):
+        for record in stopping.salvage(name):
+            if saved.journal_path(record).exists():
+                records.claim(record)  # in case it was deleted
+                stopping.kill(record, record.ending or "Its record was damaged.")
     with DRMAACluster.from_name(name) as handle:
         print(tasks.summary(handle.controller.snapshot().tasks))
         print(*heading(status_of(handle)), sep="\n")
@@ -101,15 +103,21 @@ def resume(name: str) -> None:
 def retry(name: str, with_new_code: bool) -> None:
     """Run the failed tasks again, or have the next scheduler do so."""
     record = health.check(records.read(name))
-    when = ""
     if record.phase is records.Phase.RUNNING or (record.ending and not saved.can_resume(record)):
         with attach_without_resuming(name) as handle:
             assert isinstance(handle.controller, RemoteController)
-            count = handle.controller.retry(with_new_code)
-    elif count := saved.ask_for_retry(record, with_new_code):
-        after = f"after: dask-drmaa resume {name}" if record.ending else "when the scheduler is up"
-        when = f" {after}"
-    print(f"{counted(count, 'failed task')} will run again{when or '.'}")
+            count, when = handle.controller.retry(with_new_code), "."
+    else:
+        count = saved.ask_for_retry(record, with_new_code)
+        with_new_code = saved.retry_request(record) == saved.NEW_CODE
+        when = (
+            f" after: dask-drmaa resume {name}" if record.ending else " when the scheduler is up."
+        )
+    print(f"{counted(count, 'failed task')} will run again{when}")
+    if with_new_code:
+        print("From now on, tasks run your modules as they are now.")
+    elif when != ".":
+        print("They run the code that the cluster has. To take up your edits, add --new-code.")
 
 
 def stop(name: str) -> None:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from ..cluster import DRMAACluster, attach_without_resuming
 from ..control import usage
-from ..control.interface import PoolStatus, TaskCounts
+from ..control.interface import PoolStatus, Reason, TaskCounts
 from ..detached import health, records, saved
 from ..detached.records import Phase
 from ..display import overview, tasks
@@ -38,13 +38,13 @@ def status(name: str, as_json: bool) -> None:
         report, middle = from_disk, [_describe_state(from_disk)]
     else:
         with _attach_quietly(name) as handle:
-            report = status_of(handle)
+            report = {**status_of(handle), "failures": handle.failures()}
             middle = [*heading(report), "", str(handle.jobs)]
     if as_json:
         print(json.dumps({key: report[key] for key in report if key != "failures"}, indent=2))
         return
     lines = [tasks.summary(TaskCounts(**report["tasks"], seconds_left=report["seconds_left"]))]
-    if report["tasks"]["failed"]:
+    if report["failures"]:
         lines += [f"To see why tasks have failed: dask-drmaa failures {name}"]
     lines += ["", *middle]
     if report["usage"] and report["usage"]["jobs"]:
@@ -65,7 +65,7 @@ def failures(name: str, as_json: bool) -> None:
         print(json.dumps(failed, indent=2))
     elif failed:
         can_retry = not from_disk or from_disk["state"] not in ("ended", "stopped")
-        advice = f" To run them again: dask-drmaa retry {name}" if can_retry else ""
+        advice = f" To retry: dask-drmaa retry {name}" if can_retry else ""
         print(f"{tasks.failure_list(failed)}\n\n{counted(len(failed), 'task')} failed.{advice}")
     else:
         print("No task that was published or given to fire_and_forget has failed.")
@@ -84,7 +84,7 @@ def _read_unless_running(name: str) -> dict[str, Any] | None:
     except records.NoRecordError:
         if last := saved.last_report(name):
             figures = usage.latest(os.path.dirname(last["log"]), last["usage"])
-            return {**_EMPTY, **last, "usage": figures, "state": "stopped"}
+            return {**_EMPTY, **last, "usage": _without_live_jobs(figures), "state": "stopped"}
         raise
     if record.phase is Phase.RUNNING:
         return None
@@ -92,8 +92,18 @@ def _read_unless_running(name: str) -> dict[str, Any] | None:
     if record.ending and not report:
         raise ValueError(health.report_ending(record))
     report = {**saved.summary(record), **_EMPTY, "failures": [], **(report or {})}
-    report["usage"] = usage.latest(record.log_directory, report["usage"])
+    report["usage"] = _without_live_jobs(usage.latest(record.log_directory, report["usage"]))
     return {**report, "ending": record.ending and health.report_ending(record)}
+
+
+def _without_live_jobs(figures: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Count as stopped the jobs that were live when a scheduler last noted its usage."""
+    for part in [figures, *figures["pools"].values()] if figures else ():
+        if live := part["jobs"] - sum(part["endings"].values()):
+            part["endings"][str(Reason.STOPPED)] = (
+                part["endings"].get(str(Reason.STOPPED), 0) + live
+            )
+    return figures
 
 
 def _describe_state(report: dict[str, Any]) -> str:

@@ -96,7 +96,7 @@ class Blame:
             report = await self._deaths.report(death)
             suspects, is_alone = self._suspects(death, assigned)
             if death.kind():
-                self._store.store_cheaper_results()
+                self._store.lower_cost_threshold()
             for task in suspects:
                 is_wanted = self._scheduler.tasks.get(task.key) is task
                 if is_wanted and (error := self._verdict(task, death, is_alone, report, died_at)):

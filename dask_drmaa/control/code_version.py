@@ -21,8 +21,6 @@ from ..dask_ext.worker_sources import IMPORTED, PIN
 from ..state.events import EventStream
 from ..utils.sources import DELETED, Sources, SourceWatcher
 
-_RESTART = "To run the new code, call client.restart(), which drops all results."
-
 
 class CodeVersion(SchedulerPlugin):
     """Holds the pinned sources, sends them to workers, and warns of edits that they miss."""
@@ -44,6 +42,7 @@ class CodeVersion(SchedulerPlugin):
         self._watcher = SourceWatcher()
         #: Who has submitted work since the scheduler last checked the files that clients do not.
         self._unchecked_client: str | None = None
+        self.advice = "To run the new code, call client.restart(), which drops all results."
         #: Called with the sources that have been pinned.
         self.on_pin: Callable[[Sources], object] = lambda _: None
         scheduler.stream_handlers[SOURCES] = self._on_sources
@@ -136,7 +135,7 @@ class CodeVersion(SchedulerPlugin):
         for path in sorted(paths):
             self._events.warn(
                 f"{path} has been edited, but new tasks still run its old code, because a "
-                f"computation never mixes two versions. {_RESTART}",
+                f"computation never mixes two versions. {self.advice}",
                 topic=(path, hash(self._edited[path])),
                 condition=partial(self._is_edited, path, self._edited[path]),
             )
@@ -174,7 +173,7 @@ class CodeVersion(SchedulerPlugin):
             if self._pinned.get(path, DELETED) != DELETED and not is_reload:
                 self._events.warn(
                     f"Workers have different versions of {path}, because one imported it before "
-                    f"it could get the pinned version, as a preload does. {_RESTART}"
+                    f"it could get the pinned version, as a preload does. {self.advice}"
                 )
             else:
                 self._watcher.watch([path])

@@ -117,7 +117,8 @@ class Controller:
             outcomes = self._runtime.outcomes
             self._last_counts, self._last_failures = outcomes.counts(), self.failures()
             if not self._options.first_token:  # a detached cluster keeps that work
-                outcomes.warn_of_dropped_work()
+                remedy = " For work that outlives this process, use DRMAACluster.detached()."
+                outcomes.warn_of_dropped_work("Closing", remedy)
             await self._runtime.close()
 
     def release(self) -> None:

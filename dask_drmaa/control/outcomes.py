@@ -149,9 +149,9 @@ class Outcomes(OwedPlugin):
                 self._failed_and_owed.add(task)
                 stack += task.dependencies
                 if task.exception_blame is task:
-                    self._list(task)
+                    self._add_to_failures(task)
 
-    def _list(self, task: TaskState) -> None:
+    def _add_to_failures(self, task: TaskState) -> None:
         (failed_at, log), (function, arguments) = self._failed[task], tasks.describe_call(task)
         failure = self.failures[task] = Failure(
             key=str(task.key),
@@ -177,13 +177,17 @@ class Outcomes(OwedPlugin):
             if self.failures.pop(task, None):
                 self.on_change(task)
 
-    def warn_of_dropped_work(self) -> None:
-        """Say what owed work is lost because the cluster closes, if any is."""
+    def before_restart(self) -> None:
+        self.warn_of_dropped_work("Restarting")
+
+    def warn_of_dropped_work(self, action: str, remedy: str = "") -> None:
+        """Say what owed work is lost through this action, if any is."""
         results = owed.count_results(self._scheduler)
         unfinished = owed.count_unfinished(self._scheduler)
         if results or unfinished:
             self._state.events.warn(
-                f"Closing the cluster drops {counted(results, 'published result')} and "
+                f"{action} the cluster drops {counted(results, 'published result')} and "
                 f"{counted(unfinished, 'unfinished task')}.",
-                remedy=" For work that outlives this process, use DRMAACluster.detached().",
+                remedy=remedy,
+                quiet_seconds=0,
             )

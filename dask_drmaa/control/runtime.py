@@ -321,7 +321,7 @@ class Runtime:
         await asyncio.wait(self._cancel_tasks())
         return self.submitter.queued_arrays()
 
-    def spare_jobs_and_files(self) -> None:
+    def release_jobs(self) -> None:
         """End the keeper without its clean-up, since a successor goes on with the cluster."""
         self._keeper.discard()
         for path in self._keeper.ledger.key_files:

@@ -81,5 +81,6 @@ def install() -> None:
             client.drmaa_sources = SourceWatcher()
             if not isinstance(client, Client):
                 client.__class__ = internals.combine(Client, client.__class__)
+            client.drmaa_offer_to_follow()
 
     distributed.Client._ensure_connected = connect  # type: ignore[assignment,method-assign]

@@ -32,15 +32,16 @@ MEMBERS = {
         client_desires_keys client_releases_keys decide_worker_non_rootish
         decide_worker_rootish_queuing_disabled gather get_ncores_running get_who_has
         handle_request_refresh_who_has handle_task_erred identity is_rootish
-        register_scheduler_plugin remove_client remove_replica remove_worker report scatter send_all
-        stimulus_queue_slots_maybe_opened stimulus_retry subscribe_worker_status update_data
-        update_graph valid_workers worker_objective worker_send
+        register_scheduler_plugin remove_client remove_replica remove_worker report restart scatter
+        send_all stimulus_queue_slots_maybe_opened stimulus_retry subscribe_worker_status
+        update_data update_graph valid_workers worker_objective worker_send
     """,
     "Worker": "execute gather_dep handle_stream plugin_add",
     "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
     "Client": """
-        _close _ensure_connected _gather _handle_cancelled_keys _instances _reconnect
-        _send_to_scheduler _shutdown _wait_for_workers ncores
+        _close _ensure_connected _gather _get_dataset _handle_cancelled_keys _instances
+        _publish_dataset _reconnect _scatter _send_to_scheduler _send_to_scheduler_safe _shutdown
+        _wait_for_workers ncores
     """,
     "client": "_maybe_call_security_loader",
     "comm.tcp": "MAX_BUFFER_SIZE",
@@ -61,7 +62,7 @@ MEMBERS = {
 #: Attributes that exist only once an object has been made, by its class.
 ATTRIBUTES = {
     "Scheduler": "_broker._topics _ongoing_background_tasks _replica_lock _starting_nannies",
-    "Client": "_event_handlers _scheduler_identity _timeout",
+    "Client": "_event_handlers _scheduler_identity _stream_handlers _timeout",
     "threadpoolexecutor.ThreadPoolExecutor": "_max_workers",
     "deploy.Cluster": "_loop_runner _sync_cluster_info_task",
 }

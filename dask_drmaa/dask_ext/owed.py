@@ -5,6 +5,7 @@ behind its futures. No real client may be left to hear of a failure.
 """
 
 import asyncio
+import contextlib
 import inspect
 import pickle
 import time
@@ -27,8 +28,9 @@ FIRE_AND_FORGET = "fire-and-forget"
 PUBLISHED = "published-"
 #: Our clients' message for ``fire_and_forget``. Unlike Dask's, it says which client has sent it.
 FIRE = "drmaa-fire"
-#: A client's message with the keys of its futures, after it has followed a hand-over.
-REJOIN = "drmaa-rejoin"
+#: The messages of a hand-over. A client says that it can follow one. The scheduler asks it to hold
+#: its messages, and it answers that it does. It then tells the successor the keys of its futures.
+FOLLOWS, HOLD, HOLDING, REJOIN = "drmaa-follows", "drmaa-hold", "drmaa-holding", "drmaa-rejoin"
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})
 
 
@@ -41,6 +43,9 @@ class OwedPlugin(SchedulerPlugin):
     def datasets_changed(self, names: Iterable[Any]) -> None:
         """Note that these datasets were published or removed."""
 
+    def before_restart(self) -> None:
+        """Note that a client's ``restart()`` is about to drop all work."""
+
     async def confirm(self) -> None:
         """Return when the work that is owed so far is safe, or raise why it is not."""
 
@@ -51,19 +56,23 @@ class OwingScheduler(RemovingScheduler):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         #: By name: the scheduler plug-ins that clients have sent, as they were pickled.
         self.drmaa_sent_plugins: dict[str, bytes] = {}
-        #: By client: its ``FIRE`` messages so far, and the error if one named an unknown task.
-        self._fire_counts: Counter[str] = Counter()
+        #: By client: the number of its last ``FIRE`` message, and any error about an unknown task.
+        self._last_fired: Counter[str] = Counter()
         self._fire_errors: dict[str, Exception] = {}
         #: By key: the pickled error that Dask has sent about a graph which it could not read.
         self._graph_errors: dict[Key, bytes] = {}
         self._is_releasing_on_request = False
+        #: The clients that can follow a hand-over, and do not yet hold their messages for one.
+        self._followers: set[str] = set()
         super().__init__(*arguments, **keywords)
         self.stream_handlers.update({FIRE: self._on_fire, REJOIN: self._on_rejoin})
+        self.stream_handlers[FOLLOWS] = lambda client: self._followers.add(client)
+        self.stream_handlers[HOLDING] = lambda client: self._followers.discard(client)
 
     # Taking on work
 
     def client_desires_keys(self, keys: Collection[Key], client: str) -> None:
-        if not is_owed_to(client):
+        if not stands_for_owed_work(client):
             super().client_desires_keys(keys, client)
             return
         if client != FIRE_AND_FORGET and (error := self._error_for_unknown(keys)):
@@ -75,34 +84,36 @@ class OwingScheduler(RemovingScheduler):
         for plugin in self._owed_plugins():
             plugin.work_owed(tasks, client)
 
-    def _on_fire(self, keys: Collection[Key], client: str) -> None:
-        self._fire_counts[client] += 1
+    def _on_fire(self, keys: Collection[Key], number: int, client: str) -> None:
+        self._last_fired[client] = number
         if error := self._error_for_unknown(keys):
             self._fire_errors.setdefault(client, error)
         self.client_desires_keys(keys, FIRE_AND_FORGET)
 
     def _error_for_unknown(self, keys: Collection[Key]) -> Exception | None:
         """Return why the scheduler lacks one of these tasks, or None if it has them all."""
-        for key in keys:
-            if key not in self.tasks:
-                error = key in self._graph_errors and pickle.loads(self._graph_errors[key])
-                why = (
-                    f"Its graph could not be read: {error.__cause__ or error!r}. If a module has "
-                    "been edited, client.restart() takes up the new code, and drops all results."
-                    if error
-                    else "It was cancelled, or needs scattered data that is lost."
-                )
-                return BatchSystemError(f"The scheduler does not have the task {key!r}. {why}")
-        return None
+        key = next((key for key in keys if key not in self.tasks), None)
+        if key is None:
+            return None
+        why = "It was cancelled, or needs scattered data that is lost."
+        if key in self._graph_errors:
+            error = pickle.loads(self._graph_errors[key])
+            advice = (
+                "The scheduler searches the sys.path of the process that first started the cluster."
+                if isinstance(error.__cause__, ModuleNotFoundError)
+                else "If a module has been edited, see the warning about that."
+            )
+            why = f"Its graph could not be read: {error.__cause__ or error!r}. {advice}"
+        return BatchSystemError(f"The scheduler does not have the task {key!r}. {why}")
 
     def report(self, msg: dict[str, Any], ts: Any = None, client: str | None = None) -> None:
         if msg["op"] == "task-erred" and msg["key"] not in self.tasks:
             self._graph_errors[msg["key"]] = msg["exception"].data
         super().report(msg, ts, client)
 
-    async def drmaa_confirm(self, client: str, count: int) -> None:
-        """Answer a client when the work of its first ``count`` ``FIRE`` messages is safe."""
-        while self._fire_counts[client] < count:
+    async def drmaa_confirm(self, client: str, number: int) -> None:
+        """Answer a client when the work of its ``FIRE`` messages up to ``number`` is safe."""
+        while self._last_fired[client] < number:
             if client not in self.clients:
                 raise BatchSystemError("The client has lost its connection to the scheduler.")
             await asyncio.sleep(0.005)
@@ -113,7 +124,8 @@ class OwingScheduler(RemovingScheduler):
 
     def remove_client(self, client: str, stimulus_id: str | None = None) -> None:
         super().remove_client(client, stimulus_id)
-        self._fire_counts.pop(client, None)
+        self._followers.discard(client)
+        self._last_fired.pop(client, None)
         self._fire_errors.pop(client, None)
         if len(self.client_comms) <= 1:
             self._graph_errors.clear()
@@ -128,7 +140,7 @@ class OwingScheduler(RemovingScheduler):
         old_keys, guard = [key for it in old.values() for key in it["keys"]], f"drmaa-{id(old)}"
         self.client_desires_keys(old_keys, guard)
         try:
-            reply = await _awaited(extension.put(**request))
+            reply = await _result_of(extension.put(**request))
         except BatchSystemError:
             for name in old.keys() - datasets(self).keys():
                 add_dataset(self, name, old[name])
@@ -142,8 +154,16 @@ class OwingScheduler(RemovingScheduler):
         return reply
 
     async def drmaa_unpublish(self, **request: Any) -> None:
-        await _awaited(self.extensions["publish"].delete(**request))
+        await _result_of(self.extensions["publish"].delete(**request))
         self._datasets_changed(_dataset_names(request))
+        with contextlib.suppress(BatchSystemError):  # at worst, the dataset comes back
+            for plugin in self._owed_plugins():
+                await plugin.confirm()
+
+    async def restart(self, **request: Any) -> None:
+        for plugin in self._owed_plugins():
+            plugin.before_restart()
+        await super().restart(**request)
 
     def _clear_task_state(self) -> None:
         """Remove the datasets whose tasks go. After a restart, their futures would never end."""
@@ -190,7 +210,16 @@ class OwingScheduler(RemovingScheduler):
         if name and isinstance(plugin, bytes):
             self.drmaa_sent_plugins[name] = plugin
 
-    def _on_rejoin(self, keys: Collection[Key], client: str) -> None:
+    async def drmaa_hold_clients(self, seconds: float) -> None:
+        """Ask the clients to keep further messages for the successor, and wait until they do."""
+        for client in self._followers:
+            self.client_send(client, {"op": HOLD})
+        deadline = time.monotonic() + seconds
+        while self._followers and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+
+    def _on_rejoin(self, keys: Collection[Key], confirmed: int, client: str) -> None:
+        self._last_fired[client] = max(self._last_fired[client], confirmed)
         self.client_desires_keys([key for key in keys if key in self.tasks], client)
         text = "The task was lost when the scheduler moved to another job. Submit it again."
         cause = {"reason": "scheduler moved", "msg": text} if clients_accept_cause() else {}
@@ -206,16 +235,16 @@ def _dataset_names(request: dict[str, Any]) -> Collection[Any]:
     return request["names"] if "names" in request else [request["name"]]
 
 
-async def _awaited(result: Any) -> Any:
+async def _result_of(result: Any) -> Any:
     return await result if inspect.isawaitable(result) else result
 
 
-def is_owed_to(client: str) -> bool:
+def stands_for_owed_work(client: str) -> bool:
     return client == FIRE_AND_FORGET or client.startswith(PUBLISHED)
 
 
 def is_owed(task: TaskState) -> bool:
-    return any(is_owed_to(client.client_key) for client in task.who_wants or ())
+    return any(stands_for_owed_work(client.client_key) for client in task.who_wants or ())
 
 
 def datasets(scheduler: distributed.Scheduler) -> dict[Any, Any]:

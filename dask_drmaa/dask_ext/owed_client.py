@@ -23,64 +23,76 @@ from .owed import FIRE, FIRE_AND_FORGET
 #: The delay of the confirmation in the background, and the wait after which a warning explains it.
 _DELAY_SECONDS, _WARN_SECONDS = 1, 10
 #: The errors of confirmations that no caller has been given. They fail the process at its exit.
-_unraised: list[Exception] = []
+_fatal_errors: list[Exception] = []
+_numbering, _is_exiting = threading.Lock(), threading.Event()
 
 
 class ConfirmingClient(distributed.Client):
     """The overrides that have the work of ``fire_and_forget`` confirmed."""
 
     # The user's own client class shares these names, hence the prefix.
-    #: How many messages were sent to the present scheduler, and how many of those it has answered.
+    #: The number of the last ``FIRE`` message, and of the last that the scheduler has answered.
     drmaa_fired = drmaa_confirmed = 0
     drmaa_error: Exception | None = None
 
     def _send_to_scheduler(self, msg: dict[str, Any]) -> None:
-        is_fired = msg.get("client") == FIRE_AND_FORGET
-        msg = {"op": FIRE, "keys": msg["keys"]} if is_fired else msg
-        super()._send_to_scheduler(msg)  # type: ignore[no-untyped-call]
-        if is_fired:
-            if self.drmaa_fired == self.drmaa_confirmed:
-                _guard_exit(os.getpid())
-                loop: Any = self.loop
-                loop.add_callback(loop.call_later, _DELAY_SECONDS, self.drmaa_confirm)
-            self.drmaa_fired += 1
+        if msg.get("client") != FIRE_AND_FORGET:
+            super()._send_to_scheduler(msg)  # type: ignore[no-untyped-call]
+            return
+        with _numbering:
+            number = self.drmaa_fired + 1
+            super()._send_to_scheduler({"op": FIRE, "keys": msg["keys"], "number": number})  # type: ignore[no-untyped-call]
+            self.drmaa_fired = number
+        if number == self.drmaa_confirmed + 1:
+            _guard_exit(os.getpid())
+            loop: Any = self.loop
+            loop.add_callback(loop.call_later, _DELAY_SECONDS, self.drmaa_confirm)
 
     async def drmaa_confirm(self) -> None:
-        """Wait until the scheduler has answered for all messages. Warn of an error, and keep it."""
-        while self.drmaa_confirmed < (count := self.drmaa_fired):
-            text = "Waiting for the scheduler to confirm the tasks of fire_and_forget."
-            warning = asyncio.get_running_loop().call_later(
-                _WARN_SECONDS, output.show_warning, text
-            )
-            try:
-                scheduler: Any = self.scheduler
-                await scheduler.drmaa_confirm(client=self.id, count=count)
-            except (BatchSystemError, OSError, RuntimeError) as error:
-                self.drmaa_note_loss(error)
-            finally:
-                warning.cancel()
-            self.drmaa_confirmed = min(max(self.drmaa_confirmed, count), self.drmaa_fired)
+        """Wait until the scheduler has answered for all messages."""
+        while self.drmaa_confirmed < self.drmaa_fired:
+            await self.drmaa_confirm_up_to(self.drmaa_fired)
+
+    async def drmaa_confirm_up_to(self, number: int) -> None:
+        """Wait for the scheduler's answer. Warn of an error, and keep it for the close."""
+        text = "Waiting for the scheduler to confirm the tasks of fire_and_forget."
+        warning = asyncio.get_running_loop().call_later(_WARN_SECONDS, output.show_warning, text)
+        try:
+            if self.drmaa_confirmed < number:
+                await self.drmaa_ask_to_confirm(number)
+        except (BatchSystemError, OSError, RuntimeError) as error:
+            self.drmaa_note_loss(error)
+        finally:
+            warning.cancel()
+        self.drmaa_confirmed = max(self.drmaa_confirmed, number)
+
+    async def drmaa_ask_to_confirm(self, number: int) -> None:
+        scheduler: Any = self.scheduler
+        await scheduler.drmaa_confirm(client=self.id, number=number)
 
     def drmaa_note_loss(self, cause: object) -> None:
         """Note that the unconfirmed messages may be lost, if there are any."""
         if self.drmaa_confirmed < self.drmaa_fired and not self.drmaa_error:
             text = f"Tasks that were given to fire_and_forget may never run. {cause}"
             self.drmaa_error = BatchSystemError(text)
-            _unraised.append(self.drmaa_error)
+            _fatal_errors.append(self.drmaa_error)
             output.show_warning(text)
 
     async def _close(self, fast: bool = False) -> None:
         """Close after the confirmation, and raise its error if the user has asked for the close."""
         is_connected = bool(self.scheduler_comm and not self.scheduler_comm.closed())
+        is_by_user = is_connected or self.status == "closing"
         try:
-            if is_connected:
+            if is_by_user and self.drmaa_confirmed < self.drmaa_fired:
+                self.status = "running"  # or it would not follow a hand-over meanwhile
                 await self.drmaa_confirm()
         finally:
             self.drmaa_note_loss("The client has closed before the scheduler confirmed them.")
             self.drmaa_confirmed = self.drmaa_fired
             await super()._close(fast)
-        if is_connected and (error := self.drmaa_error) in _unraised and not _is_exiting.is_set():
-            _unraised.remove(error)
+        error = self.drmaa_error
+        if is_by_user and error and error in _fatal_errors and not _is_exiting.is_set():
+            _fatal_errors.remove(error)
             raise error
 
     async def _shutdown(self) -> None:
@@ -100,9 +112,6 @@ async def confirm_for(cluster: object, seconds: float) -> None:
             loop: Any = client.loop
             confirming = asyncio.run_coroutine_threadsafe(client.drmaa_confirm(), loop.asyncio_loop)
             await asyncio.wait([asyncio.wrap_future(confirming)], timeout=seconds)
-
-
-_is_exiting = threading.Event()
 
 
 @functools.cache
@@ -125,8 +134,8 @@ def _guard_exit(pid: int) -> None:
 
 @atexit.register  # at import, so that it runs after the handlers that close clusters
 def _fail_if_work_was_lost() -> None:
-    if _unraised:
-        print(f"dask_drmaa: {_unraised[0]}", file=sys.stderr)
+    if _fatal_errors:
+        print(f"dask_drmaa: {_fatal_errors[0]}", file=sys.stderr)
         atexit.unregister(_fail_if_work_was_lost)
         atexit._run_exitfuncs()  # the exit status can only be set by leaving from here
         sys.stdout.flush()

@@ -59,10 +59,10 @@ def from_plain(value: Any) -> Any:
 
 def stand_in(key: Key, why: str) -> Definition:
     """Return the definition of a task that cannot be computed, and says why if it is tried."""
-    return {"run_spec": Task(key, _raise, why)}
+    return {"run_spec": Task(key, _raise_lost, why)}
 
 
-def _raise(why: str) -> NoReturn:
+def _raise_lost(why: str) -> NoReturn:
     raise BatchSystemError(why)
 
 

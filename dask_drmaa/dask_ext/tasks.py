@@ -32,8 +32,9 @@ def seconds(prefix: TaskPrefix) -> float:
 def describe_call(task: TaskState) -> tuple[str, str]:
     """Return the name of a task's function, and its arguments in short."""
     spec = task.run_spec
-    # The arguments of a task that Dask has fused from several are Dask's own.
-    if not isinstance(spec, Task) or getattr(spec.func, "__name__", "") == "_execute_subgraph":
+    # These stand for several tasks that Dask has fused, and for a task that is lost.
+    stand_ins = "_execute_subgraph", "_raise_lost"
+    if not isinstance(spec, Task) or getattr(spec.func, "__name__", "") in stand_ins:
         return task.prefix.name, "..."
     return _name_of(spec.func) or task.prefix.name, _ShortRepr().arguments(spec)
 

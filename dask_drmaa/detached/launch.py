@@ -107,8 +107,7 @@ def _resume(ended: Record) -> Record | None:
     if not (report and _launch(plans.resumed(record), ended)):
         return None
     output.show_warning(
-        f"The cluster {record.name!r} is resumed, with {saved.describe(report)}. It had ended: "
-        f"{ended.ending}"
+        f"The cluster {record.name!r} is resumed, with {saved.describe(report)}. {ended.ending}"
     )
     return record
 

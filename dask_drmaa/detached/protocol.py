@@ -228,8 +228,6 @@ class HandleServer:
     async def retry(self, with_new_code: bool) -> int:
         """Run the tasks in ``failures()`` again, and return their number."""
         scheduler, runtime = self._controller.scheduler, self._controller.runtime
-        if not runtime.outcomes.failures:
-            return 0
         if with_new_code:
             if unfinished := runtime.outcomes.counts().unfinished:
                 raise ValueError(

@@ -71,9 +71,11 @@ class Recorder(OwedPlugin):
         self._graphs: dict[str, dict[Any, Definition]] = {}
         #: The id of the graph of each task in the journal, and the owed tasks that may lack one.
         self._graph_of: dict[TaskState, str] = {}
-        self._new: list[TaskState] = []
+        self._unvisited: list[TaskState] = []
         #: The keys in the other tables that follow single tasks.
-        self._keys: dict[str, set[Any]] = {name: set() for name in ("fired", "awaited", "results")}
+        self._keys_in: dict[str, set[Any]] = {
+            name: set() for name in ("fired", "awaited", "results")
+        }
         #: The tables that are compared as a whole with what was last written.
         self._written: Tables = {"sources": {}, "cluster": {}}
         #: Data that nothing could compute again, and that no confirmation has waited for yet.
@@ -90,13 +92,13 @@ class Recorder(OwedPlugin):
         #: Why a graph is not in the journal, until a client has been told.
         self._pickling_error: Exception | None = None
         #: The monotonic time at which owed work was last seen to be unfinished.
-        self.worked_at: float | None = None
+        self.had_work_at: float | None = None
 
     def begin(self, tables: Tables) -> None:
         """Begin a new file with an earlier journal's tables, whose tasks the scheduler has now."""
         tasks, store = self._scheduler.tasks, self._store
         self._graph_of = {tasks[key]: graph for key, (graph, _) in tables["tasks"].items()}
-        self._keys = {name: set(tables[name]) for name in self._keys}
+        self._keys_in = {name: set(tables[name]) for name in self._keys_in}
         self._written["sources"] = dict(tables["sources"])
         self._writer.replace(tables)
         self._loop = PeriodicTask(self._run, _LONGEST_PAUSE)
@@ -105,11 +107,11 @@ class Recorder(OwedPlugin):
         self._outcomes.on_change = self._note_failure
         self._controller.subscribe(self._note_event)
         for task in self._graph_of:
-            self._protect(task)
+            self._keep_if_irreplaceable(task)
         for task in self._outcomes.failures:  # some are new, if the journal was damaged
             self._note_failure(task)
         if self._graph_of:
-            store.store_cheaper_results()
+            store.lower_cost_threshold()
 
     async def store_results(self) -> None:
         """Have the workers store what they have of the owed work, and wait a moment for that."""
@@ -136,16 +138,16 @@ class Recorder(OwedPlugin):
 
     def release_futures(self) -> None:
         """Undo the previous scheduler's ``keep_futures``."""
-        if keys := list(self._keys["awaited"]):
+        if keys := list(self._keys_in["awaited"]):
             for key in keys:
                 self._set("awaited", key, None)
             self._scheduler.client_releases_keys(keys, AWAITED)
 
-    def has_everything(self) -> bool:
+    def is_all_on_disk(self) -> bool:
         """Return whether nothing would be lost if the scheduler ended, other than running tasks."""
         scheduler = self._scheduler
         others = (name for name in scheduler.clients if name not in (INPUTS, AWAITED))
-        if any(owed.wanted_by(scheduler, it) for it in others if not owed.is_owed_to(it)):
+        if any(owed.wanted_by(scheduler, it) for it in others if not owed.stands_for_owed_work(it)):
             return False  # as for a Variable or a Queue
         return not self._trouble and self._has_stored_results()
 
@@ -156,10 +158,10 @@ class Recorder(OwedPlugin):
     # Following the scheduler
 
     def work_owed(self, tasks: Collection[TaskState], client: str) -> None:
-        self._new += tasks
+        self._unvisited += tasks
         self._store.save(task for task in tasks if task.state == "memory")
-        self.worked_at = monotonic()
-        self._store.store_cheaper_results()
+        self.had_work_at = monotonic()
+        self._store.lower_cost_threshold()
         if table := _TABLE_OF.get(client):
             for task in tasks:
                 self._set(table, task.key, True)
@@ -175,9 +177,13 @@ class Recorder(OwedPlugin):
     def transition(self, key: Any, start: str, finish: str, *_: Any, **details: Any) -> None:
         if finish == "memory":
             task = self._scheduler.tasks[key]
-            if key in self._keys["fired"]:
+            if key in self._keys_in["fired"]:
                 self._set("fired", key, None)
-            if task.who_wants and (task in self._graph_of or self._new) and owed.is_owed(task):
+            if (
+                task.who_wants
+                and (task in self._graph_of or self._unvisited)
+                and owed.is_owed(task)
+            ):
                 seconds = sum(it["stop"] - it["start"] for it in details.get("startstops", ()))
                 if seconds >= _TINY_SECONDS:
                     self._store.save([task])
@@ -185,7 +191,7 @@ class Recorder(OwedPlugin):
                     self._tiny_results.append(task)
         elif finish == "forgotten":
             for table in _TABLE_OF.values():
-                if key in self._keys[table]:
+                if key in self._keys_in[table]:
                     self._set(table, key, None)
             if self._graph_of.pop(task := self._scheduler.tasks[key], None):
                 self._changes["tasks"][key] = None
@@ -201,7 +207,7 @@ class Recorder(OwedPlugin):
         if graph and location:
             place = os.path.basename(location.path), location.offset, location.size
             self._set("results", task.key, (graph, *place, task.nbytes, task.type))
-        elif graph and task.key in self._keys["results"]:
+        elif graph and task.key in self._keys_in["results"]:
             self._set("results", task.key, None)
 
     def _note_failure(self, task: TaskState) -> None:
@@ -213,21 +219,21 @@ class Recorder(OwedPlugin):
 
     def _set(self, table: str, key: Any, value: object) -> None:
         self._changes[table][key] = value
-        (self._keys[table].add if value else self._keys[table].discard)(key)
+        (self._keys_in[table].add if value else self._keys_in[table].discard)(key)
         self._loop.wake()
 
     async def _take_new_tasks(self) -> None:
         """Add the new owed tasks to the changes, and all that they are computed from."""
-        while self._new:
+        while self._unvisited:
             graph, definitions = secrets.token_hex(8), dict[Any, Definition]()
-            while self._new and len(definitions) < _TASKS_PER_GRAPH:
-                task = self._new.pop()
+            while self._unvisited and len(definitions) < _TASKS_PER_GRAPH:
+                task = self._unvisited.pop()
                 if task in self._graph_of or task.state == "forgotten":
                     continue
                 self._graph_of[task], definitions[task.key] = graph, saved_tasks.definition(task)
                 self._changes["tasks"][task.key] = graph, [it.key for it in task.dependencies]
-                self._new += task.dependencies
-                self._protect(task)
+                self._unvisited += task.dependencies
+                self._keep_if_irreplaceable(task)
                 self._note_record(task)
                 if task in self._outcomes.failures:
                     self._note_failure(task)
@@ -237,7 +243,7 @@ class Recorder(OwedPlugin):
 
     # Data that nothing could compute again
 
-    def _protect(self, task: TaskState) -> None:
+    def _keep_if_irreplaceable(self, task: TaskState) -> None:
         """Keep such data until the work that needs it is done and stored.
 
         Dask would drop it as soon as its tasks have run, when their results may not be on disk.
@@ -350,7 +356,7 @@ class Recorder(OwedPlugin):
         controller, scheduler, outcomes = self._controller, self._scheduler, self._outcomes
         state, counts = controller.state, outcomes.counts()
         if counts.unfinished and self._graph_of:
-            self.worked_at = monotonic()
+            self.had_work_at = monotonic()
         cluster = {**self._written["cluster"], "pools": self._pools(), "warnings": self._warnings()}
         cluster["plugins"] = {
             "worker": dict(scheduler.worker_plugins),
@@ -369,7 +375,7 @@ class Recorder(OwedPlugin):
             totals, self._jobs_have_changed = state.meter.saved(monotonic()), False
             cluster["usage"] = {"totals": totals, "report": usage.report(state)}
         self._note_differences("sources", controller.runtime.code.saved())
-        sizes = {name: len(keys) for name, keys in self._keys.items()}
+        sizes = {name: len(keys) for name, keys in self._keys_in.items()}
         sizes.update(tasks=len(self._graph_of), datasets=len(owed.datasets(scheduler)))
         sizes["sources"] = len(self._written["sources"])
         cluster["progress"] = {

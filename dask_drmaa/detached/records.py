@@ -252,7 +252,7 @@ def read_now(name: str) -> Record:
 def _hint(name: str) -> str:
     """Suggest the nearest other name, or list all, and say which of those are not running."""
     if not (others := [other for other in names() if other != name]):
-        return "None is running."
+        return "No cluster is running or saved."
     ended = []
     for other in others:
         for record in filter(None, intact_copies(other).values()):
@@ -283,6 +283,13 @@ def intact_copies(name: str) -> dict[str, Record | None]:
             with contextlib.suppress(OSError, ValueError):
                 found[directory.name] = _load(directory / file)
     return found
+
+
+def deleted(name: str) -> dict[str, None]:
+    """Return the token of the last cluster with this name whose record someone has deleted."""
+    links = sorted(link_to_logs("").parent.glob("logs-*"), key=lambda link: link.lstat().st_mtime)
+    tokens = [it.name[-8:] for it in links if it.readlink().name[:-9] == name[:40].strip("-.")]
+    return dict.fromkeys(tokens[-1:])
 
 
 def _load(path: Path) -> Record:

@@ -143,7 +143,8 @@ def _load_definitions(
                 "Resume the cluster with the packages that it was started with. Its work is kept."
             )
         if graph not in graphs:
-            lost[key] = f"The task {key!r} could not be read from the journal. Submit it again."
+            why = "could not be read from" if graph else "was cancelled, or is missing from"
+            lost[key] = f"The task {key!r} {why} the journal. Submit it again."
         elif "run_spec" not in values and key not in tables["results"]:
             lost[key] = (
                 f"The data {key!r} was lost with its scheduler, because it was not in the store. "

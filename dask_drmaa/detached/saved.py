@@ -24,7 +24,7 @@ _REPORT_FILE, _REPORT_FORMAT = "report.json", 1
 #: The directory, among the records, with a link to the last report of each name.
 _LAST_REPORTS = ".reports"
 #: This file asks the next scheduler to run the failed tasks again.
-_RETRY_FILE = "retry"
+_RETRY_FILE, NEW_CODE = "retry", b"new code"
 #: The tables whose sizes the journal notes, so that a reader can tell what damage has cost.
 COUNTED_TABLES = {
     "tasks": "tasks",
@@ -54,7 +54,7 @@ def read(record: Record) -> Contents:
         contents = journal.read(journal_path(record))
     except FileNotFoundError:
         return Contents(journal.empty(), [], 0)
-    if (directory(record) / _RETRY_FILE).exists():
+    if retry_request(record) is not None:
         contents.tables["failures"].clear()
         if progress := contents.tables["cluster"].get("progress"):
             counts, forgotten = progress["tasks"], progress["forgotten_failed"]
@@ -66,15 +66,17 @@ def read(record: Record) -> Contents:
 
 def ask_for_retry(record: Record, with_new_code: bool) -> int:
     """Ask the next scheduler to run the failed tasks again, and return their number."""
-    path = journal_path(record)
-    if count := len(journal.read(path).tables["failures"]) if path.exists() else 0:
-        atomic.write(directory(record) / _RETRY_FILE, b"new code" * with_new_code, durable=True)
-    return count
+    if not (path := journal_path(record)).exists():
+        return 0
+    request = NEW_CODE if with_new_code else retry_request(record) or b""
+    atomic.write(directory(record) / _RETRY_FILE, request, durable=True)
+    return len(journal.read(path).tables["failures"])
 
 
-def wants_new_code(record: Record) -> bool:
+def retry_request(record: Record) -> bytes | None:
+    """Return ``NEW_CODE`` or no bytes if a retry has been asked for, and otherwise None."""
     path = directory(record) / _RETRY_FILE
-    return path.exists() and bool(path.read_bytes())
+    return path.read_bytes() if path.exists() else None
 
 
 def clear_retry(record: Record) -> None:
@@ -100,19 +102,19 @@ def describe_damage(record: Record, contents: Contents) -> str:
     tables, path = contents.tables, journal_path(record)
     lines = []
     if contents.damage:
-        noted = tables["cluster"].get("progress", {}).get("sizes", {})
-        whole = {name: len(tables[name]) for name in COUNTED_TABLES}
-        whole["tasks"] = sum(graph in tables["graphs"] for graph, _ in tables["tasks"].values())
+        written = tables["cluster"].get("progress", {}).get("sizes", {})
+        intact = {name: len(tables[name]) for name in COUNTED_TABLES}
+        intact["tasks"] = sum(graph in tables["graphs"] for graph, _ in tables["tasks"].values())
         lost = [
-            f"{words}: {missing:,}"
+            f"{missing:,} of its {words}"
             for name, words in COUNTED_TABLES.items()
-            if (missing := noted.get(name, 0) - whole[name]) > 0
+            if (missing := written.get(name, 0) - intact[name]) > 0
         ]
         nbytes, offset = sum(size for _, size in contents.damage), contents.damage[0][0]
         lines += [
             f"The journal {path} has {counted(nbytes, 'damaged byte')}, from byte {offset:,}. "
             + (
-                f"Lost from it are {'; '.join(lost)}. A lost result is computed again. A "
+                f"It has lost {', and '.join(lost)}. A lost result is computed again. A "
                 "lost task that is still needed fails, and must be submitted again."
                 if lost
                 else "No task, result or dataset is missing, but some tasks may run again."
@@ -121,8 +123,8 @@ def describe_damage(record: Record, contents: Contents) -> str:
     if contents.torn_bytes:
         lines += [
             f"The last {counted(contents.torn_bytes, 'byte')} of the journal {path} cannot be "
-            "read, as when a scheduler is killed while it writes. The changes of that moment are "
-            "lost: tasks that finished then run again, and work that came then is not there."
+            "read, as when a scheduler is killed while it writes. Tasks that finished in that "
+            "moment run again, and work that was submitted in it is lost."
         ]
     return "\n".join(lines)
 
@@ -142,8 +144,10 @@ def report(record: Record) -> dict[str, Any] | None:
 def _report_from(record: Record, contents: Contents) -> dict[str, Any]:
     tables, cluster = contents.tables, contents.tables["cluster"]
     published = {key for keys, _ in tables["datasets"].values() for key in keys}
-    plain = sum(not keys for keys, _ in tables["datasets"].values())
+    plain_datasets = sum(not keys for keys, _ in tables["datasets"].values())
     progress = cluster.get("progress", {})
+    # The scheduler's own count includes results that are not stored, but may be seconds old.
+    results_noted = 0 if contents.damage else progress.get("results", 0)
     counts = {"done": 0, "failed": 0, "running": 0, "pending": 0, **progress.get("tasks", {})}
     counts.update(pending=counts["pending"] + counts["running"], running=0)
     warnings = [f"{date} {text}" for date, text in cluster.get("warnings", ((), 0))[0]]
@@ -152,10 +156,7 @@ def _report_from(record: Record, contents: Contents) -> dict[str, Any]:
         "ending": record.ending,
         "log": record.log,
         "tasks": counts,
-        # The scheduler also counts those that are not stored, but does so only now and then.
-        "results": max(
-            progress.get("results", 0), plain + len(published & tables["results"].keys())
-        ),
+        "results": max(results_noted, plain_datasets + len(published & tables["results"].keys())),
         "failures": [failure for _, failure, *_ in tables["failures"].values()],
         "usage": cluster.get("usage", {}).get("report"),
         "warnings": [*warnings, *filter(None, [describe_damage(record, contents)])],
@@ -194,11 +195,13 @@ def discard_unless_owed(record: Record) -> None:
         return
     with contextlib.suppress(OSError, ValueError):  # what cannot be read is left
         contents = read(record) if record.log_directory else None
-        if contents and not (_owes(contents.tables) or contents.damage or contents.torn_bytes):
+        if contents and not (
+            _has_owed_work(contents.tables) or contents.damage or contents.torn_bytes
+        ):
             discard(record)
 
 
-def _owes(tables: Tables) -> bool:
+def _has_owed_work(tables: Tables) -> bool:
     return bool(tables["datasets"] or tables["fired"] or tables["awaited"])
 
 

@@ -126,7 +126,7 @@ class Service:
         record = self._record
         contents = saved.read(record)
         tables, damage = contents.tables, saved.describe_damage(record, contents)
-        if saved.wants_new_code(record):
+        if saved.retry_request(record) == saved.NEW_CODE:
             tables["sources"].clear()
         ending = "Its scheduler has closed itself, as at Dask's idle_timeout."
         local_address = await controller.start(partial(self._end, ending))
@@ -140,6 +140,11 @@ class Service:
             controller.events.warn(damage)
         recorder = Recorder(controller, record, server.saved_warnings)
         recorder.begin(tables)
+        runtime.code.advice += (
+            f" To keep the results of the old code, run: dask-drmaa retry {record.name} --new-code"
+        )
+        if saved.retry_request(record) is not None:
+            runtime.code.warn_before_retry()
         saved.clear_retry(record)
         asyncio.get_running_loop().call_later(_FOLLOW_SECONDS, recorder.release_futures)
 
@@ -182,14 +187,14 @@ class Service:
             self._used_at = self._client_seen_at = now
         elif server.handles:
             self._used_at = now
-        elif now > self._client_seen_at + _FINISHED_SECONDS and recorder.worked_at:
-            if recorder.worked_at > server.last_scaling:  # or the user has asked for jobs since
+        elif now > self._client_seen_at + _FINISHED_SECONDS and recorder.had_work_at:
+            if recorder.had_work_at > server.last_scaling:  # or the user has asked for jobs since
                 for pool in controller.state.pools.values():
                     pool.has_finished = True
-            recorder.worked_at = None
+            recorder.had_work_at = None
         if now > max(self._used_at, server.last_detach) + timeout:
             self._used_at = now
-            if recorder.has_everything():
+            if recorder.is_all_on_disk():
                 warning = server.last_missed_warning()
                 self._end(
                     f"It had no handle, client or unfinished task for {units.hms(timeout)} "
@@ -210,14 +215,15 @@ class Service:
         self, succession: Succession, controller: Controller, recorder: Recorder
     ) -> None:
         """Hand over to a successor and exit, or else end the cluster before its job is killed."""
-        if ending := await succession.watch():
+        if ending := await succession.wait_for_hand_over():
             return self._end(ending)
         runtime = controller.runtime
         try:
             await succession.drain()
             recorder.keep_futures()
             await recorder.store_results()
-            arrays = await runtime.leave_to_successor(succession.spare_seconds)
+            arrays = await runtime.leave_to_successor(succession.seconds_for_tasks)
+            await controller.scheduler.drmaa_hold_clients(1 + min(succession.seconds_for_tasks, 10))
             recorder.keep_futures()
             await recorder.end()
             if self._record.ending:  # its job has just been cancelled
@@ -227,12 +233,12 @@ class Service:
             usage.save(runtime.builder.files.logs, controller.usage())
             successor = succession.pass_on(arrays)
             self._heartbeat.stop()
-            runtime.spare_jobs_and_files()
+            runtime.release_jobs()
             for as_launcher in (True, False):
                 records.write(successor, as_launcher)
         except OSError as error:
             return self._end(f"Its {self._record.location} could not hand over: {error}")
-        succession.spare_successor()
+        succession.release_successor()
         os._exit(0)  # closing the scheduler would make its clients close too
 
     def _on_signal(self, number: signal.Signals) -> None:

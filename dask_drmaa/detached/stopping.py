@@ -86,7 +86,7 @@ def salvage(name: str) -> Iterator[Record]:
     Without an intact copy, the tags and job names are derived from the names of its directory
     and of its log directory.
     """
-    for token, intact in records.intact_copies(name).items():
+    for token, intact in (records.intact_copies(name) or records.deleted(name)).items():
         if intact:
             yield intact
             continue
@@ -104,5 +104,5 @@ def salvage(name: str) -> Iterator[Record]:
             dialect=configured.get("dialect", ""),
             tags=[[files.tag.prefix, str(files.private)] for files in both],
             job_names=[f"{role}-{both[0].label}" for role in ("scheduler", "dask")],
-            ending="Its record was damaged.",
+            ending="Its record was damaged or deleted.",
         )

@@ -66,10 +66,10 @@ class Succession:
         #: The successor's record and keeper, once it has been submitted.
         self._successor: Record | None = None
         self._keeper: KeeperClient | None = None
-        self._submissions, self._submit_at = Backoff(shortest=5, longest=600, factor=2), 0.0
+        self._submissions, self._submit_at = Backoff(shortest=5, longest=300, factor=2), 0.0
 
-    async def watch(self) -> str:
-        """Return why the cluster must end, or an empty string when it is time to hand over."""
+    async def wait_for_hand_over(self) -> str | None:
+        """Return None when it is time to hand over, or else why the cluster must end."""
         polls, poll_at = Backoff(shortest=10, longest=60, factor=2), 0.0
         while True:
             if time.monotonic() > poll_at:
@@ -80,13 +80,16 @@ class Succession:
             if obstacle:
                 await self.cancel_successor()
                 self._warn_if_near(left, obstacle)
-            elif not self._successor and (self._is_preempted or left < self._lead()):
+            elif not self._successor and (self._is_preempted or left < self._submit_seconds()):
                 await self._submit_successor()
             if self._successor and (
-                left < self._reserve + self._drain_seconds() or self._is_ready()
+                left < self._closing_seconds + self._drain_seconds() or self._is_ready()
             ):
-                return ""
-            if left <= self._reserve:
+                if left > self._closing_seconds:  # there is time to look, and to submit another
+                    await self._check_successor()
+                if self._successor:
+                    return None
+            if left <= self._closing_seconds:
                 how = f"has reached its time limit, {units.hms(self._walltime)}"
                 how = "was preempted" if self._is_preempted else how
                 why = f" It got no successor, because {obstacle}." if obstacle else ""
@@ -103,23 +106,23 @@ class Succession:
     # Times, in seconds before the job's end
 
     @property
-    def _reserve(self) -> float:
+    def _closing_seconds(self) -> float:
         """The time that is kept for closing, which takes up to 20 s."""
         return min(self._walltime / 4, 30)
 
     @property
-    def spare_seconds(self) -> float:
-        return max(0, self._ends_at - self._reserve - time.time())
+    def seconds_for_tasks(self) -> float:
+        return max(0, self._ends_at - self._closing_seconds - time.time())
 
     def _drain_seconds(self) -> float:
         """Return the time that running tasks get to finish, at the least."""
         longest = 1.5 * backlog.longest_task(self._controller.scheduler)
         return min(max(walltime.margin(self._walltime), longest), self._walltime / 8)
 
-    def _lead(self) -> float:
+    def _submit_seconds(self) -> float:
         """Return when the successor is submitted: early enough to get through the queue."""
         wait = max(walltime.margin(self._walltime), 1.5 * self._queue_wait)
-        return min(self._reserve + self._drain_seconds() + wait, self._walltime / 2)
+        return min(self._closing_seconds + self._drain_seconds() + wait, self._walltime / 2)
 
     async def _poll(self) -> None:
         """Read the limit that was granted, which may be the site's and not the requested one."""
@@ -166,7 +169,9 @@ class Succession:
         """Warn once for each limit. A quarter of a long walltime is notice enough."""
         limit = self._walltime
         if left < max(limit / 4, min(limit / 2, 3600)) < math.inf:
-            when = time.strftime("%H:%M on %d %B", time.localtime(self._ends_at - self._reserve))
+            when = time.strftime(
+                "%H:%M on %d %B", time.localtime(self._ends_at - self._closing_seconds)
+            )
             self._controller.events.warn(
                 f"The scheduler's {self._record.location} runs out of time at {when}. It gets no "
                 f"successor, because {obstacle}. Published results are kept, and other futures "
@@ -239,9 +244,9 @@ class Succession:
         """Let the running tasks finish, for as long as the scheduler's job can wait."""
         logger.info("The scheduler begins to hand over")
         counts = self._controller.snapshot().tasks
-        self._fruitless_before_drain = self._fruitless(), counts.done + counts.failed
-        while not self._controller.runtime.drain_for_successor(self.spare_seconds):
-            if not self.spare_seconds:
+        self._before_drain = HandOver([], counts.done + counts.failed, self._fruitless())
+        while not self._controller.runtime.drain_for_successor(self.seconds_for_tasks):
+            if not self.seconds_for_tasks:
                 return
             await asyncio.sleep(0.05)
 
@@ -249,9 +254,9 @@ class Succession:
         """Leave the queued jobs to the successor, and return the record that names it."""
         assert self._successor
         assert self._keeper
-        counts, (fruitless, ended) = self._controller.snapshot().tasks, self._fruitless_before_drain
-        ended_now = counts.done + counts.failed
-        hand_over = HandOver(arrays, ended_now, 0 if ended_now > ended else fruitless)
+        counts, before = self._controller.snapshot().tasks, self._before_drain
+        ended = counts.done + counts.failed
+        hand_over = HandOver(arrays, ended, 0 if ended > before.ended_tasks else before.fruitless)
         atomic.write(self._record.directory / _HAND_OVER_FILE, pickle.dumps(hand_over))
         logger.info("The scheduler hands over to job %s", self._successor.job_id)
         return replace(
@@ -262,7 +267,7 @@ class Succession:
             workers=0,
         )
 
-    def spare_successor(self) -> None:
+    def release_successor(self) -> None:
         """End the successor's keeper, which would cancel it when this process exits."""
         if self._keeper:
             self._keeper.discard()

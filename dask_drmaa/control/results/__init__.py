@@ -101,7 +101,7 @@ class ResultStore:
         self.save(unsafe := list(results), worth=_WAIT_SECONDS)
         await self._saver.wait(unsafe, _WAIT_SECONDS)
 
-    def store_cheaper_results(self) -> None:
+    def lower_cost_threshold(self) -> None:
         """Store cheaper results from now on, as when tasks kill workers or nobody is watching."""
         self._saver.costly_seconds = _COSTLY_SECONDS_AT_RISK
 

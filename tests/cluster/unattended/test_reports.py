@@ -190,12 +190,13 @@ def test_new_code_runs_or_raises_on_a_scheduler_that_has_the_old(system, own_mod
     assert client.get_dataset("result").result() == 1
     Path(module.__file__).write_text("def old(): return 1\ndef new(): return 2")
     importlib.reload(module)
-    with pytest.raises(BatchSystemError, match=r"could not be read.*'new'.*client.restart"):
+    with pytest.raises(BatchSystemError, match=r"could not be read.*'new'.*edited"):
         client.publish_dataset(result=client.submit(module.new), override=True)
     assert client.get_dataset("result").result() == 1
 
     client.restart()
     assert not client.list_datasets()
+    wait_until(lambda: warned("Restarting the cluster drops 1 published result and 0"))
     client.publish_dataset(result=client.submit(module.new))
     assert client.get_dataset("result").result() == 2
 
@@ -210,7 +211,9 @@ def test_a_retry_runs_the_old_code_with_a_warning_or_the_new_on_request(
         client.publish_dataset(results=client.map(module.invert, [0, 1]))
         wait_for_tasks(cluster, done=1, failed=1)
         Path(module.__file__).write_text("def invert(n): return 'edited'")
-        assert "still run its old code" in run("retry", "night").stderr
+        assert re.search(
+            "still run its old code.*retry night --new-code", run("retry", "night").stderr
+        )
         wait_for_tasks(cluster, done=1, failed=1)
     wait_until(lambda: saved.read(records.read("night")).tables["results"])
     if scheduler == "down":

@@ -3,6 +3,7 @@
 import errno
 import json
 import random
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -222,11 +223,11 @@ def test_damage_to_the_journal_is_accounted_for_and_spares_the_rest(system, warn
     kill_scheduler("night")
     path = saved.journal_path(records.read("night"))
     path.write_bytes(path.read_bytes().replace(b"second" * 2, bytes(12)) + b"half an entry")
-    assert "Lost from it are tasks: 1" in output("status", "night")
+    assert "has lost 1 of its tasks" in output("status", "night")
 
     cluster, client = attach(system)
     cluster.scale(1)
-    assert warned("Lost from it are tasks: 1")
+    assert warned("has lost 1 of its tasks")
     assert warned("The last 13 bytes")
     assert client.get_dataset("third").result() == "THIRDTHIRD"
     with pytest.raises(BatchSystemError, match="'second' could not be read from the journal"):
@@ -287,12 +288,16 @@ def test_a_cluster_whose_name_is_taken_over_ends(system):
 
 
 @pytest.mark.on("slurm+process")
-@pytest.mark.parametrize("command", ["resume", "stop"])
-def test_a_damaged_record_loses_no_work_and_leaves_no_key(system, command):
+@pytest.mark.parametrize(
+    ("command", "is_deleted"), [("resume", False), ("resume", True), ("stop", False)]
+)
+def test_a_damaged_record_loses_no_work_and_leaves_no_key(system, command, is_deleted):
     leave_results(system, log_directory="elsewhere")
     kill_with_its_keeper(service_of("night"))
     for path in Path(".local").rglob("*.json"):
         path.write_text("")
+    if is_deleted:
+        shutil.rmtree(".local")
     assert run(command, "night").returncode == 0
     if command == "resume":
         _, client = attach(system)
@@ -312,3 +317,17 @@ def test_stop_needs_no_space_for_records(system, monkeypatch):
     monkeypatch.setattr("os.mkdir", fail)
     stopping.stop(records.read("night"))
     assert (records.names(), store_files()) == ([], [])
+
+
+@pytest.mark.on("local+process")
+def test_a_resumed_scheduler_stores_intermediate_results_too(system):
+    task, *_ = gated("gate")
+    with system.unopened(name="night") as cluster, cluster.get_client() as client:
+        client.publish_dataset(x=client.submit(task, client.submit(time.sleep, 0.3, key="input")))
+        client.publish_dataset(gone=1)
+        client.unpublish_dataset("gone")
+    kill_scheduler("night")
+    cluster, client = attach(system)
+    assert client.list_datasets() == ("x",)
+    cluster.scale(1)
+    wait_until(lambda: "input" in tables()["results"])

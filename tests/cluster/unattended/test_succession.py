@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
+from distributed import fire_and_forget
 from helpers import counted, gated, key_files, kill_scheduler, output, status_of, stays
 
 from dask_drmaa import DRMAACluster
@@ -73,7 +74,13 @@ def test_handles_and_clients_follow_a_preempted_scheduler(system):
     wait_until(starts)
     old, old_workers = scheduler_job(), set(cluster.workers)
     system.cell.preempt()
-    wait_until(lambda: scheduler_job() != old, 120)
+    run_counted, runs = counted(".")
+    fired, deadline = 0, time.monotonic() + 120
+    while scheduler_job() == old and time.monotonic() < deadline:  # right through the hand-over
+        fire_and_forget(client.submit(run_counted, fired, int))
+        if (fired := fired + 1) % 20 == 0:
+            client.publish_dataset(latest=client.submit(abs, fired), override=True)
+        time.sleep(0.01)
 
     cluster.scale(2)  # these wait for the successor
     total = client.submit(sum, [*data, finished, waiting])
@@ -84,6 +91,8 @@ def test_handles_and_clients_follow_a_preempted_scheduler(system):
     assert set(cluster.workers) == set(system.queue()) - old_workers - {old}
     wait_until(lambda: len(cluster.scheduler_info["workers"]) == 2)
     assert cluster.scheduler_address == records.read("night").local_address
+    wait_until(lambda: len(runs()) == fired)
+    client.close()  # this raises if a task may have been lost
     assert "hands over to job" in output("logs", "night")
 
 
@@ -104,3 +113,14 @@ def test_a_queued_successor_does_not_outlive_its_scheduler(system, how):
             assert "dropped 0 published results and 1 unfinished task" in output("stop", "night")
         wait_until(lambda: not system.cell.queue(), 30)
     stays(lambda: not system.cell.queue(), 1)
+
+
+@pytest.mark.on("gridengine+job")
+def test_a_successor_that_fails_is_submitted_again(system, warned):
+    fails_once = {"walltime": "80s", "job_script_prologue": "if rm broken; then exit 3; fi"}
+    cluster = system.cluster(name="night", scheduler_job=fails_once)
+    cluster.start_workers(1, jobSubmissionState="drmaa_hold")
+    system.client(cluster).publish_dataset(x=system.client(cluster).submit(abs, -1))
+    Path("broken").touch()
+    wait_for_successor(scheduler_job())
+    assert warned("has ended or cannot run")

@@ -69,7 +69,7 @@ def test_any_damaged_byte_costs_only_its_own_entry_and_is_accounted_for(writer):
         assert {"a", "c"} <= contents.tables["results"].keys() & contents.tables["graphs"].keys()
         [(offset, size)] = contents.damage
         assert start <= offset <= position < offset + size <= end
-        assert "Lost from it are tasks: 1" in saved.describe_damage(RECORD, contents)
+        assert "has lost 1 of its tasks" in saved.describe_damage(RECORD, contents)
 
 
 def test_a_result_never_passes_to_a_later_task_with_the_same_key(writer):
