@@ -213,7 +213,8 @@ class Succession:
             return
         report = await _poll_job(successor, unknown=_ALIVE)
         is_new = time.time() < successor.made_at + LATE_ARRIVAL_SECONDS
-        if (not report.alive or report.reason) if report else not is_new:
+        has_exited = logs.exit_status(successor.log, successor.job_id) is not None
+        if has_exited or ((not report.alive or report.reason) if report else not is_new):
             details = [report.detail if report else "", logs.excerpt(successor.log)]
             what = f"job {successor.job_id} has ended or cannot run."
             await self._give_up_on_successor(" ".join(filter(None, [what, *details])))

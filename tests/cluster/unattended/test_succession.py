@@ -120,7 +120,8 @@ def test_a_successor_that_fails_is_submitted_again(system, warned):
     fails_once = {"walltime": "80s", "job_script_prologue": "if rm broken; then exit 3; fi"}
     cluster = system.cluster(name="night", scheduler_job=fails_once)
     cluster.start_workers(1, jobSubmissionState="drmaa_hold")
-    system.client(cluster).publish_dataset(x=system.client(cluster).submit(abs, -1))
+    client = system.client(cluster)
+    client.publish_dataset(x=client.submit(abs, -1))
     Path("broken").touch()
     wait_for_successor(scheduler_job())
     assert warned("has ended or cannot run")
