@@ -18,7 +18,7 @@ from distributed.scheduler import TaskState
 
 from ..control import usage
 from ..control.controller import Controller
-from ..control.interface import Event, JobEvent
+from ..control.interface import Event, JobEvent, TaskCounts
 from ..dask_ext import owed, saved_tasks
 from ..dask_ext.owed import FIRE_AND_FORGET, OwedPlugin
 from ..dask_ext.saved_tasks import Definition
@@ -29,10 +29,9 @@ from ..store.journal import Tables
 from ..store.records import Progress
 from ..utils.periodic import PeriodicTask
 from . import plan, saved
+from .owed_results import KEPT_INPUTS, OwedResults
 from .records import Record
 
-#: The pseudo-client that keeps scattered data for as long as owed work may need it again.
-INPUTS = "drmaa-inputs"
 #: The pseudo-client that wants what clients wanted at a hand-over, until they have followed.
 AWAITED = "drmaa-awaited"
 _TABLE_OF = {FIRE_AND_FORGET: "fired", AWAITED: "awaited"}
@@ -41,11 +40,6 @@ _TABLE_OF = {FIRE_AND_FORGET: "fired", AWAITED: "awaited"}
 _TASKS_PER_GRAPH = 500
 #: The shortest and the longest pause between two writes that nobody waits for.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.25
-#: The result of a task that is quicker than this may wait that long to be stored. Storing it at
-#: once would add a tenth to what the task costs.
-_TINY_SECONDS, _LONGEST_UNSTORED = 0.005, 60
-#: How long a scheduler that is ending waits for its workers to store their results.
-_STORING_SECONDS = 5
 #: The usage, and other figures that take some work, are noted this often.
 _FIGURES_SECONDS = 5
 
@@ -59,11 +53,8 @@ class Recorder(OwedPlugin):
         """``warnings`` returns the latest warnings, as the journal is to have them."""
         self._controller, self._record, self._warnings = controller, record, warnings
         runtime = controller.runtime
-        self._scheduler, self._store, self._outcomes = (
-            runtime.scheduler,
-            runtime.store,
-            runtime.outcomes,
-        )
+        self._scheduler, self._store = runtime.scheduler, runtime.store
+        self._outcomes = runtime.outcomes
         self._writer = journal.Writer(saved.journal_path(record))
         self._keywords = plan.read_keywords(record)
         #: What the next write has to do: changes to the tables, and graphs to pickle, by their id.
@@ -72,18 +63,15 @@ class Recorder(OwedPlugin):
         #: The id of the graph of each task in the journal, and the owed tasks that may lack one.
         self._graph_of: dict[TaskState, str] = {}
         self._unvisited: list[TaskState] = []
-        #: The keys in the other tables that follow single tasks.
-        self._keys_in: dict[str, set[Any]] = {
-            name: set() for name in ("fired", "awaited", "results")
-        }
+        #: By table: the task keys that it has now.
+        self._keys_in = {name: set[Any]() for name in ("fired", "awaited", "results")}
         #: The tables that are compared as a whole with what was last written.
         self._written: Tables = {"sources": {}, "cluster": {}}
-        #: Data that nothing could compute again, and that no confirmation has waited for yet.
-        self._irreplaceable: set[TaskState] = set()
-        #: The owed results of tiny tasks, and the monotonic time by which they are to be stored.
-        self._tiny_results: list[TaskState] = []
-        self._store_at = 0.0
-        self._most_tasks = self._results = 0
+        self._results = OwedResults(runtime.scheduler, runtime.store)
+        #: The most tasks that the journal has had since it was last compacted.
+        self._most_tasks = 0
+        #: The number of published results, and when that and the usage are next worked out.
+        self._published_results = 0
         self._figures_due = 0.0
         self._writing = asyncio.Lock()
         self._is_closed = self._jobs_have_changed = False
@@ -107,7 +95,7 @@ class Recorder(OwedPlugin):
         self._outcomes.on_change = self._note_failure
         self._controller.subscribe(self._note_event)
         for task in self._graph_of:
-            self._keep_if_irreplaceable(task)
+            self._results.keep_if_irreplaceable(task)
         for task in self._outcomes.failures:  # some are new, if the journal was damaged
             self._note_failure(task)
         if self._graph_of:
@@ -116,10 +104,7 @@ class Recorder(OwedPlugin):
     async def store_results(self) -> None:
         """Have the workers store what they have of the owed work, and wait a moment for that."""
         await self._take_new_tasks()
-        workers = self._scheduler.workers.values()
-        results = [task for worker in workers for task in worker.has_what if task in self._graph_of]
-        self._store.save(results)
-        await self._store.wait(results, _STORING_SECONDS)
+        await self._results.store_now(self._graph_of)
 
     async def end(self) -> None:
         """Write the last changes. Later ones come from the close, and must not be kept."""
@@ -146,14 +131,10 @@ class Recorder(OwedPlugin):
     def is_all_on_disk(self) -> bool:
         """Return whether nothing would be lost if the scheduler ended, other than running tasks."""
         scheduler = self._scheduler
-        others = (name for name in scheduler.clients if name not in (INPUTS, AWAITED))
+        others = (name for name in scheduler.clients if name not in (KEPT_INPUTS, AWAITED))
         if any(owed.wanted_by(scheduler, it) for it in others if not owed.stands_for_owed_work(it)):
             return False  # as for a Variable or a Queue
-        return not self._trouble and self._has_stored_results()
-
-    def _has_stored_results(self) -> bool:
-        published = owed.published_tasks(self._scheduler)
-        return all(task.state != "memory" or self._store.is_safe(task) for task in published)
+        return not self._trouble and self._results.are_stored()
 
     # Following the scheduler
 
@@ -185,17 +166,13 @@ class Recorder(OwedPlugin):
                 and owed.is_owed(task)
             ):
                 seconds = sum(it["stop"] - it["start"] for it in details.get("startstops", ()))
-                if seconds >= _TINY_SECONDS:
-                    self._store.save([task])
-                else:
-                    self._tiny_results.append(task)
+                self._results.note_finished(task, seconds)
         elif finish == "forgotten":
             for table in _TABLE_OF.values():
                 if key in self._keys_in[table]:
                     self._set(table, key, None)
             if self._graph_of.pop(task := self._scheduler.tasks[key], None):
                 self._changes["tasks"][key] = None
-                self._irreplaceable.discard(task)
 
     def _note_event(self, event: Event) -> None:
         if isinstance(event, JobEvent):
@@ -228,37 +205,18 @@ class Recorder(OwedPlugin):
             graph, definitions = secrets.token_hex(8), dict[Any, Definition]()
             while self._unvisited and len(definitions) < _TASKS_PER_GRAPH:
                 task = self._unvisited.pop()
+                self._results.keep_if_irreplaceable(task)
                 if task in self._graph_of or task.state == "forgotten":
                     continue
                 self._graph_of[task], definitions[task.key] = graph, saved_tasks.definition(task)
                 self._changes["tasks"][task.key] = graph, [it.key for it in task.dependencies]
                 self._unvisited += task.dependencies
-                self._keep_if_irreplaceable(task)
                 self._note_record(task)
                 if task in self._outcomes.failures:
                     self._note_failure(task)
             if definitions:
                 self._graphs[graph] = definitions
             await asyncio.sleep(0)
-
-    # Data that nothing could compute again
-
-    def _keep_if_irreplaceable(self, task: TaskState) -> None:
-        """Keep such data until the work that needs it is done and stored.
-
-        Dask would drop it as soon as its tasks have run, when their results may not be on disk.
-        """
-        if task.state == "memory" and not saved_tasks.can_compute(task) and self._store.is_on:
-            self._irreplaceable.add(task)
-            self._store.save([task])
-            if task.dependents:
-                self._scheduler.client_desires_keys([task.key], INPUTS)
-
-    def _release_inputs(self, is_unfinished: bool) -> None:
-        if held := owed.wanted_by(self._scheduler, INPUTS):
-            is_over = not (is_unfinished or self._outcomes.failures) and self._has_stored_results()
-            if unused := [task.key for task in held if is_over or not task.dependents]:
-                self._scheduler.client_releases_keys(unused, INPUTS)
 
     # Writing
 
@@ -267,16 +225,7 @@ class Recorder(OwedPlugin):
         if error := self._pickling_error:
             self._pickling_error = None
             raise BatchSystemError(f"The work cannot be pickled for the journal: {error!r}")
-        unstored = [task for task in self._irreplaceable if not self._store.has_record(task)]
-        self._irreplaceable.clear()
-        await self._store.wait(unstored)
-        if lacking := [it for it in unstored if it.who_has and not self._store.has_record(it)]:
-            raise BatchSystemError(
-                f"The work has been accepted, but would not survive its scheduler: the store has "
-                f"not taken the data {lacking[0].key!r}, which cannot be computed again. See the "
-                "warning about the store, and max_store=."
-            )
-        if unstored:
+        if await self._results.wait_for_irreplaceable():
             await self._write_or_explain()
 
     async def _write_or_explain(self) -> None:
@@ -303,8 +252,9 @@ class Recorder(OwedPlugin):
             if self._is_closed:
                 raise OSError("The scheduler is closing.")
             await self._take_new_tasks()
-            self._store_tiny_results()
-            self._note_cluster()
+            counts = self._outcomes.counts()
+            self._results.store_tiny_results(counts)
+            self._note_cluster(counts)
             if not any(self._changes.values()):
                 return
             changes, graphs = self._changes, self._graphs
@@ -318,14 +268,6 @@ class Recorder(OwedPlugin):
                 self._warn(str(error.strerror or error))
                 raise
             self._trouble = ""
-
-    def _store_tiny_results(self) -> None:
-        """Store the results of tiny tasks, unless that would take time from running tasks."""
-        now = monotonic()
-        if self._tiny_results and now < self._store_at and self._outcomes.counts().running:
-            return
-        self._store.save(self._tiny_results)
-        self._tiny_results, self._store_at = [], now + _LONGEST_UNSTORED
 
     def _write(
         self, changes: Tables, graphs: dict[str, Any], has_shrunk: bool, progress: Progress
@@ -351,10 +293,10 @@ class Recorder(OwedPlugin):
             condition=lambda: self._trouble,
         )
 
-    def _note_cluster(self) -> None:
+    def _note_cluster(self, counts: TaskCounts) -> None:
         """Add what has changed of the cluster itself to the changes."""
         controller, scheduler, outcomes = self._controller, self._scheduler, self._outcomes
-        state, counts = controller.state, outcomes.counts()
+        state = controller.state
         if counts.unfinished and self._graph_of:
             self.had_work_at = monotonic()
         cluster = {**self._written["cluster"], "pools": self._pools(), "warnings": self._warnings()}
@@ -369,8 +311,8 @@ class Recorder(OwedPlugin):
         }
         if is_due := monotonic() >= self._figures_due:
             self._figures_due = monotonic() + _FIGURES_SECONDS
-            self._results = owed.count_results(scheduler)
-            self._release_inputs(bool(counts.unfinished))
+            self._published_results = owed.count_results(scheduler)
+            self._results.release_inputs(bool(counts.unfinished or outcomes.failures))
         if is_due or self._jobs_have_changed:
             totals, self._jobs_have_changed = state.meter.saved(monotonic()), False
             cluster["usage"] = {"totals": totals, "report": usage.report(state)}
@@ -380,7 +322,7 @@ class Recorder(OwedPlugin):
         sizes["sources"] = len(self._written["sources"])
         cluster["progress"] = {
             "tasks": {name: getattr(counts, name) for name in counts._fields[:4]},
-            "results": self._results,
+            "results": self._published_results,
             "forgotten_done": outcomes.forgotten_done,
             "forgotten_failed": outcomes.forgotten_failed,
             "sizes": sizes,
