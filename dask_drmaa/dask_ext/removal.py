@@ -154,8 +154,10 @@ def give_up_results(scheduler: RemovingScheduler, lost: Iterable[TaskState], cau
 
     # Scattered data must be forgotten, or Dask would try to run it for the tasks that wait for it.
     states: Any = {task.key: "released" if task.run_spec else "forgotten" for task in lost}
+    stimulus_id = f"drmaa-lost-{next(scheduler._stimulus_numbers)}"
     with scheduler._explaining_cancellations(explain):
-        scheduler.transitions(states, f"drmaa-lost-{next(scheduler._stimulus_numbers)}")
+        scheduler.transitions(states, stimulus_id)
+    scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
 
 
 def clients_accept_cause() -> bool:

@@ -109,6 +109,8 @@ def fail_with(scheduler: Scheduler, task: TaskState, exception: Any, text: str) 
             details["worker"] = task.processing_on.address
         following = scheduler.transition(task.key, "erred", _STIMULUS, **details)
     scheduler.transitions(following, _STIMULUS)
+    if "worker" in details:  # or the tasks in Dask's queue would wait for another task to end
+        scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=_STIMULUS)
 
 
 def restrict(task: TaskState, addresses: Collection[str]) -> Callable[[], None]:

@@ -48,7 +48,7 @@ def test_tasks_that_need_damaged_scattered_data_are_cancelled_and_others_go_on(s
     damaged, intact = client.scatter(["DAMAGED", "INTACT"])
     end_all_jobs(system, cluster)
     damage(b"DAMAGED")
-    doomed = client.map(operator.mul, [damaged] * 20, range(20))
+    doomed = client.map(operator.mul, [damaged] * 20, range(20), priority=1)  # the others queue
     others = client.map(operator.mul, [intact] * 20, range(20))
 
     cluster.scale(1)
