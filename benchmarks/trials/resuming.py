@@ -38,7 +38,8 @@ def _sweep_seconds(client, turn):
     began = perf_counter()
     futures = client.map(abs, range(3000), key=f"sweep{turn}")
     client.publish_dataset(sweep=futures)
-    wait(futures)
+    with client.as_current():  # or wait() would use the other cluster's client
+        wait(futures)
     seconds = perf_counter() - began
     client.unpublish_dataset("sweep")
     del futures
