@@ -10,6 +10,7 @@ from distributed.scheduler import TaskPrefix, TaskState
 
 from ..dask_ext import owed, tasks
 from ..dask_ext.owed import UNFINISHED, OwedPlugin
+from ..dask_ext.reports import RESCHEDULED
 from ..dask_ext.scheduler import Scheduler
 from ..state.cluster import ClusterState
 from ..utils import annotations
@@ -60,6 +61,8 @@ class Outcomes(OwedPlugin):
         self._failed: dict[TaskState, tuple[float, str]] = {}
         #: How many of the tasks that Dask has forgotten were done, and how many had failed.
         self.forgotten_done = self.forgotten_failed = 0
+        #: How often a task has saved its state and raised ``Reschedule``.
+        self.checkpoints = 0
         #: The failed tasks that are owed, or are why an owed task has failed.
         self._failed_and_owed: set[TaskState] = set()
         #: Those of them that have failed by themselves, and not through an input.
@@ -126,6 +129,9 @@ class Outcomes(OwedPlugin):
         for task in tasks:
             if task.state == "erred":
                 self._list_causes_of(task)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        self.checkpoints += topic == RESCHEDULED
 
     def restart(self, scheduler: distributed.Scheduler) -> None:
         self.forgotten_done = self.forgotten_failed = 0

@@ -29,6 +29,7 @@ from ..errors import BatchSystemError
 from ..jobscript import logs
 from ..jobscript.files import ClusterFiles
 from ..state import walltime
+from ..state.pool import PoolState
 from ..utils import atomic, units
 from ..utils.backoff import Backoff
 from . import health, records, scheduler_job
@@ -38,7 +39,9 @@ from .records import Record
 logger = logging.getLogger("dask_drmaa")
 
 _HAND_OVER_FILE = "hand-over.pickle"
-#: After this many schedulers in a row in whose time no task has finished, the next gets no job.
+_ALIVE = Report(State.QUEUED)
+#: After this many schedulers in a row under which no task has ended or saved its state, no
+#: successor is submitted.
 _MOST_FRUITLESS = 3
 
 
@@ -62,7 +65,7 @@ class Succession:
         self._queue_wait = max(0, job_started - plan.record.made_at)
         self._walltime = scheduler_job.keywords(plan.options, plan.job).walltime or math.inf
         self._ends_at = job_started + self._walltime
-        self._is_preempted = False
+        self._is_preempted = self._has_had_workers = False
         #: The successor's record and keeper, once it has been submitted.
         self._successor: Record | None = None
         self._keeper: KeeperClient | None = None
@@ -76,6 +79,7 @@ class Succession:
                 poll_at = time.monotonic() + polls.next_pause()
                 await self._poll()
                 await self._check_successor()
+            self._has_had_workers |= not all(job.waits for job in self._controller.state.jobs())
             left, obstacle = self._ends_at - time.time(), self._obstacle()
             if obstacle:
                 await self.cancel_successor()
@@ -146,7 +150,7 @@ class Succession:
             return "no task is unfinished"
         if state.over_budget:
             return "max_core_hours is used up"
-        if not (state.jobs() or any(it.adapts or it.base.missing() for it in state.pools.values())):
+        if not (state.jobs() or any(map(_may_submit, state.pools.values()))):
             return "the unfinished tasks have no job"
         if self._fruitless() >= _MOST_FRUITLESS and not self._successor:
             return (
@@ -156,14 +160,18 @@ class Succession:
         return ""
 
     def _fruitless(self) -> int:
-        """Return the schedulers in a row, with this one, under which no task has ended.
+        """Return the schedulers in a row, with this one, under which the work has got no further.
 
-        One does not count while its workers' jobs are only waiting in the queue.
+        One does not count if its workers' jobs were only waiting in the queue.
         """
-        counts, jobs = self._controller.snapshot().tasks, self._controller.state.jobs()
-        if counts.done + counts.failed > self._previous.ended_tasks:
+        has_checkpoint = self._controller.runtime.outcomes.checkpoints
+        if has_checkpoint or self._ended_tasks() > self._previous.ended_tasks:
             return 0
-        return self._previous.fruitless + (not jobs or not all(job.waits for job in jobs))
+        return self._previous.fruitless + self._has_had_workers
+
+    def _ended_tasks(self) -> int:
+        counts = self._controller.snapshot().tasks
+        return counts.done + counts.failed
 
     def _warn_if_near(self, left: float, obstacle: str) -> None:
         """Warn once for each limit. A quarter of a long walltime is notice enough."""
@@ -244,8 +252,6 @@ class Succession:
     async def drain(self) -> None:
         """Let the running tasks finish, for as long as the scheduler's job can wait."""
         logger.info("The scheduler begins to hand over")
-        counts = self._controller.snapshot().tasks
-        self._before_drain = HandOver([], counts.done + counts.failed, self._fruitless())
         while not self._controller.runtime.drain_for_successor(self.seconds_for_tasks):
             if not self.seconds_for_tasks:
                 return
@@ -254,19 +260,14 @@ class Succession:
     def pass_on(self, arrays: list[QueuedArray]) -> Record:
         """Leave the queued jobs to the successor, and return the record that names it."""
         assert self._successor
-        assert self._keeper
-        counts, before = self._controller.snapshot().tasks, self._before_drain
-        ended = counts.done + counts.failed
-        hand_over = HandOver(arrays, ended, 0 if ended > before.ended_tasks else before.fruitless)
+        hand_over = HandOver(arrays, self._ended_tasks(), self._fruitless())
         atomic.write(self._record.directory / _HAND_OVER_FILE, pickle.dumps(hand_over))
         logger.info("The scheduler hands over to job %s", self._successor.job_id)
-        return replace(
-            self._record,
-            **{name: getattr(self._successor, name) for name in ("job_id", "made_at")},
-            **dict.fromkeys(("host", "address", "local_address", "job_state", "job_detail"), ""),  # type: ignore[arg-type]
-            pid=0,
-            workers=0,
-        )
+        record = replace(self._record, host="", pid=0, address="", local_address="", workers=0)
+        record.job_id, record.made_at = self._successor.job_id, self._successor.made_at
+        record.job_state = record.job_detail = ""
+        record.jobs = sum(len(array.job_ids) for array in arrays)
+        return record
 
     def release_successor(self) -> None:
         """End the successor's keeper, which would cancel it when this process exits."""
@@ -274,7 +275,9 @@ class Succession:
             self._keeper.discard()
 
 
-_ALIVE = Report(State.QUEUED)
+def _may_submit(pool: PoolState) -> bool:
+    status = pool.status()
+    return bool(status.adapts or status.wanted) and not status.paused
 
 
 async def _poll_job(record: Record, unknown: Report | None = None) -> Report | None:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 from cells import wait_until
-from distributed import fire_and_forget
+from distributed import Reschedule, fire_and_forget
 from helpers import counted, gated, key_files, kill_scheduler, output, status_of, stays
 
-from dask_drmaa import DRMAACluster
+from dask_drmaa import DRMAACluster, time_left
 from dask_drmaa.detached import records
 
 pytestmark = pytest.mark.usefixtures("strict_schedulers")
@@ -125,3 +125,25 @@ def test_a_successor_that_fails_is_submitted_again(system, warned):
     Path("broken").touch()
     wait_for_successor(scheduler_job())
     assert warned("has ended or cannot run")
+
+
+@pytest.mark.on("gridengine+job")
+@pytest.mark.parametrize("saves_state", [False, True])
+def test_a_task_that_outlasts_every_scheduler_must_save_its_state(system, saves_state):
+    def train():
+        time.sleep(min(1, time_left()) if saves_state else 1000)
+        raise Reschedule
+
+    cluster = system.unopened(name="night", n_workers=1, scheduler_job={"walltime": "30s"})
+    with cluster, cluster.get_client() as client:
+        client.publish_dataset(model=client.submit(train))
+
+    def has_fourth_scheduler():
+        return len(list(Path().glob("dask-logs/*/scheduler.*.err"))) > 3
+
+    if saves_state:
+        wait_until(has_fourth_scheduler, 180)
+    else:
+        assert "no task has finished under the last 3" in wait_until(
+            lambda: records.read("night").ending, 240
+        )
