@@ -122,6 +122,8 @@ def stop_listening(scheduler: Scheduler) -> None:
     """Free the ports of a scheduler whose event loop has ended before it could close."""
     if scheduler.status != Status.closed:
         scheduler.stop()
+        for callback in scheduler.periodic_callbacks.values():  # the loop may take one more turn
+            callback.stop()
         for server in scheduler.services.values():
             server.stop()
 
