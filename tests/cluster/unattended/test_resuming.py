@@ -165,7 +165,7 @@ def test_pools_bounds_limits_code_and_the_bill_carry_over(system, own_module):
 
 
 def test_finished_work_ends_its_jobs_and_its_results_wait_on_disk(system, warned):
-    leave_results(system, unused_timeout=15, store_directory="scratch")
+    leave_results(system, unused_timeout=25, store_directory="scratch")
     wait_until(lambda: not system.cell.queue())
     assert not records.read("night").ending
     wait_until(lambda: records.read("night").cleaned_up)

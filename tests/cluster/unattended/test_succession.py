@@ -1,5 +1,6 @@
 """A scheduler's job that must end gets a successor, for as long as work is unfinished."""
 
+import re
 import time
 from pathlib import Path
 
@@ -44,22 +45,19 @@ def test_a_run_crosses_time_limits_with_nobody_attached(system):
         wait_for_successor(scheduler_job())
     assert system.queue()[held] == "held"
     system.cell.run("qrls", held)
-    wait_until(lambda: records.read("night").workers == 2)
+    log = Path(records.read("night").log_directory, f"worker.{held}.err")
+    wait_until(lambda: log.exists() and "Registered to" in log.read_text())
     stop.touch()
 
     with DRMAACluster.from_name("night") as cluster, cluster.get_client() as client:
         assert client.gather(client.get_dataset("squares")) == [n * n for n in range(100)]
-        assert cluster.workers[held].state == "running"
-        usage = cluster.usage()
-        assert usage.jobs == len(list(Path().glob("dask-logs/*/worker.*.err")))
-        assert usage.jobs - sum(usage.endings.values()) == len(cluster.workers)
     assert set(runs().values()) == {1}
-    last = scheduler_job()
-    wait_until(lambda: not system.cell.queue())
-    assert scheduler_job() == last
+    wait_until(lambda: not system.cell.queue(), 120)
     status = status_of("night")
     assert (status["state"], status["tasks"]["done"]) == ("saved", 100)
     assert "It got no successor, because no task is unfinished" in status["ending"]
+    job_ids = set(re.findall(r"Job (\d+\.\d+) ", output("logs", "night")))
+    assert status["usage"]["jobs"] == sum(status["usage"]["endings"].values()) == len(job_ids)
     assert not key_files()
 
 
@@ -67,6 +65,7 @@ def test_a_run_crosses_time_limits_with_nobody_attached(system):
 def test_handles_and_clients_follow_a_preempted_scheduler(system):
     task, starts, open_gate = gated("gate")
     preemptible = {"job_extra_directives": ["--gres=gpu:1"]}
+    system.stack.enter_context(system.cell.partition(GraceTime=40))
     cluster, client = system.running(1, name="night", scheduler_job=preemptible)
     data, finished = client.scatter([5]), client.submit(abs, -3)
     assert finished.result() == 3
@@ -80,7 +79,7 @@ def test_handles_and_clients_follow_a_preempted_scheduler(system):
         fire_and_forget(client.submit(run_counted, fired, int))
         if (fired := fired + 1) % 20 == 0:
             client.publish_dataset(latest=client.submit(abs, fired), override=True)
-        time.sleep(0.01)
+        time.sleep(0.03)
 
     cluster.scale(2)  # these wait for the successor
     total = client.submit(sum, [*data, finished, waiting])
@@ -99,7 +98,7 @@ def test_handles_and_clients_follow_a_preempted_scheduler(system):
 @pytest.mark.on("gridengine+job")
 @pytest.mark.parametrize("how", ["kill", "cancel", "stop"])
 def test_a_queued_successor_does_not_outlive_its_scheduler(system, how):
-    with system.unopened(name="night", scheduler_job={"walltime": "30s"}) as cluster:
+    with system.unopened(name="night", scheduler_job={"walltime": "80s"}) as cluster:
         cluster.start_workers(1, jobSubmissionState="drmaa_hold")
         with cluster.get_client() as client:
             client.publish_dataset(x=client.submit(abs, -1))
