@@ -224,6 +224,15 @@ class System:
         """Run ``code`` in a Python of its own."""
         return self.spawn(sys.executable, "-u", "-c", PREAMBLE + textwrap.dedent(code))
 
+    def drivers_at_once(self, count, code):
+        """Start drivers, and let them run ``code`` together when all have imported Dask."""
+        drivers = [self.driver(f"DRMAACluster; print(); input(); {code}") for _ in range(count)]
+        for driver in drivers:
+            driver.stdout.readline()
+        for driver in drivers:
+            print(file=driver.stdin, flush=True)
+        return drivers
+
     def queue(self):
         """Return the batch system's jobs, without those of detached schedulers."""
         schedulers = [records.read(name).job_id for name in records.names()]

@@ -35,18 +35,18 @@ _EMPTY: dict[str, Any] = {
 def status(name: str, as_json: bool) -> None:
     """Print a cluster's tasks, size, jobs, usage and latest warnings."""
     if from_disk := _read_unless_running(name):
-        report, middle = from_disk, [_describe_state(from_disk)]
+        report, state_lines = from_disk, [_describe_state(from_disk)]
     else:
         with _attach_quietly(name) as handle:
             report = {**status_of(handle), "failures": handle.failures()}
-            middle = [*heading(report), "", str(handle.jobs)]
+            state_lines = [*heading(report), "", str(handle.jobs)]
     if as_json:
         print(json.dumps({key: report[key] for key in report if key != "failures"}, indent=2))
         return
     lines = [tasks.summary(TaskCounts(**report["tasks"], seconds_left=report["seconds_left"]))]
     if report["failures"]:
         lines += [f"To see why tasks have failed: dask-drmaa failures {name}"]
-    lines += ["", *middle]
+    lines += ["", *state_lines]
     if report["usage"] and report["usage"]["jobs"]:
         lines += ["", str(Usage(report["usage"]))]
     if report["warnings"]:
@@ -108,8 +108,8 @@ def _without_live_jobs(figures: dict[str, Any] | None) -> dict[str, Any] | None:
 
 def _describe_state(report: dict[str, Any]) -> str:
     if report["state"] == "stopped":
-        dropped = f"The cluster {report['name']!r} ended at {report['time']}"
-        return f"{dropped}, and {saved.describe(report)} were dropped. Its log is {report['log']}"
+        ended = f"The cluster {report['name']!r} ended at {report['time']}"
+        return f"{ended}, and {saved.describe(report)} were dropped. Its log is {report['log']}"
     return str(report["ending"] or next(heading(report)))
 
 

@@ -23,6 +23,7 @@ from ..dask_ext.scheduler import Scheduler, reschedule, run_soon
 from ..state import walltime
 from ..state.cluster import ClusterState
 from ..utils import annotations, units
+from ..utils.output import counted
 from .deaths import Death, Deaths
 from .liveness import host_of, spec_of
 from .placement import Placement
@@ -190,9 +191,8 @@ def _use_retry(task: TaskState) -> bool:
 
 
 def _killed_worker(task: TaskState, death: Death, count: int, report: str) -> Exception:
-    workers = "1 worker" if count == 1 else f"{count} workers"
     lines = [
-        f"{workers} died while running the task {task.key!r}.",
+        f"{counted(count, 'worker')} died while running the task {task.key!r}.",
         *f"The last {report}".split("\n"),
     ]
     if death.kind() in _LACK_OF_MEMORY:

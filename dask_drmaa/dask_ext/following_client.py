@@ -28,7 +28,7 @@ class FollowingClient(ConfirmingClient):
         """Tell the scheduler if this client can follow it. Call this after each connection."""
         if hasattr(self.cluster, "next_scheduler_address"):
             self._stream_handlers[HOLD] = self._hold_messages
-            self._send_past_held({"op": FOLLOWS})
+            self._send_now({"op": FOLLOWS})
 
     def _send_to_scheduler_safe(self, msg: dict[str, Any]) -> None:
         if self.drmaa_held is not None:
@@ -36,14 +36,14 @@ class FollowingClient(ConfirmingClient):
             return
         if msg["op"] == FIRE:
             self.drmaa_last_sent = msg["number"]
-        self._send_past_held(msg)
+        self._send_now(msg)
 
     async def _hold_messages(self) -> None:
         self.drmaa_held = []
         await self.drmaa_confirm_up_to(self.drmaa_last_sent)
-        self._send_past_held({"op": HOLDING})
+        self._send_now({"op": HOLDING})
 
-    def _send_past_held(self, msg: dict[str, Any]) -> None:
+    def _send_now(self, msg: dict[str, Any]) -> None:
         super()._send_to_scheduler_safe(msg)  # type: ignore[no-untyped-call]
 
     async def _reconnect(self) -> None:
@@ -81,7 +81,7 @@ class FollowingClient(ConfirmingClient):
 
     # Calls that are made again if the scheduler moves before it has answered
 
-    async def _across_moves(self, call: Callable[[], Awaitable[Any]]) -> Any:
+    async def _repeat_after_hand_over(self, call: Callable[[], Awaitable[Any]]) -> Any:
         while True:
             scheduler = self.scheduler
             try:
@@ -92,19 +92,23 @@ class FollowingClient(ConfirmingClient):
                     raise
 
     async def _gather(self, *arguments: Any, **keywords: Any) -> Any:
-        return await self._across_moves(partial(super()._gather, *arguments, **keywords))
+        return await self._repeat_after_hand_over(partial(super()._gather, *arguments, **keywords))
 
     async def _scatter(self, *arguments: Any, **keywords: Any) -> Any:
-        return await self._across_moves(partial(super()._scatter, *arguments, **keywords))
+        return await self._repeat_after_hand_over(partial(super()._scatter, *arguments, **keywords))
 
     async def _publish_dataset(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return await self._across_moves(partial(super()._publish_dataset, *arguments, **keywords))
+        return await self._repeat_after_hand_over(
+            partial(super()._publish_dataset, *arguments, **keywords)
+        )
 
     async def _get_dataset(self, *arguments: Any, **keywords: Any) -> Any:
-        return await self._across_moves(partial(super()._get_dataset, *arguments, **keywords))
+        return await self._repeat_after_hand_over(
+            partial(super()._get_dataset, *arguments, **keywords)
+        )
 
     async def drmaa_ask_to_confirm(self, number: int) -> None:
-        await self._across_moves(partial(super().drmaa_ask_to_confirm, number))
+        await self._repeat_after_hand_over(partial(super().drmaa_ask_to_confirm, number))
 
 
 class _WaitingCalls:

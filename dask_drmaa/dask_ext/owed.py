@@ -1,7 +1,7 @@
 """Let the scheduler tell which work is **owed**: published, or given to ``fire_and_forget``.
 
 Dask keeps such work for pseudo-clients, which *want* its tasks as a real client wants the tasks
-behind its futures. No real client may be left to hear of a failure.
+behind its futures. So the work may fail when no real client is there to raise the error.
 """
 
 import asyncio
@@ -117,8 +117,7 @@ class OwingScheduler(RemovingScheduler):
             if client not in self.clients:
                 raise BatchSystemError("The client has lost its connection to the scheduler.")
             await asyncio.sleep(0.005)
-        for plugin in self._owed_plugins():
-            await plugin.confirm()
+        await self._wait_until_safe()
         if error := self._fire_errors.pop(client, None):
             raise error
 
@@ -135,10 +134,11 @@ class OwingScheduler(RemovingScheduler):
     async def drmaa_publish(self, **request: Any) -> Any:
         """Publish datasets, and answer only when they are safe."""
         extension, names = self.extensions["publish"], _dataset_names(request)
-        # Dask releases a dataset that is overridden before we can refuse the new one.
+        # With override=True, Dask releases the old dataset before we can refuse the new one. So a
+        # temporary pseudo-client keeps the old results meanwhile.
         old = {name: datasets(self)[name] for name in names if name in datasets(self)}
-        old_keys, guard = [key for it in old.values() for key in it["keys"]], f"drmaa-{id(old)}"
-        self.client_desires_keys(old_keys, guard)
+        old_keys, temporary = [key for it in old.values() for key in it["keys"]], f"drmaa-{id(old)}"
+        self.client_desires_keys(old_keys, temporary)
         try:
             reply = await _result_of(extension.put(**request))
         except BatchSystemError:
@@ -146,19 +146,17 @@ class OwingScheduler(RemovingScheduler):
                 add_dataset(self, name, old[name])
             raise
         finally:
-            self.client_releases_keys(old_keys, guard)
-            del self.clients[guard]
+            self.client_releases_keys(old_keys, temporary)
+            del self.clients[temporary]
             self._datasets_changed(names)
-        for plugin in self._owed_plugins():
-            await plugin.confirm()
+        await self._wait_until_safe()
         return reply
 
     async def drmaa_unpublish(self, **request: Any) -> None:
         await _result_of(self.extensions["publish"].delete(**request))
         self._datasets_changed(_dataset_names(request))
         with contextlib.suppress(BatchSystemError):  # at worst, the dataset comes back
-            for plugin in self._owed_plugins():
-                await plugin.confirm()
+            await self._wait_until_safe()
 
     async def restart(self, **request: Any) -> None:
         for plugin in self._owed_plugins():
@@ -225,6 +223,10 @@ class OwingScheduler(RemovingScheduler):
         cause = {"reason": "scheduler moved", "msg": text} if clients_accept_cause() else {}
         lost = [key for key in keys if key not in self.tasks]
         self.client_send(client, {"op": "cancelled-keys", "keys": lost, **cause})
+
+    async def _wait_until_safe(self) -> None:
+        for plugin in self._owed_plugins():
+            await plugin.confirm()
 
     def _owed_plugins(self) -> list[OwedPlugin]:
         return [plugin for plugin in self.plugins.values() if isinstance(plugin, OwedPlugin)]

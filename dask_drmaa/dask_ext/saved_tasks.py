@@ -15,7 +15,7 @@ from ..errors import BatchSystemError
 from .scheduler import Scheduler
 
 _STIMULUS = "drmaa-resume"
-#: The attributes of a task that carry over. A restriction to certain workers ends with those.
+#: The attributes of a task that carry over. Worker restrictions do not, as those workers are gone.
 _ATTRIBUTES = ("priority", "annotations", "resource_restrictions", "host_restrictions",
                "loose_restrictions", "retries")  # fmt: skip
 #: A running shuffle adds this annotation, which is wrong for its next run.
@@ -86,9 +86,8 @@ def add(
     for key, inputs in dependencies.items():
         for source in inputs:
             scheduler.tasks[key].add_dependency(scheduler.tasks[source])
-    if spans := scheduler.extensions.get(
-        "spans"
-    ):  # it refuses a heartbeat about a task without one
+    # Dask fails a worker's heartbeat if it mentions a task that is in no span.
+    if spans := scheduler.extensions.get("spans"):
         spans.observe_tasks(
             list(scheduler.tasks.values()), code=(), span_metadata={"collections": []}
         )

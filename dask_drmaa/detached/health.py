@@ -75,13 +75,13 @@ def report_ending(record: Record) -> str:
     if record.cleaned_up and not record.reported:
         with contextlib.suppress(OSError):
             records.write(replace(record, reported=True))
-    is_saved = saved.can_resume(record)
-    failure = "has failed to start a new scheduler" if is_saved else "has failed to start"
-    text = (
-        f"The cluster {record.name!r} {'has ended' if record.address else failure}. {record.ending}"
-    )
-    advice = f"\nIts work and results are saved. To go on: dask-drmaa resume {record.name}"
-    return text + advice * is_saved
+    outcome, advice = "has failed to start", ""
+    if saved.can_resume(record):
+        outcome += " a new scheduler"
+        advice = f"\nIts work and results are saved. To go on: dask-drmaa resume {record.name}"
+    if record.address:
+        outcome = "has ended"
+    return f"The cluster {record.name!r} {outcome}. {record.ending}{advice}"
 
 
 # Signs of life
@@ -184,9 +184,10 @@ def _describe_job_end(record: Record, report: Report, status_in_log: int | None)
 def _log_details(record: Record) -> list[str]:
     """Return lines that name the service's log, or quote it if the service never came up."""
     if record.address:
-        journal = saved.journal_path(record)
-        is_lost = record.release == records.RELEASE and not journal.exists()
-        return [f"Its log is {record.log}", *[f"Its journal {journal} is gone."] * is_lost]
+        lines, journal = [f"Its log is {record.log}"], saved.journal_path(record)
+        if record.release == records.RELEASE and not journal.exists():  # older ones kept none
+            lines.append(f"Its journal {journal} is gone.")
+        return lines
     if excerpt := logs.excerpt(record.log):
         cause = logs.cause(record.log, record.login_shell)
         return [str(cause), excerpt] if cause else [excerpt]

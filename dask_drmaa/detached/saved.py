@@ -74,7 +74,7 @@ def ask_for_retry(record: Record, with_new_code: bool) -> int:
 
 
 def retry_request(record: Record) -> bytes | None:
-    """Return ``NEW_CODE`` or no bytes if a retry has been asked for, and otherwise None."""
+    """Return None if no retry is asked for, ``NEW_CODE`` for one with edits, or else b""."""
     path = directory(record) / _RETRY_FILE
     return path.read_bytes() if path.exists() else None
 
@@ -188,7 +188,7 @@ def _read_report(path: Path) -> dict[str, Any] | None:
 def discard_unless_owed(record: Record) -> None:
     """Delete the saved directory of a cluster that has ended, unless it has work or results.
 
-    Those of a cluster that was shut down are deleted too.
+    After a shutdown it is deleted whatever it has.
     """
     if record.ending == records.SHUT_DOWN:
         discard(record)

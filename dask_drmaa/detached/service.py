@@ -58,7 +58,7 @@ class Service:
         self._succession: Succession | None = None
         self._tasks: set[asyncio.Task[Any]] = set()
         self._ended = asyncio.Event()
-        self._used_at = self._client_seen_at = time.monotonic()
+        self._used_at = self._had_client_or_task_at = time.monotonic()
         self._changes = Changes()
         self._unlogged_events: list[Event] = []
 
@@ -104,7 +104,7 @@ class Service:
                 self._plan, controller, self._job_started, self._hand_over
             )
             background.start(
-                self._move_in_time(self._succession, controller, recorder), self._tasks
+                self._hand_over_or_end(self._succession, controller, recorder), self._tasks
             )
         await self._ended.wait()
 
@@ -184,11 +184,12 @@ class Service:
             record.workers, record.jobs, record.job_names = current
             self._heartbeat.wake()
         if user_clients(controller.scheduler) or controller.snapshot().tasks.unfinished:
-            self._used_at = self._client_seen_at = now
+            self._used_at = self._had_client_or_task_at = now
         elif server.handles:
             self._used_at = now
-        elif now > self._client_seen_at + _FINISHED_SECONDS and recorder.had_work_at:
-            if recorder.had_work_at > server.last_scaling:  # or the user has asked for jobs since
+        elif now > self._had_client_or_task_at + _FINISHED_SECONDS and recorder.had_work_at:
+            # Jobs that the user has asked for since the work was done are not given up.
+            if recorder.had_work_at > server.last_scaling:
                 for pool in controller.state.pools.values():
                     pool.has_finished = True
             recorder.had_work_at = None
@@ -211,7 +212,7 @@ class Service:
 
     # Ending
 
-    async def _move_in_time(
+    async def _hand_over_or_end(
         self, succession: Succession, controller: Controller, recorder: Recorder
     ) -> None:
         """Hand over to a successor and exit, or else end the cluster before its job is killed."""
@@ -224,7 +225,7 @@ class Service:
             await recorder.store_results()
             arrays = await runtime.leave_to_successor(succession.seconds_for_tasks)
             await controller.scheduler.drmaa_hold_clients(1 + min(succession.seconds_for_tasks, 10))
-            recorder.keep_futures()
+            recorder.keep_futures()  # again, for what the clients have submitted meanwhile
             await recorder.end()
             if self._record.ending:  # its job has just been cancelled
                 return None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..utils import units
-from ..utils.output import aligned
+from ..utils.output import aligned, counted
 from . import html
 
 _HEADINGS = ("pool", "core-hours", "GPU-hours", "busy", "peak memory", "queue wait", "jobs")
@@ -108,8 +108,7 @@ class Usage:
             yield f"Repeated: {runs}, {amount(self.repeated_core_hours)} core-hours"
         if count := self.stored_results:
             size = units.short_size(self.stored_bytes) if self.stored_bytes >= units.MiB else ""
-            results = "1 result" if count == 1 else f"{count:,} results"
-            yield f"In the store: {results}, {size or 'under 1 MiB'}"
+            yield f"In the store: {counted(count, 'result')}, {size or 'under 1 MiB'}"
 
     def _advice(self) -> Iterator[str]:
         for name, pool in (self.pools or {"": self}).items():

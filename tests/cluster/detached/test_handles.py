@@ -131,12 +131,7 @@ def test_a_cell_can_be_run_again_and_other_keywords_are_named(system):
 
 
 def test_simultaneous_starts_share_one_cluster(system):
-    code = "DRMAACluster; print(); input(); print(DRMAACluster.detached('night').scheduler_address)"
-    drivers = [system.driver(code) for _ in range(3)]
-    for driver in drivers:
-        driver.stdout.readline()
-    for driver in drivers:
-        print(file=driver.stdin, flush=True)
+    drivers = system.drivers_at_once(3, "print(DRMAACluster.detached('night').scheduler_address)")
     assert len({driver.communicate(timeout=60) for driver in drivers}) == 1
     assert [driver.returncode for driver in drivers] == [0] * 3
     assert len(list(Path("dask-logs").iterdir())) == 1

@@ -188,12 +188,7 @@ def test_of_several_resumes_one_wins(system):
     leave_results(system)
     service_of("night").send_signal(signal.SIGTERM)
     wait_until(lambda: records.read("night").cleaned_up)
-    code = "C = DRMAACluster; print(); input(); print(C.from_name('night').scheduler_address)"
-    drivers = [system.driver(code) for _ in range(3)]
-    for driver in drivers:
-        driver.stdout.readline()
-    for driver in drivers:
-        print(file=driver.stdin, flush=True)
+    drivers = system.drivers_at_once(3, "print(DRMAACluster.from_name('night').scheduler_address)")
     addresses, errors = zip(*(driver.communicate(timeout=90) for driver in drivers), strict=True)
     assert set(addresses) == {f"{records.read('night').local_address}\n"}
     assert "".join(errors).count("is resumed") == 1
