@@ -6,6 +6,7 @@ Each trial runs in a fresh Python, after its imports, and the two libraries take
 import argparse
 import contextlib
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -48,8 +49,8 @@ TRIALS = [
     *(Trial(f"resuming.many_tasks {n}", OURS, SLURM, jobs_start=False) for n in (10000, 100000)),
     Trial("resuming.overhead", OURS, SLURM),
     Trial("resuming.kills 1", OURS),
-    Trial("computing.transfer", BOTH, SLURM),
-    Trial("computing.workloads", BOTH, SLURM),
+    *(Trial(f"computing.transfer {hosts}", BOTH, SLURM) for hosts in (1, 2)),
+    *(Trial(f"computing.workloads {hosts}", BOTH, SLURM) for hosts in (1, 2)),
     Trial("surviving.sweep", systems=SLURM),
     Trial("surviving.pipeline", systems=SLURM),
     Trial("storing.overhead", OURS, SLURM),
@@ -91,16 +92,23 @@ def run_trial(cell, system, trial, library):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def medians(cell, system, trial, repeats):
-    """For each library, each figure's median."""
+def repeat(cell, system, trial, repeats):
+    """For each library, the values that each figure has had."""
     runs = [
         [each for library in trial.libraries for each in run_trial(cell, system, trial, library)]
         for _ in range(repeats)
     ]
     return [
-        {name: statistics.median(run[name] for run in found) for name in found[0]}
+        {name: [run[name] for run in found] for name in found[0]}
         for found in zip(*runs, strict=True)
     ]
+
+
+def ratio(ours, theirs):
+    """The mean ratio of figures that were measured side by side, and twice its standard error."""
+    ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
+    error = 2 * statistics.stdev(ratios) / len(ratios) ** 0.5 if len(ratios) > 1 else math.nan
+    return f"{statistics.mean(ratios):9.2f} ± {error:.2f}"
 
 
 def main():
@@ -112,14 +120,17 @@ def main():
 
     for system in arguments.systems:
         print(f"\n{system}, {os.cpu_count()} cores, medians of {arguments.repeats}")
-        print(f"{'':58}{'dask_drmaa':>12}{'dask-jobqueue':>15}")
+        print(f"{'':60}{'dask_drmaa':>15}{'dask-jobqueue':>15}")
         for trial in TRIALS:
             if system in trial.systems and trial.call.startswith(tuple(arguments.trials)):
                 with CELLS[system]() as cell:
-                    ours, *peers = medians(cell, system, trial, arguments.repeats)
-                for name, value in ours.items():
-                    peer = "".join(f"{each[name]:15.4g}" for each in peers)
-                    print(f"{name:58}{value:12.4g}{peer}", flush=True)
+                    figures = repeat(cell, system, trial, arguments.repeats)
+                print(trial.call)
+                for name in figures[0]:
+                    values = [each[name] for each in figures]
+                    medians = "".join(f"{statistics.median(each):15.4g}" for each in values)
+                    end = ratio(*values) if trial.libraries == BOTH else ""
+                    print(f"  {name:58}{medians}{end}", flush=True)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from .display.overview import add_jobs_page
 from .display.progress import Wait
 from .display.usage import Usage
 from .display.view import ClusterView
+from .errors import printable
 from .pool import Pool, postponable
 from .utils import checks, output, units
 
@@ -471,7 +472,7 @@ class DRMAACluster(BaseCluster):
         logs.update(await super().get_logs(False, scheduler, workers))  # type: ignore[no-untyped-call]
         if workers is True:
             logs.update(await self._view.job_logs())
-        return logs
+        return Logs({name: Log(printable(log)) for name, log in logs.items()})
 
     # Display
 

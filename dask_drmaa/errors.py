@@ -1,6 +1,7 @@
-"""The errors, and advice that several of them share. A message names the cause and the fix."""
+"""The errors, and parts of their messages. A message names the cause and the fix."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 RAISE_BUDGET = "To go on, raise cluster.max_core_hours, or --max-core-hours in a shell."
@@ -21,6 +22,9 @@ class BatchSystemError(Exception):
     *args : str
         The message, which names the cause and the next step.
     """
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a log or the batch system
 
 
 class LibraryNotFoundError(BatchSystemError):
@@ -109,6 +113,12 @@ class ClosedError(RuntimeError):
 
     def __init__(self, message: str = "The cluster is closed. Make a new one.") -> None:
         super().__init__(message)
+
+
+def printable(text: str) -> str:
+    """Return text with its control codes spelt out, so that a terminal does not act on them."""
+    codes = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
+    return re.sub(codes, lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def suggestion(word: object, valid: Iterable[str]) -> str:

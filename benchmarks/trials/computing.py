@@ -1,7 +1,8 @@
 """Work on two workers that are up, of two threads each.
 
 A shared machine's speed drifts by more than the libraries differ, so both clusters are up at once,
-and take turns at each piece of work.
+and take turns at each piece of work. With ``hosts`` of 2, each worker is in a network namespace of
+its own, and the scheduler in a third.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import numpy
 from distributed import Client, wait
 
 from .common import cluster_with
+from .hosts import separate_hosts
 
 
 @contextlib.contextmanager
@@ -29,7 +31,13 @@ def _client(keywords):
         yield client
 
 
-def compare(measures, turns, clusters=({"library": "drmaa"}, {"library": "jobqueue"})):
+def against_jobqueue(measures, turns, hosts):
+    with separate_hosts() if hosts == 2 else contextlib.nullcontext({}) as keywords:
+        clusters = [{"library": library, **keywords} for library in ("drmaa", "jobqueue")]
+        return compare(measures, turns, clusters)
+
+
+def compare(measures, turns, clusters):
     """For each cluster, the median of each measure. A first turn only imports and connects."""
     figures = {}, {}
     with _client(clusters[0]) as ours, _client(clusters[1]) as peer:
@@ -68,9 +76,10 @@ def _rate(busy, client):
     return 100 / seconds
 
 
-def transfer():
+def transfer(hosts):
     cases = {"busy receiver": [1], "busy sender": [0], "idle workers": []}
-    return compare({f"100 MB, {case}, MB/s": partial(_rate, cases[case]) for case in cases}, 7)
+    measures = {f"100 MB, {case}, MB/s": partial(_rate, cases[case]) for case in cases}
+    return against_jobqueue(measures, 5, hosts)
 
 
 def _rechunk(client):
@@ -117,5 +126,6 @@ WORKS = {
 }
 
 
-def workloads():
-    return compare({name: partial(seconds, work) for name, work in WORKS.items()}, 3)
+def workloads(hosts):
+    measures = {name: partial(seconds, work) for name, work in WORKS.items()}
+    return against_jobqueue(measures, 3, hosts)

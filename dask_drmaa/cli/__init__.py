@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import re
-import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,9 +17,9 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..errors import BatchSystemError, ClosedError
+from ..errors import BatchSystemError, ClosedError, printable
 from ..utils import units
-from ..utils.output import aligned
+from ..utils.output import aligned, echo
 from . import options
 
 #: The command that runs if the first argument names none.
@@ -42,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
         guesses = getattr(error, "possibilities", None)  # only an unknown flag has these
         hint = f"Did you mean {guesses[0]!r}?" if guesses else "See --help."
         message = (error.message or error.format_message()).rstrip(".")
-        print(f"dask-drmaa: {message}. {hint}", file=sys.stderr)
+        echo(f"dask-drmaa: {message}. {hint}", is_error=True)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -50,7 +49,7 @@ def main(argv: list[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (BatchSystemError, ClosedError, ImportError, OSError, TypeError, ValueError) as error:
-        print(f"dask-drmaa: {error}", file=sys.stderr)
+        echo(f"dask-drmaa: {error}", is_error=True)
         return 1
     return status
 
@@ -194,14 +193,14 @@ def list_clusters(as_json: bool) -> None:
     with ThreadPoolExecutor(8) as threads:
         found = list(filter(None, threads.map(_summary_unless_gone, records.names())))
     if as_json:
-        print(json.dumps(found, indent=2))
+        echo(json.dumps(found, indent=2))
     elif found:
         headings = ("name", "state", "workers", "jobs", "started", "size", "scheduler")
         for summary in found:
             summary["size"] = units.short_size(max(summary["size"], units.MiB))
-        print(aligned([headings, *([str(summary[key]) for key in headings] for summary in found)]))
+        echo(aligned([headings, *([str(summary[key]) for key in headings] for summary in found)]))
     else:
-        print("No detached cluster is running.")
+        echo("No detached cluster is running.")
 
 
 def _summary_unless_gone(name: str) -> dict[str, Any] | None:
@@ -213,10 +212,10 @@ def _summary_unless_gone(name: str) -> dict[str, Any] | None:
     except records.NoRecordError:
         return None
     except (BatchSystemError, OSError, ValueError) as error:
-        sys.stderr.write(f"{error}\n")
+        echo(error, is_error=True)
         return None
     if record.cleaned_up and not record.reported:
-        sys.stderr.write(f"{health.report_ending(record)}\n")
+        echo(health.report_ending(record), is_error=True)
     return saved.summary(record) if not record.cleaned_up or saved.can_resume(record) else None
 
 
@@ -292,8 +291,8 @@ def logs(name: str) -> None:
         )
     # Each scheduler's job has its own log, and later jobs have higher numbers.
     for path in sorted(paths, key=lambda path: [*map(int, re.findall(r"\d+", path.name))]):
-        with open(path, "rb") as log:
-            shutil.copyfileobj(log, sys.stdout.buffer)
+        with open(path, errors="backslashreplace", newline="\n") as log:
+            sys.stdout.writelines(map(printable, log))
 
 
 @group.command()

@@ -15,7 +15,7 @@ from ..detached.remote import RemoteController
 from ..display import tasks
 from ..display.usage import Usage
 from ..errors import BatchSystemError, suggestion
-from ..utils.output import counted
+from ..utils.output import counted, echo
 from .foreground import hide_pause_warnings, last_pause
 from .reports import heading, status_of
 
@@ -44,9 +44,9 @@ def start(name: str, keywords: dict[str, Any], workers: int | None, bounds: dict
             if is_new:  # its keywords cannot be corrected, so it is of no use
                 handle.shutdown()
             raise
-        print(*heading(status_of(handle)), sep="\n")
+        echo("\n".join(heading(status_of(handle))))
     line = f"import dask_drmaa; cluster = dask_drmaa.DRMAACluster.from_name({name!r})"
-    print(f"Attach with:\n    {line}")
+    echo(f"Attach with:\n    {line}")
 
 
 def scale(
@@ -96,8 +96,8 @@ def resume(name: str) -> None:
                 records.claim(record)  # in case it was deleted
                 stopping.kill(record, record.ending or "Its record was damaged.")
     with DRMAACluster.from_name(name) as handle:
-        print(tasks.summary(handle.controller.snapshot().tasks))
-        print(*heading(status_of(handle)), sep="\n")
+        echo(tasks.summary(handle.controller.snapshot().tasks))
+        echo("\n".join(heading(status_of(handle))))
 
 
 def retry(name: str, with_new_code: bool) -> None:
@@ -113,11 +113,11 @@ def retry(name: str, with_new_code: bool) -> None:
         when = (
             f" after: dask-drmaa resume {name}" if record.ending else " when the scheduler is up."
         )
-    print(f"{counted(count, 'failed task')} will run again{when}")
+    echo(f"{counted(count, 'failed task')} will run again{when}")
     if with_new_code:
-        print("From now on, tasks run your modules as they are now.")
+        echo("From now on, tasks run your modules as they are now.")
     elif when != ".":
-        print("They run the code that the cluster has. To take up your edits, add --new-code.")
+        echo("They run the code that the cluster has. To take up your edits, add --new-code.")
 
 
 def stop(name: str) -> None:
@@ -129,22 +129,22 @@ def stop(name: str) -> None:
         return
     dropped = stopping.stop(record)
     if record.ending:
-        print(health.report_ending(record))
+        echo(health.report_ending(record))
     if dropped:
-        print(f"This has dropped {dropped}.")
+        echo(f"This has dropped {dropped}.")
     log = f" Its log stays in {record.log}" if os.path.exists(record.log) else ""
-    print(f"The cluster {name!r} is gone, and none of its jobs is left.{log}")
+    echo(f"The cluster {name!r} is gone, and none of its jobs is left.{log}")
     if figures := usage.latest(record.log_directory, (saved.report(record) or {}).get("usage")):
-        print(f"\n{Usage(figures)}")
+        echo(f"\n{Usage(figures)}")
 
 
 def _clear_damaged(name: str) -> None:
     """Cancel the jobs that can be found without an intact record, and free the name."""
     for record in stopping.salvage(name):
         try:
-            print(stopping.kill(record, "Its record was damaged.").ending)
+            echo(stopping.kill(record, "Its record was damaged.").ending)
             saved.discard(record)
         except BatchSystemError as error:
-            print(error)
+            echo(error)
     records.clear(name)
-    print(f"The damaged record of {name!r} is cleared. Look in the queue for any jobs it has left.")
+    echo(f"The damaged record of {name!r} is cleared. Look in the queue for any jobs it has left.")

@@ -22,6 +22,7 @@ from ..control.interface import Reason, State
 from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, connection_advice
 from ..jobscript import logs
 from ..utils import checks, units
+from ..utils.output import echo
 
 _STEPS = (
     "library",
@@ -45,16 +46,18 @@ class StepError(Exception):
 def run(keywords: dict[str, Any], timeout: str) -> int:
     """Print the outcome of each step, and return the command's exit status."""
     seconds = checks.apply_one("timeout", timeout, units.timeout)
-    print(f"dask-drmaa {__version__}, distributed {distributed.__version__}, ", end="")
-    print(f"Python {platform.python_version()}, {platform.node()} ({platform.platform()})")
+    echo(
+        f"dask-drmaa {__version__}, distributed {distributed.__version__}, "
+        f"Python {platform.python_version()}, {platform.node()} ({platform.platform()})"
+    )
     with contextlib.ExitStack() as stack:
         findings = _run_steps(stack, keywords, seconds)
         for step in _STEPS:
             try:
                 if finding := next(findings):
-                    print(f"ok      {step}: {finding}", flush=True)
+                    echo(f"ok      {step}: {finding}")
             except (BatchSystemError, StepError) as error:
-                print(f"FAILED  {step}\n{textwrap.indent(str(error), '        ')}", flush=True)
+                echo(f"FAILED  {step}\n{textwrap.indent(str(error), '        ')}")
                 return 1
     return 0
 

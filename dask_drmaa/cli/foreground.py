@@ -20,6 +20,7 @@ from ..control.interface import Event, WarningEvent
 from ..display.jobs import Changes
 from ..errors import BatchSystemError
 from ..utils import checks
+from ..utils.output import echo
 
 #: The demo counts the primes below this limit, in this many tasks.
 _PRIME_LIMIT, _PARTS = 20_000_000, 40
@@ -45,16 +46,16 @@ def serve(keywords: dict[str, Any], workers: int | None, bounds: dict[str, Any])
         else:
             cluster.scale(workers)
         snapshot = cluster.controller.snapshot()
-        print(f"Scheduler at {snapshot.address}, jobs on {snapshot.site.system}")
-        print(f"Dashboard at {snapshot.dashboard_link}")
+        echo(f"Scheduler at {snapshot.address}, jobs on {snapshot.site.system}")
+        echo(f"Dashboard at {snapshot.dashboard_link}")
         line = f"import dask_drmaa; client = dask_drmaa.connect({checks.path(path)!r})"
-        print(f"Connect with:\n    {line}", flush=True)
+        echo(f"Connect with:\n    {line}")
         _print_job_changes(cluster, events)
 
 
 def _print_usage(cluster: DRMAACluster) -> None:
     if (usage := cluster.usage()).core_hours:
-        print(f"\n{usage}", flush=True)
+        echo(f"\n{usage}")
 
 
 def hide_pause_warnings() -> None:
@@ -83,7 +84,7 @@ def _print_job_changes(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) 
         time.sleep(0.2)
         new_events = [events.get() for _ in range(events.qsize())]
         for line in changes.lines(new_events):
-            print(f"{time.strftime('%X')}  {line}", flush=True)
+            echo(f"{time.strftime('%X')}  {line}")
         new_pause = last_pause(new_events)
         pause = new_pause or pause
         # The user cannot resume submission from here, so a cluster without jobs is of no more use.
@@ -93,26 +94,26 @@ def _print_job_changes(cluster: DRMAACluster, events: queue.SimpleQueue[Event]) 
         if pause and any(pool.paused for pool in snapshot.pools.values()) and not cluster.workers:
             raise BatchSystemError(pause)
         if new_pause:
-            print(new_pause, file=sys.stderr)
+            echo(new_pause, is_error=True)
 
 
 def demo(keywords: dict[str, Any], timeout: str) -> None:
     """Count primes on two workers, and print where that ran."""
     with _demo_cluster(keywords) as cluster, cluster.get_client() as client:
         site = cluster.controller.snapshot().site
-        print(f"Starting two workers on {site.system} (backend {site.backend!r}).", flush=True)
+        echo(f"Starting two workers on {site.system} (backend {site.backend!r}).")
         cluster.scale(2)
         try:
             cluster.wait_for_workers(2, timeout)
         except asyncio.TimeoutError:
-            print(cluster.jobs)
+            echo(cluster.jobs)
             raise TimeoutError(f"The workers did not come in {timeout}. See --timeout.") from None
         edges = range(0, _PRIME_LIMIT + 1, _PRIME_LIMIT // _PARTS)
         results = client.gather(client.map(count_primes, edges[:-1], edges[1:]))
-        print(f"\nThere are {sum(count for _, count in results):,} primes below {_PRIME_LIMIT:,}.")
+        echo(f"\nThere are {sum(count for _, count in results):,} primes below {_PRIME_LIMIT:,}.")
         for name, parts in sorted(Counter(name for name, _ in results).items()):
-            print(f"Worker {name} counted {parts} of the {_PARTS} parts.")
-        print(f"\n{cluster.jobs}")
+            echo(f"Worker {name} counted {parts} of the {_PARTS} parts.")
+        echo(f"\n{cluster.jobs}")
 
 
 def _demo_cluster(keywords: dict[str, Any]) -> DRMAACluster:
@@ -123,7 +124,7 @@ def _demo_cluster(keywords: dict[str, Any]) -> DRMAACluster:
     except BatchSystemError:
         if keywords.get("backend", "auto") != "auto":
             raise
-        print("No batch system can be used from here; `dask-drmaa doctor` says why.")
+        echo("No batch system can be used from here; `dask-drmaa doctor` says why.")
     keywords["scheduler_options"].setdefault("host", "127.0.0.1")
     return DRMAACluster(**{**keywords, "backend": "local"})
 

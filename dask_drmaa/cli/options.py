@@ -114,6 +114,7 @@ cluster = _together(
     value("--port", "port, or range such as 9000:9100 (default: any; 8786 with --no-tls)"),
     value("--contact-address", "the address that workers are given"),
     value("--dashboard-address", "where the dashboard listens (default: 127.0.0.1:8787)"),
+    repeated("--share-with", "a user or @group who may read the dashboard and the logs"),
     switch("--login-shell", "login_shell", True, "run jobs in a login shell, for module and conda"),
     switch("--no-job-arrays", "job_arrays", False, "submit each job by itself"),
     switch("--no-nanny", "nanny", False, "do not restart workers"),

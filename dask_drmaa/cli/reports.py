@@ -16,7 +16,7 @@ from ..detached import health, records, saved
 from ..detached.records import Phase
 from ..display import overview, tasks
 from ..display.usage import Usage
-from ..utils.output import counted, printable
+from ..utils.output import counted, echo
 
 _WARNINGS_SHOWN = 5
 _JOB_FIELDS = ("job_id", "pool", "state", "host", "exit_status", "reason", "detail", "stderr")
@@ -41,7 +41,7 @@ def status(name: str, as_json: bool) -> None:
             report = {**status_of(handle), "failures": handle.failures()}
             state_lines = [*heading(report), "", str(handle.jobs)]
     if as_json:
-        print(json.dumps({key: report[key] for key in report if key != "failures"}, indent=2))
+        echo(json.dumps({key: report[key] for key in report if key != "failures"}, indent=2))
         return
     lines = [tasks.summary(TaskCounts(**report["tasks"], seconds_left=report["seconds_left"]))]
     if report["failures"]:
@@ -51,7 +51,7 @@ def status(name: str, as_json: bool) -> None:
         lines += ["", str(Usage(report["usage"]))]
     if report["warnings"]:
         lines += ["", "Latest warnings:", textwrap.indent("\n".join(report["warnings"]), "  ")]
-    print(printable("\n".join(lines)))
+    echo("\n".join(lines))
 
 
 def failures(name: str, as_json: bool) -> None:
@@ -62,13 +62,13 @@ def failures(name: str, as_json: bool) -> None:
         with _attach_quietly(name) as handle:
             failed = handle.failures()
     if as_json:
-        print(json.dumps(failed, indent=2))
+        echo(json.dumps(failed, indent=2))
     elif failed:
         can_retry = not from_disk or from_disk["state"] not in ("ended", "stopped")
         advice = f" To retry: dask-drmaa retry {name}" if can_retry else ""
-        print(f"{tasks.failure_list(failed)}\n\n{counted(len(failed), 'task')} failed.{advice}")
+        echo(f"{tasks.failure_list(failed)}\n\n{counted(len(failed), 'task')} failed.{advice}")
     else:
-        print("No task that was published or given to fire_and_forget has failed.")
+        echo("No task that was published or given to fire_and_forget has failed.")
 
 
 def _attach_quietly(name: str) -> DRMAACluster:

@@ -88,7 +88,7 @@ def advice() -> dict[str, str]:
 
 
 def warnings(keywords: Mapping[str, Any]) -> Iterator[str]:
-    """Yield a warning for each thing that dask-jobqueue would do and ``DRMAACluster`` does not."""
+    """Yield a warning for each setting that probably does not do what the user expects."""
     for keyword in ("log_directory", "store_directory"):
         if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", str(keywords.get(keyword))):
             yield (
@@ -107,4 +107,10 @@ def warnings(keywords: Mapping[str, Any]) -> Iterator[str]:
         yield (
             f"DRMAACluster ignores dask-jobqueue's configuration ({', '.join(unread[:5])}). Use a "
             "cluster of dask_drmaa.jobqueue, such as SLURMCluster, or copy the keys under drmaa:."
+        )
+    dashboard = (keywords.get("scheduler_options") or {}).get("dashboard_address")
+    if port := re.fullmatch(r":?(\d+)", str(dashboard)):
+        yield (
+            f"With dashboard_address={dashboard!r}, anyone on another host can read the dashboard. "
+            f'Give "127.0.0.1:{port[1]}" to keep it private, or "0.0.0.0:{port[1]}" if you mean it.'
         )

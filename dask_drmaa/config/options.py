@@ -9,6 +9,7 @@ import secrets
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 from distributed import Scheduler, Security
@@ -16,7 +17,7 @@ from distributed import Scheduler, Security
 from ..backends import registry
 from ..backends.requests import MOST_CORES, JobRequest
 from ..backends.system import Allocation
-from ..utils import checks, units
+from ..utils import checks, permissions, units
 from . import hints, places, template, worker_args
 
 #: The ways to write "no limit".
@@ -133,6 +134,12 @@ class JobOptions(JobRequest):
         return options
 
 
+def _users_and_groups(value: Any) -> tuple[str, ...]:
+    names = tuple(name for line in checks.lines(value) for name in line.split(","))
+    permissions.check_names(names := tuple(filter(None, map(str.strip, names))))
+    return names
+
+
 def _security(value: Any) -> Security | bool:
     try:
         return value if isinstance(value, Security) else checks.flag(value)
@@ -184,6 +191,7 @@ class ClusterOptions:
     log_directory: Annotated[str, checks.path] = "dask-logs"
     store_directory: Annotated[str | None, _shared_directory] = None
     max_store: Annotated[int, _store_size] = 10 * 1024 * units.MiB
+    share_with: Annotated[tuple[str, ...], _users_and_groups] = ()
     connection_file: Annotated[str | None, checks.path] = None
     template: Annotated[Mapping[str, Any], checks.mapping] = field(default_factory=dict)
     max_jobs: Annotated[int, checks.positive] = 10_000
@@ -206,6 +214,8 @@ class ClusterOptions:
     #: With ``backend="allocation"``: the job that this process runs in, and the places in it.
     granted: Allocation | None = None
     room: tuple[places.Place, ...] | None = None
+    #: Where the key is published. A scheduler's job may have another home directory than the user.
+    key_directory: Path = field(default_factory=permissions.key_directory)
     #: A random text that tells this cluster's jobs and directories from those of other clusters.
     token: str = field(default_factory=lambda: secrets.token_hex(4))
     #: For a detached cluster: the token that it began with, which names its log directory. It gets

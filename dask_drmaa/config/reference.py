@@ -126,6 +126,9 @@ max_store : str or int, default "10GiB"
     Largest size of the store. 0 turns it off.
 security : bool or distributed.Security, default True
     True uses TLS with a new key. False lets anyone who can reach the scheduler run code.
+share_with : str or list of str, optional
+    Users, and groups written as "@group", who may read the dashboards and the logs. By default only
+    you can. They cannot connect a client.
 connection_file : str or path-like, optional
     A new file to write for ``dask_drmaa.connect``. It is deleted when the cluster closes.
 scheduler_options : dict, optional

@@ -14,7 +14,7 @@ from distributed import SchedulerPlugin
 from ..config import places
 from ..config.job import JobSpec, resolve
 from ..config.options import ClusterOptions, JobOptions
-from ..dask_ext import client, credentials, internals, network, threads
+from ..dask_ext import connection_files, credentials, internals, network, threads
 from ..dask_ext.scheduler import Scheduler
 from ..errors import ClosedError
 from ..jobscript.files import ClusterFiles
@@ -46,7 +46,7 @@ class Controller:
         self.security = credentials.resolve(options.security)
         network.check(options.scheduler_options, self.security)
         if options.connection_file:
-            client.check_connection_file(Path(options.connection_file))
+            connection_files.check_path(Path(options.connection_file))
         template = {
             "jobName": job.job_name or f"dask-{self._files.label}",
             "workingDirectory": os.getcwd(),

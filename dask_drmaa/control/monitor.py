@@ -3,7 +3,6 @@
 import math
 import os
 import socket
-import time
 from collections.abc import Hashable
 from functools import partial
 from time import monotonic
@@ -11,8 +10,9 @@ from time import monotonic
 from ..backends.jobs import Reason
 from ..config.job import Needs
 from ..dask_ext import client
-from ..dask_ext.scheduler import Scheduler, subscribers_of, user_clients
-from ..errors import BatchSystemError, SubmissionError, WorkerStartError
+from ..dask_ext.client_overrides import warning_message
+from ..dask_ext.scheduler import Scheduler, user_clients
+from ..errors import BatchSystemError, SubmissionError, WorkerStartError, printable
 from ..jobscript.builder import JobBuilder
 from ..state import large_jobs, misfits, walltime
 from ..state.cluster import ClusterState
@@ -109,6 +109,7 @@ class Monitor:
         unrunnable, awaited = await self._counter.unrunnable()
         await self._check_unrunnable_tasks(set() if self._state.over_budget else unrunnable)
         self._report_missing_workers(awaited)
+        self._report_polling_clients()
         self._report_paused_workers()
         self._report_expiring_actors()
         if backlog.joblib_runs_locally(self._scheduler):
@@ -213,6 +214,25 @@ class Monitor:
                 )
         self._awaited = awaited
 
+    def _report_polling_clients(self) -> None:
+        """Warn if a client without our overrides waits for workers that are not coming.
+
+        All that the scheduler sees of such a wait is polling. A script that merely watches the
+        cluster looks the same, so this wakes no pool.
+        """
+        if not self._scheduler.drmaa_polling.has_lasted(_HINT_SECONDS):
+            return
+        if any(job_set.target < job_set.wanted for job_set in self._state.sets):
+            self._warn_while_found(
+                "A client seems to wait for workers, but the cluster was idle and has given up "
+                "its jobs. Any task brings them back: call client.submit(abs, 0).result() first."
+            )
+        elif not any(job_set.wanted or job_set.jobs for job_set in self._state.sets):
+            self._warn_while_found(
+                "A client seems to wait for workers, but none has been asked for.",
+                remedy=" Call scale(n) or adapt(minimum=n) on the cluster.",
+            )
+
     def _report_paused_workers(self) -> None:
         """Warn if tasks wait while all workers have paused for lack of memory."""
         if not backlog.all_paused(self._scheduler):
@@ -290,31 +310,22 @@ class Notifier:
         self._sent: dict[str, set[int]] = {}
         #: The id suffixes of clients whose process gets the warnings through a handle.
         self.skipped_suffixes: list[str] = []
-        #: Replaces a remedy that needs the cluster object, which such a client lacks.
-        self.advice = (
-            f"Go to process {os.getpid()} on {socket.gethostname()}, which runs it, or start the "
-            "cluster again."
-        )
+        #: Comes before a remedy that needs the cluster object, which such a client lacks.
+        self.advice = f"Go to process {os.getpid()} on {socket.gethostname()}, which runs it."
 
     async def run(self) -> None:
         """Clear the warnings that are over, and send the current ones."""
         scheduler, warnings = self._scheduler, self._events.review(monotonic())
         skipped = tuple(self.skipped_suffixes)
-        subscribers = subscribers_of(scheduler, client.WARNING_TOPIC)
         remote = {id for id in user_clients(scheduler) if not id.endswith(skipped)}
         self._sent = {id: self._sent.get(id, set()) for id in remote - client.local_ids()}
         for client_id, sent in self._sent.items():
-            if client_id not in subscribers and f"-{client.NAME_SUFFIX}-" in client_id:
-                continue  # it is about to subscribe
-            # A plain client shows the events of Dask's topic "warn" as Python warnings.
-            topic = client.WARNING_TOPIC if client_id in subscribers else "warn"
             for number in sorted(warnings.keys() - sent):
-                event = time.time(), self._text(warnings[number])
-                scheduler.client_send(client_id, {"op": "event", "topic": topic, "event": event})
+                scheduler.client_send(client_id, warning_message(self._text(warnings[number])))
                 sent.add(number)
 
     def _text(self, warning: WarningEvent) -> str:
-        text = warning.text.encode(errors="replace").decode()
         if not warning.remedy:
-            return text
-        return f"{text}\nThis client cannot change the cluster. {self.advice}"
+            return printable(warning.text)
+        advice = f"This client cannot change the cluster. {self.advice} {warning.remedy.strip()}"
+        return printable(f"{warning.text}\n{advice}")

@@ -19,7 +19,7 @@ from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import Ledger
 from ..config.job import resolve
 from ..config.options import ClusterOptions
-from ..dask_ext import client, credentials, network, tls
+from ..dask_ext import connection_files, credentials, http_guard, network
 from ..dask_ext.hooks import Hooks
 from ..dask_ext.removal import announce_removals
 from ..dask_ext.scheduler import nannies_are_registering
@@ -77,7 +77,6 @@ class Runtime:
     async def start(self, options: ClusterOptions, files: ClusterFiles, security: Security) -> None:
         """Open the session with the batch system, and start the scheduler and the loops."""
         state, cleanup = self._state, self._cleanup
-        tls.install()
         network.raise_open_files_limit()
         ledger = Ledger(options.backend, options.dialect, files.tag)
         self._keeper = KeeperClient(ledger, options.batch_timeout)
@@ -102,6 +101,7 @@ class Runtime:
             options.scheduler_class, options.scheduler_options, security
         )
         cleanup.callback(network.stop_listening, self.scheduler)
+        http_guard.install(self.scheduler.http_server, options.share_with)
         # Where jobs are sent their files, no directory is known to be shared.
         has_store = options.max_store and (options.store_directory or not dialect.transfers_files)
         self.store = ResultStore(
@@ -121,10 +121,11 @@ class Runtime:
         warn = partial(state.events.warn, quiet_seconds=network.SHORTAGE_SECONDS)
         self.open_files = network.OpenFiles(self.scheduler, warn)
         cleanup.callback(self.open_files.remove)
-        addresses = self.local_address, self.builder.address, self.scheduler.address
-        cleanup.enter_context(credentials.lent_to_clients(security, *addresses))
-        if options.connection_file:
-            await self._publish(Path(options.connection_file), security)
+        try:
+            await self._publish_key(options, security)
+        except BaseException:
+            await self.scheduler.close()
+            raise
         self._start_loops(options, files)
         cleanup.callback(self._cancel_tasks)
         self.wake()
@@ -216,15 +217,32 @@ class Runtime:
         if options.granted:
             self._observers.append(PeriodicTask(AllocationMonitor(state, options.granted).run, 0.5))
 
-    async def _publish(self, path: Path, security: Security) -> None:
-        """Write the connection file. The keeper learns of it first, so it is always deleted."""
-        content = client.connection_file_content(self.builder.address, security)
+    async def _publish_key(self, options: ClusterOptions, security: Security) -> None:
+        """Write the connection files. The keeper learns of each first, so it is always deleted."""
+        address = self.builder.address
+        content = connection_files.content(address, security)
+        if options.connection_file:
+            await self._keeper.add_key_file(path := Path(options.connection_file), content)
+            connection_files.create(path, content)
+        if not address.startswith(connection_files.SCHEME):
+            return
+        self._cleanup.enter_context(
+            connection_files.published_in_process(self.local_address, security)
+        )
+        path = options.key_directory / connection_files.published_name(self.local_address)
+        await self._keeper.add_key_file(path, content)
         try:
-            await self._keeper.add_key_file(path, content)
-            client.create_connection_file(path, content)
-        except BaseException:
-            await self.scheduler.close()
-            raise
+            connection_files.publish(path, content)
+        except OSError as error:
+            self._state.events.warn(
+                f"Other processes cannot connect by the scheduler's address alone: the key cannot "
+                f"be written to {path.parent} ({error.strerror}). Use connection_file= for them."
+            )
+
+    @property
+    def key_files(self) -> dict[Path, bytes]:
+        """The connection files that this cluster has written, with their contents."""
+        return self._keeper.ledger.key_files
 
     def wake(self) -> None:
         """Reconcile now, because something has changed."""
@@ -324,8 +342,9 @@ class Runtime:
     def release_jobs(self) -> None:
         """End the keeper without its clean-up, since a successor goes on with the cluster."""
         self._keeper.discard()
-        for path in self._keeper.ledger.key_files:
-            path.unlink(missing_ok=True)  # the successor writes its own connection file
+        for path in self.key_files:
+            with suppress(OSError):
+                path.unlink()  # the successor writes its own
 
     def adopt(self, arrays: Sequence[QueuedArray]) -> None:
         """Take over the jobs that the previous scheduler has left in the queue."""

@@ -9,7 +9,7 @@ from typing import Any
 from ..state import meter
 from ..state.cluster import ClusterState
 from ..state.pool import DEFAULT_POOL
-from ..utils import atomic
+from ..utils import atomic, permissions
 
 _FILE, _FORMAT = "usage.json", 1
 
@@ -31,8 +31,7 @@ def save(directory: Path, usage: dict[str, Any]) -> None:
     with contextlib.suppress(OSError):  # a directory that has gone or is full must stop no job
         if usage["core_hours"]:
             text = json.dumps({"format": _FORMAT, **usage}, indent=2) + "\n"
-            # Whoever may list the logs may read this, too.
-            atomic.write(directory / _FILE, text.encode(), mode=directory.stat().st_mode & 0o666)
+            atomic.write(directory / _FILE, text.encode(), permissions.mode_of_files_in(directory))
 
 
 def read(directory: str) -> dict[str, Any] | None:

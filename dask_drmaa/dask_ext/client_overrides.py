@@ -2,19 +2,33 @@
 
 import asyncio
 import functools
+import pickle
 import sys
+import time
 from time import monotonic
 from typing import Any
 
 import distributed
 
 from .. import __version__
+from ..utils import output
 from ..utils.sources import SourceWatcher
 from . import internals, joblib_backend
 from .following_client import FollowingClient
 
 #: A client's message with the user's files that are new to it or have changed.
 SOURCES = "drmaa-sources"
+#: The key under which a warning's event holds its text.
+_WARNING = "drmaa-warning"
+
+
+def warning_message(text: str) -> dict[str, Any]:
+    """Return the message that shows a warning in any client.
+
+    Without our overrides, a client raises the events of Dask's topic "warn" as Python warnings.
+    """
+    event = time.time(), {"message": pickle.dumps(text), _WARNING: text}
+    return {"op": "event", "topic": "warn", "event": event}
 
 
 class Client(FollowingClient):
@@ -23,6 +37,32 @@ class Client(FollowingClient):
     # The user's own client class shares these names, hence the prefix.
     drmaa_sources: SourceWatcher
     drmaa_will_send_sources = False
+
+    def drmaa_set_up(self) -> None:
+        """Prepare for a scheduler that this client has not talked to before."""
+        self.drmaa_sources = SourceWatcher()
+        self._stream_handlers["event"] = self._handle_event
+        self.drmaa_offer_to_follow()
+
+    async def _handle_event(self, topic: str, event: Any) -> None:
+        """Log the cluster's warnings. Python would show a warning only on its first occasion."""
+        if topic == "warn" and isinstance(event[1], dict) and _WARNING in event[1]:
+            output.show_warning(event[1][_WARNING])
+        else:
+            await super()._handle_event(topic, event)  # type: ignore[no-untyped-call]
+
+    async def _ensure_connected(self, *arguments: Any, **keywords: Any) -> None:
+        """Connect again, perhaps to a new scheduler, which does not know this client yet."""
+        await super()._ensure_connected(*arguments, **keywords)  # type: ignore[no-untyped-call]
+        self.drmaa_set_up()
+
+    async def _close(self, fast: bool = False) -> None:
+        """Close, and stop BatchedSend's timer. It prints an error if it fires as the loop stops."""
+        try:
+            await super()._close(fast)
+        finally:
+            if self.scheduler_comm is not None:
+                await self.scheduler_comm.close()
 
     async def _wait_for_workers(self, n_workers: int, timeout: float | None = None) -> None:
         """Run Dask's wait, which only counts workers, and ask the scheduler if they can come."""
@@ -71,16 +111,17 @@ def install() -> None:
     """Give these overrides to each client in this process that connects to one of our schedulers.
 
     This is a patch of the whole process, because users make their clients from Dask's own class.
-    Clients of other schedulers stay as they are.
+    Clients of other schedulers stay as they are. The patched method is the first that a client
+    calls after Dask has loaded our comm backend.
     """
-    usual: Any = distributed.Client._ensure_connected
+    usual: Any = distributed.Client._update_scheduler_info
 
-    async def connect(client: Any, *arguments: Any, **keywords: Any) -> None:
-        await usual(client, *arguments, **keywords)
-        if client._scheduler_identity.get("dask_drmaa") == __version__:
-            client.drmaa_sources = SourceWatcher()
-            if not isinstance(client, Client):
-                client.__class__ = internals.combine(Client, client.__class__)
-            client.drmaa_offer_to_follow()
+    async def update(client: Any, *arguments: Any, **keywords: Any) -> Any:
+        info = await usual(client, *arguments, **keywords)
+        is_ours = client._scheduler_identity.get("dask_drmaa") == __version__
+        if is_ours and client.status == "connecting" and not isinstance(client, Client):
+            client.__class__ = internals.combine(Client, client.__class__)
+            client.drmaa_set_up()
+        return info
 
-    distributed.Client._ensure_connected = connect  # type: ignore[assignment,method-assign]
+    distributed.Client._update_scheduler_info = update  # type: ignore[assignment,method-assign]

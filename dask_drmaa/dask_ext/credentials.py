@@ -1,17 +1,19 @@
 """TLS credentials: make temporary ones, and pass them on to workers and clients."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+import ssl
+from collections.abc import Mapping
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import distributed.client
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+import dask.config
 from distributed import Security
+
+#: The contents of one role's ``ca_file``, ``cert`` and ``key``.
+Keys = Mapping[str, str | None]
+#: The subject of the certificates that we make.
+_COMMON_NAME = "dask-drmaa"
 
 
 def resolve(security: Security | bool) -> Security:
@@ -28,8 +30,13 @@ def _temporary() -> Security:
 
     ``Security.temporary`` is slower, and fails on a node whose clock is a second behind.
     """
+    # Workers import this module too, and should not wait for these.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
     key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "dask-drmaa")])
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, _COMMON_NAME)])
     now = datetime.now(timezone.utc)
     certificate = (
         x509.CertificateBuilder()
@@ -39,6 +46,7 @@ def _temporary() -> Security:
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - timedelta(days=2))
         .not_valid_after(now + timedelta(days=3650))
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .sign(key, hashes.SHA256())
         .public_bytes(serialization.Encoding.PEM)
         .decode()
@@ -59,7 +67,7 @@ def for_every_role(authority: str | None, cert: str | None, key: str | None) -> 
     return Security(require_encryption=bool(cert), tls_ca_file=authority, **roles)
 
 
-def of_client(keys: Mapping[str, str | None]) -> Security:
+def of_client(keys: Keys) -> Security:
     """Return a client's credentials from what ``of_role`` has returned."""
     return for_every_role(keys.get("ca_file"), keys.get("cert"), keys.get("key"))
 
@@ -76,44 +84,50 @@ def of_role(security: Security, role: str) -> dict[str, str | None]:
 
 
 def for_workers(security: Security) -> dict[str, Any]:
-    """Return the workers' credentials as Dask configuration. Clients in tasks use it too."""
+    """Return the workers' credentials as Dask configuration.
+
+    It has no client's key. A task that connects by an address may mean another cluster, and
+    ``contexts_of_this_job`` serves if it means its own.
+    """
     mine = of_role(security, "worker")
-    pair = {"cert": mine["cert"], "key": mine["key"]}
     tls = {
         "ca-file": mine["ca_file"],
         "ciphers": security.get_tls_config_for_role("worker")["ciphers"],
-        "worker": pair,
-        "client": pair,
+        "worker": {"cert": mine["cert"], "key": mine["key"]},
     }
     return {
         "distributed": {"comm": {"tls": tls, "require-encryption": security.require_encryption}}
     }
 
 
-@contextlib.contextmanager
-def lent_to_clients(security: Security, *addresses: str) -> Iterator[None]:
-    """Let ``Client(address)`` in this process connect without credentials of its own."""
-    addresses += tuple(address.replace("//127.0.0.1:", "//localhost:") for address in addresses)
-    lent = _lent()
-    lent.update(dict.fromkeys(addresses, security))
-    try:
-        yield
-    finally:
-        for address in addresses:
-            if lent.get(address) is security:  # a newer cluster may have the port by now
-                del lent[address]
+def contexts_of_this_job() -> list[ssl.SSLContext]:
+    """Return a context with the workers' key, if this process is in one of our jobs."""
+    if not dask.config.get("drmaa-job", None):
+        return []
+    context = Security().get_connection_args("worker")["ssl_context"]
+    return [context] if context else []
 
 
-@functools.cache
-def _lent() -> dict[str, Security]:
-    """Patch Dask's security loader, once, and return the credentials that it finds by address.
+def context_for(keys: Keys, side: Literal["client", "listener"]) -> ssl.SSLContext:
+    """Return a TLS context with these keys."""
+    return _context(keys.get("ca_file"), keys.get("cert"), keys.get("key"), side)
 
-    Dask's setting ``security-loader`` would displace the user's own, and reach the workers.
-    """
-    lent: dict[str, Security] = {}
-    usual: Any = distributed.client._maybe_call_security_loader
-    distributed.client._maybe_call_security_loader = lambda url: lent.get(url) or usual(url)
-    return lent
+
+@functools.lru_cache(maxsize=16)
+def _context(authority: str | None, cert: str | None, key: str | None, side: str) -> ssl.SSLContext:
+    security = for_every_role(authority, cert, key)
+    make: Any = security.get_listen_args if side == "listener" else security.get_connection_args
+    context: ssl.SSLContext = make("client")["ssl_context"]
+    return context
+
+
+@functools.lru_cache(maxsize=16)
+def key_id(context: ssl.SSLContext) -> str | None:
+    """Return the serial number of the context's certificate if we have made it, or else None."""
+    authorities: list[Any] = context.get_ca_certs()
+    if [each["subject"] for each in authorities] == [((("commonName", _COMMON_NAME),),)]:
+        return str(authorities[0]["serialNumber"])
+    return None
 
 
 def _contents(value: str | None) -> str | None:

@@ -39,11 +39,13 @@ MEMBERS = {
     "Worker": "execute gather_dep handle_stream plugin_add",
     "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
     "Client": """
-        _close _ensure_connected _gather _get_dataset _handle_cancelled_keys _instances
-        _publish_dataset _reconnect _scatter _send_to_scheduler _send_to_scheduler_safe _shutdown
-        _wait_for_workers ncores
+        _close _ensure_connected _gather _get_dataset _handle_cancelled_keys _handle_event
+        _instances _publish_dataset _reconnect _scatter _send_to_scheduler _send_to_scheduler_safe
+        _shutdown _update_scheduler_info _wait_for_workers ncores
     """,
-    "client": "_maybe_call_security_loader",
+    "comm.tcp.TLS": "_read_extra",
+    "comm.tcp.TLSBackend": "_connector_class _listener_class",
+    "comm.tcp.TLSListener": "_prepare_stream",
     "comm.tcp": "MAX_BUFFER_SIZE",
     "core.AsyncTaskGroup": "call_later",
     "dask._task_spec": "Alias DataNode Task TaskRef",
@@ -61,7 +63,8 @@ MEMBERS = {
 }
 #: Attributes that exist only once an object has been made, by its class.
 ATTRIBUTES = {
-    "Scheduler": "_broker._topics _ongoing_background_tasks _replica_lock _starting_nannies",
+    "Scheduler": "_ongoing_background_tasks _replica_lock _starting_nannies",
+    "Worker": "_dashboard_address",
     "Client": "_event_handlers _scheduler_identity _stream_handlers _timeout",
     "threadpoolexecutor.ThreadPoolExecutor": "_max_workers",
     "deploy.Cluster": "_loop_runner _sync_cluster_info_task",

@@ -24,10 +24,10 @@ from distributed.utils import format_dashboard_link, get_ip_interface, parse_por
 from tornado.web import RequestHandler
 
 from ..errors import suggestion
-from . import credentials, internals, log_filter
+from ..utils.peers import EVERYWHERE, is_this_host
+from . import connection_files, credentials, internals, log_filter
 from .scheduler import Scheduler
 
-_EVERYWHERE = ("0.0.0.0", "::", "")
 _ADDRESS = r"(\w+://)?([\w.-]*|\[[\w:.%]+\])(:\d{1,5})?"
 
 
@@ -61,7 +61,7 @@ def make_scheduler(users_class: Any, options: Mapping[str, Any], security: Secur
 
     ``users_class`` is a subclass of Dask's scheduler, or a ``functools.partial`` of one.
     """
-    keywords = {"protocol": _protocol(options, security), "dashboard": True, **options}
+    keywords = {"dashboard": True, **options, "protocol": _protocol(options, security)}
     keywords.pop("contact_address", None)
     if keywords.get("dashboard_address") is None:
         keywords["dashboard_address"] = f"127.0.0.1:{8787 if _is_free(8787) else 0}"
@@ -79,7 +79,10 @@ def make_scheduler(users_class: Any, options: Mapping[str, Any], security: Secur
 async def listen(
     scheduler: Scheduler, options: Mapping[str, Any], workers_interface: str | None
 ) -> tuple[str, str]:
-    """Start the scheduler. Return its address for this host, and its address for other hosts."""
+    """Start the scheduler. Return its address for clients, and its address for workers.
+
+    They differ if the workers' address does not lead to this host from this host.
+    """
     try:
         with _explaining_errors(options):
             await scheduler
@@ -89,7 +92,7 @@ async def listen(
     host, port = get_address_host_port(scheduler.listen_address)
     if contact := options.get("contact_address"):
         public = parse_host_port(contact.rpartition("://")[2], port)
-    elif host not in _EVERYWHERE:
+    elif host not in EVERYWHERE:
         public = host, port
     elif workers_interface in psutil.net_if_addrs():
         public = get_ip_interface(workers_interface), port
@@ -97,13 +100,26 @@ async def listen(
         # The batch system already needs the nodes to resolve this name. The address of the default
         # route, which Dask would take, is often a login node's public one.
         public = socket.gethostname(), port
-    local = "127.0.0.1" if host in _EVERYWHERE else host, port
-    scheme = f"{_protocol(options, scheduler.security).removesuffix('://')}://"
-    return scheme + unparse_host_port(*local), scheme + unparse_host_port(*public)
+    if host in EVERYWHERE:
+        host = await _first_name_of_this_host([public[0], socket.gethostname()])
+    scheme = f"{_protocol(options, scheduler.security)}://"
+    return scheme + unparse_host_port(host, port), scheme + unparse_host_port(*public)
+
+
+async def _first_name_of_this_host(names: list[str]) -> str:
+    """Return the first of these names that resolves to this host, or else the loopback address."""
+    for name in names:
+        with contextlib.suppress(OSError, UnicodeError):
+            if is_this_host(await asyncio.to_thread(socket.gethostbyname, name)):
+                return name
+    return "127.0.0.1"
 
 
 def _protocol(options: Mapping[str, Any], security: Security) -> str:
-    return str(options.get("protocol", "tls" if credentials.uses_tls(security) else "tcp"))
+    """Return the scheme of the cluster's addresses. Our own comm backend stands in for TLS."""
+    usual = "tls" if credentials.uses_tls(security) else "tcp"
+    protocol = str(options.get("protocol") or usual).removesuffix("://")
+    return connection_files.SCHEME if protocol == "tls" else protocol
 
 
 @contextlib.contextmanager
@@ -131,7 +147,7 @@ def stop_listening(scheduler: Scheduler) -> None:
 def dashboard_link(scheduler: Scheduler) -> str:
     """Return the dashboard's URL. Dask's names the host even if it listens on loopback."""
     server = scheduler.services["dashboard"]
-    host = socket.gethostname() if server.address in _EVERYWHERE else server.address
+    host = socket.gethostname() if server.address in EVERYWHERE else server.address
     try:
         return str(format_dashboard_link(host, server.port))
     except (LookupError, ValueError):  # the link template may want a variable of JupyterHub's

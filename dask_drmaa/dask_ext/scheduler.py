@@ -9,6 +9,7 @@ import inspect
 import pickle
 import re
 from collections.abc import Awaitable, Callable, Collection
+from time import monotonic
 from typing import Any
 
 import distributed
@@ -32,6 +33,31 @@ _SCATTER_TRIES = 3
 _MEMORY_ERROR = re.compile(r"(_Array|Arrow)?MemoryError\(")
 
 
+class Polling:
+    """Notices Dask's own ``wait_for_workers``, which calls ``identity`` ten times a second."""
+
+    #: Other callers pause for longer than this.
+    _PAUSE_SECONDS = 0.5
+
+    def __init__(self) -> None:
+        #: By connection: the times of the first and the latest call without a pause.
+        self._calls: dict[int, tuple[float, float]] = {}
+
+    def note_call(self, comm: Comm | None) -> None:
+        now = monotonic()
+        first, latest = self._calls.get(id(comm), (now, now))
+        self._calls[id(comm)] = first if now < latest + self._PAUSE_SECONDS else now, now
+
+    def reset(self) -> None:
+        self._calls.clear()
+
+    def has_lasted(self, seconds: float) -> bool:
+        """Return whether a client is polling, and has been for that long."""
+        recent = monotonic() - self._PAUSE_SECONDS
+        self._calls = {key: times for key, times in self._calls.items() if times[1] > recent}
+        return any(latest > first + seconds for first, latest in self._calls.values())
+
+
 class Scheduler(PlacingScheduler, OwingScheduler):
     """Our scheduler. To its base classes it adds answers that allow for queued jobs."""
 
@@ -41,6 +67,7 @@ class Scheduler(PlacingScheduler, OwingScheduler):
         self.drmaa_http_prefix = prefix and f"/{prefix}"
         #: Calls to all workers, such as those of ``client.run``, that are under way.
         self.drmaa_broadcasts = 0
+        self.drmaa_polling = Polling()
         super().__init__(*arguments, **keywords)
         try:
             internals.check(self)
@@ -50,6 +77,7 @@ class Scheduler(PlacingScheduler, OwingScheduler):
         self._ongoing_background_tasks = BackgroundTasks()
         shuffles.ShufflePlugin.extend(self.extensions["shuffle"])
         self.handlers.update(
+            identity=self._answer_poll,
             scatter=_forwarding_errors(self.scatter),
             gather=_forwarding_errors(self.gather),
             who_has=self._who_has,
@@ -66,6 +94,10 @@ class Scheduler(PlacingScheduler, OwingScheduler):
     def identity(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
         """Add our version, by which a client knows that it can call ``drmaa_check_wait``."""
         return {**super().identity(*arguments, **keywords), "dask_drmaa": __version__}
+
+    def _answer_poll(self, comm: Comm | None = None, **request: Any) -> dict[str, Any]:
+        self.drmaa_polling.note_call(comm)
+        return self.identity(**request)
 
     async def scatter(self, comm: Any = None, timeout: float = 2, **request: Any) -> Any:  # type: ignore[override]
         """Wait for a queued job, where Dask would give up. Try again if a worker leaves."""
@@ -111,6 +143,7 @@ class Scheduler(PlacingScheduler, OwingScheduler):
             lift_restriction()
 
     async def _check_wait(self, awaited: int, waited: float) -> object:
+        self.drmaa_polling.reset()  # this client says itself what it waits for
         return await self.drmaa_hooks.check_wait(awaited, waited)
 
     async def broadcast(self, *, msg: dict[str, Any], **request: Any) -> Any:
@@ -213,7 +246,3 @@ def nannies_are_registering(scheduler: Scheduler) -> bool:
 def user_clients(scheduler: Scheduler) -> list[str]:
     """Return the ids of the connected clients, other than those that tasks have started."""
     return [client for client in scheduler.client_comms if not client.startswith("Client-worker-")]
-
-
-def subscribers_of(scheduler: Scheduler, topic: str) -> Collection[str]:
-    return scheduler._broker._topics[topic].subscribers

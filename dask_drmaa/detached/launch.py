@@ -10,6 +10,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -25,7 +26,7 @@ from ..display.progress import ProgressLine, someone_watches
 from ..errors import WorkerStartError
 from ..jobscript.builder import JobBuilder
 from ..jobscript.files import ClusterFiles
-from ..utils import output, units
+from ..utils import output, permissions, units
 from ..utils.backoff import Backoff
 from . import health, records, saved, scheduler_job, stopping
 from . import plan as plans
@@ -199,7 +200,7 @@ def _launch(plan: Plan, ended: Record | None) -> bool:
             undo.callback(saved.discard, record)
         files.create()
         with contextlib.suppress(OSError):  # the home directory may be full, or only for reading
-            records.link_to_logs(record.token).parent.mkdir(0o700, parents=True, exist_ok=True)
+            permissions.make_private_directory(records.link_to_logs(record.token).parent)
             records.link_to_logs(record.token).symlink_to(files.logs)
         plans.save_keywords(record, given.for_resuming())
         if options.scheduler_job is not None:
@@ -231,6 +232,7 @@ def _start_process(plan: Plan) -> None:
         )
     save_plan(plan)
     command = [sys.executable, *scheduler_job.arguments(record)]
+    Path(record.log).touch(permissions.mode_of_files_in(Path(record.log_directory)))
     with open(record.log, "ab") as log:
         shell = subprocess.run(
             ["/bin/sh", "-c", '"$@" >&2 & echo $!', "sh", *command],

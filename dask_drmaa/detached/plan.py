@@ -12,7 +12,7 @@ from ..config import defaults, places
 from ..config.options import ClusterOptions, JobOptions
 from ..control.controller import Controller
 from ..control.interface import DEFAULT_POOL, AdaptiveSettings
-from ..utils import atomic, modules
+from ..utils import atomic, modules, permissions
 from . import saved
 from .records import PLAN_FILE, RELEASE, Record
 
@@ -20,7 +20,7 @@ _Options = TypeVar("_Options", ClusterOptions, JobOptions)
 
 _KEYWORDS_FILE, _KEYWORDS_FORMAT = "keywords.pickle", 1
 #: The options that hold only for one scheduler.
-_NOT_SAVED = ("token", "warnings", "submit_advice", "granted", "room")
+_NOT_SAVED = ("token", "warnings", "submit_advice", "granted", "room", "key_directory")
 _DEFAULTS = {kind: kind() for kind in (ClusterOptions, JobOptions)}
 
 
@@ -81,7 +81,7 @@ def save_plan(plan: Plan) -> None:
 def save_keywords(record: Record, content: bytes) -> None:
     """Write what ``Plan.for_resuming`` has returned, unless the file is there."""
     if not (path := saved.directory(record) / _KEYWORDS_FILE).exists():
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        permissions.make_private_directory(path.parent)
         atomic.write(path, content, durable=True)
 
 

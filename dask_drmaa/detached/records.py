@@ -28,7 +28,7 @@ import psutil
 
 from .. import __version__, errors
 from ..backends.jobs import State
-from ..utils import atomic, checks
+from ..utils import atomic, checks, permissions
 
 FORMAT = 1
 #: A service and its handles must have the same release. Raise the protocol number whenever the
@@ -213,7 +213,7 @@ def _check_name(value: object) -> str:
 
 def link_to_logs(token: str) -> Path:
     """Return the link by which a cluster's files are found if its record is damaged."""
-    return Path.home() / f".cache/dask-drmaa/logs-{token}"
+    return permissions.cache_directory() / f"logs-{token}"
 
 
 def names() -> list[str]:
@@ -340,7 +340,7 @@ def last_heartbeat(record: Record) -> float:
 
 def claim(record: Record) -> bool:
     """Take the record's name, and return False if another cluster has it."""
-    root().mkdir(parents=True, exist_ok=True)
+    permissions.make_private_directory(root())
     root().chmod(0o700)
     draft = Path(tempfile.mkdtemp(prefix=".", dir=root()))
     try:

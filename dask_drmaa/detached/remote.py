@@ -31,7 +31,7 @@ from ..control.interface import (
     State,
     WarningEvent,
 )
-from ..dask_ext import credentials, threads, tls
+from ..dask_ext import connection_files, credentials, threads
 from ..errors import BatchSystemError, ClosedError
 from ..utils import output
 from ..utils.backoff import Backoff
@@ -84,7 +84,6 @@ class RemoteController:
         """
         record = self._record = await launch.wait_until_running(self._record)
         require_release(record, record.release)
-        tls.install()
         self._lend_key()
         self._cleanup.callback(self._disconnect)
         self._cluster_loop = asyncio.get_running_loop()
@@ -97,8 +96,8 @@ class RemoteController:
         return record.nearest_address
 
     def _lend_key(self) -> None:
-        addresses = self._record.nearest_address, self._record.address
-        self._cleanup.enter_context(credentials.lent_to_clients(self.security, *addresses))
+        address = self._record.nearest_address
+        self._cleanup.enter_context(connection_files.published_in_process(address, self.security))
 
     async def _attach(self, on_loss: Callable[[], object]) -> None:
         await self._connection.open(self._record)

@@ -15,7 +15,7 @@ from typing import Any
 from ..backends.keeper import ledger
 from ..store import journal
 from ..store.journal import Contents, Tables
-from ..utils import atomic
+from ..utils import atomic, permissions
 from ..utils.output import counted
 from . import records
 from .records import Record
@@ -222,7 +222,11 @@ def _write_report(record: Record, report: dict[str, Any]) -> None:
         return
     path = Path(record.log_directory, _REPORT_FILE)
     content = {"format": _REPORT_FORMAT, "time": time.strftime("%F %X"), **report}
-    atomic.write(path, json.dumps(content, indent=2).encode() + b"\n")
+    atomic.write(
+        path,
+        json.dumps(content, indent=2).encode() + b"\n",
+        permissions.mode_of_files_in(path.parent),
+    )
     link = records.root() / _LAST_REPORTS / record.name
     link.parent.mkdir(0o700, exist_ok=True)
     link.unlink(missing_ok=True)

@@ -17,14 +17,12 @@ from typing import Any
 from ..control import usage
 from ..control.controller import Controller
 from ..control.interface import Event, WarningEvent
-from ..dask_ext import client
 from ..dask_ext.log_filter import LogFilter
 from ..dask_ext.scheduler import user_clients
 from ..display.jobs import Changes
 from ..display.overview import add_jobs_page, overview
-from ..errors import BatchSystemError
+from ..errors import BatchSystemError, printable
 from ..utils import background, units
-from ..utils.output import printable
 from ..utils.periodic import PeriodicTask
 from . import records, restoring, saved
 from .plan import Plan
@@ -161,9 +159,8 @@ class Service:
         record, snapshot = self._record, controller.snapshot()
         record.backend, record.dialect = snapshot.site.backend, snapshot.site.dialect
         record.job_names = [*record.job_names, controller.template["jobName"]]
-        if path := self._options.connection_file:
-            content = client.connection_file_content(snapshot.address, controller.security)
-            record.key_files = {path: content.decode()}
+        key_files = controller.runtime.key_files.items()
+        record.key_files = {str(path): content.decode() for path, content in key_files}
         record.local_address, record.address = local_address, snapshot.address
         self._heartbeat.wake()
         logger.info(

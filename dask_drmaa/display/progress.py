@@ -12,6 +12,7 @@ import distributed.exceptions
 
 from ..control.history import History
 from ..control.interface import Control, State
+from ..errors import printable
 from ..utils import units
 
 #: A wait that is shorter than this shows no line.
@@ -46,6 +47,7 @@ class ProgressLine:
             _print("\r")
 
     def _write(self, line: str) -> None:
+        line = printable(line)
         _print(f"\r{line:{len(self._line)}}")
         self._line = line
 

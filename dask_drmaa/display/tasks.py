@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Sequence
 
 from ..control.interface import Failure, TaskCounts
+from ..errors import printable
 from ..utils import units
-from ..utils.output import printable
 from . import html
 
 #: The parts of the progress bar. Pending tasks are its empty rest.

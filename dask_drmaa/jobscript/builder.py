@@ -104,6 +104,7 @@ class JobBuilder:
         program = spec.script or attributes.get("remoteCommand", "")
         same_python = not program and spec.python == (sys.executable,)
         settings["drmaa-job"] = _for_node(spec, settings, same_python)
+        settings["drmaa-job"]["share-with"] = self.files.share_with
         spec = replace(spec, env=settings["drmaa-job"]["env"], attributes=attributes)
         files: dict[str, bytes] = {}
         if service:
@@ -122,7 +123,10 @@ class JobBuilder:
         private = None if self.dialect.transfers_files else str(self.files.private)
         link = self.logs.of_job[2] if private and 2 not in redirects else ""
         job_id = self.dialect.job_id if is_array else self.dialect.plain_job_id
-        opening = [*script.heading(job_id, private), *script.open_logs(redirects, link)]
+        opening = [
+            *script.heading(job_id, private),
+            *script.open_logs(redirects, self.files, logs, link),
+        ]
         body, node_text = script.body(spec, bool(private), run), ""
         if spec.place or spec.nodes > 1:
             node_logs = logs if spec.place else self.logs.of_node
@@ -170,8 +174,7 @@ class JobBuilder:
         launcher = self._launcher(spec)
         lacking = spec.place and not launcher.passes_environment
         variables = _add(files, "environment.sh", script.environment()) if lacking else ""
-        private = str(self.files.private)
-        opening = script.node_opening(launcher, private, logs, spec.place, variables)
+        opening = script.node_opening(launcher, self.files, logs, spec.place, variables)
         text = script.whole(spec, launcher, opening, body)
         name = _add(files, "node.sh", os.fsencode(text))
         if spec.place:

@@ -16,7 +16,7 @@ from ..backends.requests import DRMAA_INDEX, ClusterTag
 from ..config.options import ClusterOptions
 from ..state.jobs import PLACEHOLDER
 from ..store import journal
-from ..utils import atomic
+from ..utils import atomic, permissions
 
 #: The file in the private directory that says that the cluster is closing.
 CLOSING = "closing"
@@ -44,7 +44,7 @@ class ClusterFiles:
         resumed = f"{token}-" if token not in self.label else ""
         places = [
             self.logs / f"{resumed}{own}private",
-            Path.home() / f".cache/dask-drmaa/{resumed}{own}{self.label}",
+            permissions.cache_directory() / f"{resumed}{own}{self.label}",
         ]
         plain = [place for place in places if Dialect.takes_path(str(place))]
         if not plain:
@@ -61,6 +61,9 @@ class ClusterFiles:
         self.results = self._store_link = home / ledger.STORE
         if options.store_directory and options.max_store and not for_scheduler:
             self.results = Path(options.store_directory, f"dask-store-{self.label}")
+        self.share_with = options.share_with
+        #: The mode of a job's logs. Under an ACL, the group's bits hold for those whom it names.
+        self.log_mode = "640" if self.share_with else "600"
         self._stored: dict[str, bytes] = {}
         self._removed = False
         self._lock = threading.Lock()
@@ -70,8 +73,7 @@ class ClusterFiles:
     def create(self) -> None:
         """Create the directories."""
         try:
-            self.logs.mkdir(parents=True, exist_ok=True)
-            self.private.mkdir(0o700, parents=True, exist_ok=True)
+            self._create_directories()
         except OSError as error:
             raise ValueError(
                 f"Bad log_directory: cannot create {error.filename} ({error.strerror}). Give a "
@@ -86,6 +88,29 @@ class ClusterFiles:
                 "directory that you can write to and that the nodes can see."
             ) from None
 
+    def _create_directories(self) -> None:
+        """Create the log directory and the private one if they are missing."""
+        if (created := permissions.make_private_directory(self.logs)) and self.share_with:
+            self._share_logs(created[:-1])
+        permissions.make_private_directory(self.private)
+
+    def _share_logs(self, new_parents: list[Path]) -> None:
+        """Let the users and groups of ``share_with`` reach and read the logs."""
+        parent = self.logs.parent
+        # An earlier cluster may have made this directory. One with other contents stays as it is.
+        holds_only_logs = parent.stat().st_uid == os.geteuid() and all(
+            re.fullmatch(r"(.*-)?[0-9a-f]{8}", name) for name in os.listdir(parent)
+        )
+        try:
+            permissions.share(self.logs, self.share_with, with_new_files=True)
+            for directory in new_parents or ([parent] if holds_only_logs else []):
+                permissions.share(directory, self.share_with)
+        except OSError as error:
+            raise ValueError(
+                f"Bad share_with: cannot set an ACL on {self.logs} ({error}). That takes the "
+                "command setfacl, and a log_directory on a file system with POSIX ACLs."
+            ) from None
+
     def create_store(self) -> None:
         """Create the store's directory, also if someone has deleted it."""
         link = self._store_link
@@ -93,7 +118,7 @@ class ClusterFiles:
             return
         self.store({})
         link.parent.mkdir(0o700, exist_ok=True)
-        self.results.mkdir(0o700, parents=link != self.results, exist_ok=True)
+        permissions.make_private_directory(self.results)
         if not os.path.lexists(link):
             link.symlink_to(self.results)
 
@@ -112,8 +137,7 @@ class ClusterFiles:
             if self._removed:
                 return
             self._stored.update(files)
-            self.logs.mkdir(parents=True, exist_ok=True)
-            self.private.mkdir(0o700, parents=True, exist_ok=True)
+            self._create_directories()
             for name in self._stored.keys() - os.listdir(self.private):
                 atomic.write(self.private / name, self._stored[name], mode=0o700)
 

@@ -21,7 +21,7 @@ from ..config.places import Place
 from ..state.jobs import PLACEHOLDER
 from ..utils import signals
 from . import logs
-from .files import ADDRESS, CLOSING
+from .files import ADDRESS, CLOSING, ClusterFiles
 
 #: The signals that tell a job to hand over, as bash's ``trap`` takes them.
 SIGNALS = " ".join(signal.name.removeprefix("SIG") for signal in signals.SIGNALS)
@@ -84,7 +84,7 @@ def body(spec: JobSpec, shares_directories: bool, run: list[str]) -> list[str]:
         else f"{enter} 2>/dev/null",
         *_prologue(spec.job_script_prologue),
         f"drmaa_scratch={_expanding(spec.local_directory)}",
-        'drmaa_made=$(mkdir -p -- "$drmaa_scratch" 2>&1 &&',
+        'drmaa_made=$(umask 077; mkdir -p -- "$drmaa_scratch" 2>&1 &&',
         '    mktemp -d -- "$drmaa_scratch/dask-XXXXXX" 2>&1) || {',
         f"    {logs.echo_cause(causes.scratch_full('$drmaa_scratch', '$drmaa_made'))}",
         "    drmaa_ended 1; exit 1",
@@ -97,9 +97,19 @@ def body(spec: JobSpec, shares_directories: bool, run: list[str]) -> list[str]:
     ]
 
 
-def open_logs(redirects: Mapping[int, str], stderr_link: str) -> list[str]:
-    """Return the lines that open the logs in ``redirects``, which are by file descriptor."""
+def open_logs(
+    redirects: Mapping[int, str],
+    files: ClusterFiles,
+    paths: Mapping[int, str],
+    stderr_link: str = "",
+) -> list[str]:
+    """Return the lines that open the logs in ``redirects``, and protect those among ``paths``.
+
+    Both are by file descriptor. A log outside the cluster's directory keeps its permissions.
+    """
     lines = [f"exec {fd}>>{with_id(path)} || exit" for fd, path in redirects.items()]
+    if ours := [with_id(path) for path in paths.values() if path.startswith(f"{files.logs}/")]:
+        lines += [f"chmod {files.log_mode} {' '.join(ours)} 2>/dev/null"]
     if stderr_link:
         link = with_id(stderr_link)
         lines += [
@@ -260,7 +270,11 @@ def environment() -> bytes:
 
 
 def node_opening(
-    launcher: Launcher, private: str, paths: Mapping[int, str], place: Place | None, variables: str
+    launcher: Launcher,
+    files: ClusterFiles,
+    paths: Mapping[int, str],
+    place: Place | None,
+    variables: str,
 ) -> list[str]:
     """Return the start of a node's script, which opens its logs and reads any file of variables."""
     variable = launcher.node_number_variable
@@ -268,8 +282,8 @@ def node_opening(
     lines = [
         "#!/bin/bash",
         f'export DRMAA_JOB_ID="$1" DRMAA_NODE="{number}" DRMAA_JOB_START=$(date +%s)',
-        f"drmaa_private={quote(private)}",
-        *open_logs(paths, ""),
+        f"drmaa_private={quote(str(files.private))}",
+        *open_logs(paths, files, paths),
     ]
     if variables:
         lines += [f'. "$drmaa_private/{variables}"']

@@ -16,7 +16,6 @@ import os
 import sys
 from typing import Any
 
-from ..dask_ext import tls
 from ..utils import modules, processes
 
 
@@ -64,7 +63,6 @@ def main() -> int:
     os.environ.update(DRMAA_NODE=node)
     processes.start_reaper()
     faulthandler.enable()
-    tls.install()
     _configure(json.load(sys.stdin))
 
     from distributed.compatibility import asyncio_run

@@ -20,7 +20,7 @@ import psutil
 from distributed import Status, Worker, WorkerPlugin
 
 from .. import __version__, causes
-from ..dask_ext import internals, tls
+from ..dask_ext import http_guard, internals
 from ..dask_ext.reports import PEAK
 from ..dask_ext.worker import JobWorker
 from ..utils import modules, processes, signals
@@ -42,9 +42,9 @@ async def dask_setup(worker: Worker) -> None:
         if worker.nanny and (nanny := multiprocessing.parent_process()) and nanny.pid:
             os.kill(nanny.pid, signal.SIGKILL)
         os._exit(1)
-    tls.install()
     faulthandler.enable()
     our_script = signals.FILE in os.environ
+    http_guard.install_in_worker(worker, dask.config.get("drmaa-job.share-with", ()), our_script)
     our_nanny = our_script and worker.nanny
     processes.pass_on_token(os.environ[processes.TOKEN] if our_nanny else processes.new_token())
     if our_script:

@@ -42,6 +42,7 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from ..utils import permissions
 from .records import Progress
 
 FORMAT = 1
@@ -134,7 +135,7 @@ class Writer:
 
     def replace(self, tables: Tables, progress: Progress = lambda: None) -> None:
         """Begin a new file with these tables. It takes the old one's place when it is on disk."""
-        self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        permissions.make_private_directory(self.path.parent)
         descriptor, draft = tempfile.mkstemp(prefix=".", dir=self.path.parent)
         file = io.FileIO(descriptor, "r+")
         try:

@@ -2,10 +2,11 @@
 
 import contextvars
 import logging
-import re
 import sys
 from collections.abc import Sequence
 from typing import Any
+
+from ..errors import printable
 
 logger = logging.getLogger("dask_drmaa")
 
@@ -25,8 +26,14 @@ def show_warning(text: str, **extra: Any) -> None:
     contextvars.Context().run(under_the_current_cell)
 
 
+def echo(text: object, is_error: bool = False) -> None:
+    """Print a line of a command's output. It may quote a log, a task or the batch system."""
+    print(printable(str(text)), file=sys.stderr if is_error else sys.stdout, flush=True)
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     """Return the rows as lines of text, with their columns aligned."""
+    rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -34,9 +41,3 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 def counted(number: int, noun: str) -> str:
     """Return a number with its noun, as in "1 task" or "2,000 tasks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """Return text with its control codes spelt out, so that a terminal does not act on them."""
-    codes = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
-    return re.sub(codes, lambda match: ascii(match[0])[1:-1], text)

@@ -11,9 +11,9 @@ from helpers import ON_LOOPBACK, ROOT
 
 from dask_drmaa import DRMAACluster
 from dask_drmaa.dask_ext import (
-    client,
     client_overrides,
     cluster,
+    comm,
     following_client,
     internals,
     nanny,
@@ -70,7 +70,7 @@ def test_every_private_member_that_we_use_is_listed():
         ("shuffle.ShuffleSchedulerPlugin", shuffles.ShufflePlugin),
         ("Worker", worker.JobWorker),
         ("Nanny", nanny.JobNanny),
-        ("Client", client.Client),
+        ("comm.tcp.TLS", comm.Comm),
         ("Client", client_overrides.Client),
         ("Client", following_client.FollowingClient),
         ("Client", owed_client.ConfirmingClient),

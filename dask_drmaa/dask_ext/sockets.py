@@ -1,8 +1,9 @@
-"""A TLS socket class for our processes. It differs from Python's only in speed and errors."""
+"""The sockets of our comm backend. They keep large transfers fast beside a busy task."""
 
 import contextlib
 import ctypes
 import os
+import socket
 import ssl
 import sys
 import threading
@@ -11,6 +12,7 @@ from typing import Any
 
 #: Tornado asks for this many bytes whenever it does not know how many are coming.
 _SMALL = 2**16
+_UNIX_BUFFER = 2**22
 _PR_SET_TIMERSLACK = 29
 #: Linux alone has it. Unlike CDLL, PyDLL keeps the GIL during a call.
 _prctl = getattr(ctypes.PyDLL(None), "prctl", lambda *_: None)
@@ -22,12 +24,6 @@ os.register_at_fork(
     after_in_parent=_interval_lock.release,
     after_in_child=_interval_lock.release,
 )
-
-
-def install() -> None:
-    """Use our class for this process's new TLS sockets, unless another has been installed."""
-    if ssl.SSLContext.sslsocket_class is ssl.SSLSocket:
-        ssl.SSLContext.sslsocket_class = _Socket
 
 
 @contextlib.contextmanager
@@ -70,7 +66,9 @@ def _clearing_errors(method: Callable[..., Any]) -> Any:
     return call if ssl.OPENSSL_VERSION_INFO >= (3, 4) else method
 
 
-class _Socket(ssl.SSLSocket):
+class TLSSocket(ssl.SSLSocket):
+    """Python's ``ssl`` does all encryption and checking. Only speed and errors differ."""
+
     do_handshake = _clearing_errors(ssl.SSLSocket.do_handshake)
     read = _clearing_errors(ssl.SSLSocket.read)
     write = _clearing_errors(ssl.SSLSocket.write)
@@ -93,3 +91,25 @@ class _Socket(ssl.SSLSocket):
             return super().send(data, flags)
         with _short_switch_interval():
             return super().send(data, flags)
+
+
+class UnixSocket(socket.socket):
+    """A Unix socket that never blocks, and passes for a TCP socket with Dask."""
+
+    def __init__(self, address: tuple[str, int], descriptor: int | None = None) -> None:
+        """``address`` is the host and port that it stands for."""
+        super().__init__(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
+        self._address = address
+        self.setblocking(False)
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
+
+    def getsockname(self) -> tuple[str, int]:
+        return self._address
+
+    def setsockopt(self, level: int, *arguments: Any) -> None:
+        if level != socket.IPPROTO_TCP:  # a Unix socket notices a dead peer without timeouts
+            super().setsockopt(level, *arguments)
+
+    def accept(self) -> tuple["UnixSocket", tuple[str, int]]:
+        connection, _ = super().accept()
+        return UnixSocket(self._address, connection.detach()), (self._address[0], 0)
