@@ -223,3 +223,15 @@ def status_of(name):
 def wait_for_tasks(cluster, **counts):
     """Wait until the cluster has these numbers of tasks, as in ``done=3``."""
     wait_until(lambda: counts.items() <= cluster.controller.snapshot().tasks._asdict().items(), 120)
+
+
+def http_get(host, port, path, wrapper=(), headers=""):
+    """Return the answer that a command gets behind ``wrapper``, which may change its user."""
+    request = f"GET {path} HTTP/1.0\r\nHost: {host}:{port}\r\n{headers}\r\n"
+    script = f'exec 3<>/dev/tcp/{host}/{port} && printf %s "$0" >&3 && cat <&3'
+    command = [*wrapper, "bash", "-c", script, request]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+
+
+def http_status(*arguments):
+    return int(http_get(*arguments).split()[1])

@@ -19,7 +19,7 @@ from ..config import defaults
 from ..control.interface import Event, WarningEvent
 from ..display.jobs import Changes
 from ..errors import BatchSystemError
-from ..utils import checks
+from ..utils import checks, tuning
 from ..utils.output import echo
 
 #: The demo counts the primes below this limit, in this many tasks.
@@ -34,6 +34,7 @@ def serve(keywords: dict[str, Any], workers: int | None, bounds: dict[str, Any])
         keywords["scheduler_options"]["port"] = 8786
     sys.path.append(os.getcwd())  # the scheduler unpickles the tasks of scripts that attach
     hide_pause_warnings()
+    tuning.collect_garbage_rarely()
 
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         cluster = DRMAACluster(**keywords)

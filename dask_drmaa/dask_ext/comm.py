@@ -10,9 +10,11 @@ the same protocol as Dask's ``tls://``. The backend adds two things:
 
 import asyncio
 import contextlib
+import math
 import socket
 import ssl
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import dask.config
@@ -29,7 +31,8 @@ from . import connection_files, credentials, internals, sockets
 
 _PREFIX = f"{connection_files.SCHEME}://"
 #: A scheduler listens a moment before its key is published, or visible over NFS.
-_KEY_TRIES, _KEY_PAUSE_SECONDS = 4, 0.25
+_KEY_SECONDS = 2
+_SCHEDULER_ADDRESS = "drmaa-scheduler-address"
 #: Stands for the host in the socket's name, if the listener takes connections on all addresses.
 _ANY_HOST = "*"
 
@@ -54,23 +57,29 @@ def _socket_name(key_id: str, host: str, port: int) -> str:
 class Connector(tcp.TLSConnector):
     prefix, comm_class = _PREFIX, Comm
 
+    def __init__(self) -> None:
+        """Dask makes one for each connection, and calls it again after an error that may pass."""
+        self._rejected: set[ssl.SSLContext] = set()
+        self._gives_up_at = math.inf
+
     async def connect(self, address: str, deserialize: bool = True, **arguments: Any) -> Any:
         """Connect with the given key, or else with one of this user's."""
         given = arguments.pop("ssl_context", None)
-        # Dask passes this same dict to all connections of one client or worker. By it, the key that
-        # was found for the scheduler also serves for the scheduler's workers.
+        # Dask passes this same dict to all connections of one client or worker. So the key that was
+        # found for the scheduler's address can serve for the scheduler's workers too.
         shared = arguments.get("extra_conn_args", {})
-        for tries_left in reversed(range(_KEY_TRIES)):
-            for context in _contexts_to_try(address, given, shared.get(_PREFIX)):
-                with contextlib.suppress(FatalCommClosedError):  # it is another cluster's key
+        for context in _contexts_to_try(address, given, shared.get(_SCHEDULER_ADDRESS)):
+            if context not in self._rejected:
+                with contextlib.suppress(FatalCommClosedError):
                     comm = await self._connect_with(context, address, deserialize, arguments)
-                    shared.setdefault(_PREFIX, address)
+                    shared.setdefault(_SCHEDULER_ADDRESS, address)
                     return comm
-            # If nothing listens there, this raises an error after which Dask tries again.
-            plain = await tcp.TCPConnector().connect(address)
-            plain.abort()
-            await asyncio.sleep(_KEY_PAUSE_SECONDS if tries_left else 0)
-        raise FatalCommClosedError(connection_files.refusal(address))
+                self._rejected.add(context)
+        # If nothing listens there, this raises the error that says so.
+        (await tcp.TCPConnector().connect(address)).abort()  # type: ignore[no-untyped-call]
+        self._gives_up_at = min(self._gives_up_at, monotonic() + _KEY_SECONDS)
+        kind = PermissionError if monotonic() < self._gives_up_at else FatalCommClosedError
+        raise kind(connection_files.refusal(address))
 
     async def _connect_with(
         self, context: ssl.SSLContext, address: str, deserialize: bool, arguments: dict[str, Any]

@@ -27,11 +27,11 @@ MEMBERS = {
     "Scheduler": """
         _TRANSITIONS_TABLE _add_to_memory _clear_task_state _client_releases_keys _reschedule
         _task_to_msg _transition_queued_processing _transition_released_waiting
-        _transition_waiting_processing add_replica broadcast
+        _transition_waiting_processing add_plugin add_replica broadcast
         bulk_schedule_unrunnable_after_adding_worker check_idle_saturated check_worker_ttl
         client_desires_keys client_releases_keys decide_worker_non_rootish
         decide_worker_rootish_queuing_disabled gather get_ncores_running get_who_has
-        handle_request_refresh_who_has handle_task_erred identity is_rootish
+        handle_request_refresh_who_has handle_task_erred handle_worker identity is_rootish
         register_scheduler_plugin remove_client remove_replica remove_worker report restart scatter
         send_all stimulus_queue_slots_maybe_opened stimulus_retry subscribe_worker_status
         update_data update_graph valid_workers worker_objective worker_send
@@ -63,7 +63,7 @@ MEMBERS = {
 }
 #: Attributes that exist only once an object has been made, by its class.
 ATTRIBUTES = {
-    "Scheduler": "_ongoing_background_tasks _replica_lock _starting_nannies",
+    "Scheduler": "_broker._topics _ongoing_background_tasks _replica_lock _starting_nannies",
     "Worker": "_dashboard_address",
     "Client": "_event_handlers _scheduler_identity _stream_handlers _timeout",
     "threadpoolexecutor.ThreadPoolExecutor": "_max_workers",

@@ -95,6 +95,22 @@ class Scheduler(PlacingScheduler, OwingScheduler):
         """Add our version, by which a client knows that it can call ``drmaa_check_wait``."""
         return {**super().identity(*arguments, **keywords), "dask_drmaa": __version__}
 
+    def add_plugin(self, plugin: Any, *arguments: Any, **keywords: Any) -> None:
+        """Add a plug-in. Dask calls each one at every transition, so make that cheap for ours."""
+        super().add_plugin(plugin, *arguments, **keywords)
+        is_ours = type(plugin).__module__.startswith("dask_drmaa.")
+        if is_ours and type(plugin).transition is distributed.SchedulerPlugin.transition:
+            plugin.transition = "".format  # ignores any arguments, in a third of the time
+
+    async def handle_worker(self, comm: Comm, worker: str) -> None:
+        """Follow a worker's messages, and send ours to it at each turn of the event loop.
+
+        Dask would collect them for 5 ms. A worker has few tasks at a time, so if they are small
+        it would mostly wait. On a busy scheduler a turn is long, and batches still form.
+        """
+        self.stream_comms[worker].interval = 0
+        await super().handle_worker(comm, worker)
+
     def _answer_poll(self, comm: Comm | None = None, **request: Any) -> dict[str, Any]:
         self.drmaa_polling.note_call(comm)
         return self.identity(**request)

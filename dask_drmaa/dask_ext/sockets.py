@@ -3,16 +3,23 @@
 import contextlib
 import ctypes
 import os
+import select
 import socket
 import ssl
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import Any
 
 #: Tornado asks for this many bytes whenever it does not know how many are coming.
 _SMALL = 2**16
+#: Only larger messages are worth a wait. Workers that trade smaller ones would hold each other up.
+_VERY_LARGE = 2**22
+#: The buffer that a Unix socket asks for. Linux grants at most twice ``net.core.wmem_max``.
 _UNIX_BUFFER = 2**22
+#: For how long one Unix socket may keep the event loop.
+_TURN_SECONDS = 0.05
 _PR_SET_TIMERSLACK = 29
 #: Linux alone has it. Unlike CDLL, PyDLL keeps the GIL during a call.
 _prctl = getattr(ctypes.PyDLL(None), "prctl", lambda *_: None)
@@ -90,7 +97,16 @@ class TLSSocket(ssl.SSLSocket):
         if self.getblocking() or len(data) <= _SMALL:
             return super().send(data, flags)
         with _short_switch_interval():
-            return super().send(data, flags)
+            self._cork(True)
+            try:
+                return super().send(data, flags)
+            finally:
+                self._cork(False)
+
+    def _cork(self, is_on: bool) -> None:
+        """Have Linux join records into large packets. Dask's TCP_NODELAY sends each by itself."""
+        with contextlib.suppress(AttributeError, OSError):  # it is not TCP on Linux
+            self.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, is_on)
 
 
 class UnixSocket(socket.socket):
@@ -99,7 +115,7 @@ class UnixSocket(socket.socket):
     def __init__(self, address: tuple[str, int], descriptor: int | None = None) -> None:
         """``address`` is the host and port that it stands for."""
         super().__init__(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
-        self._address = address
+        self._address, self._has_had_its_turn = address, False
         self.setblocking(False)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
 
@@ -113,3 +129,36 @@ class UnixSocket(socket.socket):
     def accept(self) -> tuple["UnixSocket", tuple[str, int]]:
         connection, _ = super().accept()
         return UnixSocket(self._address, connection.detach()), (self._address[0], 0)
+
+    def recv_into(self, buffer: Any, nbytes: int = 0, flags: int = 0) -> int:
+        """Read, and keep on for as long as a large message keeps coming."""
+        view = memoryview(buffer).cast("B")[: nbytes or None]
+        return self._repeat(super().recv_into, view, select.POLLIN)
+
+    def send(self, data: Any, flags: int = 0) -> int:
+        """Write, and keep on for as long as the peer keeps taking a large message."""
+        return self._repeat(super().send, memoryview(data).cast("B"), select.POLLOUT)
+
+    def _repeat(self, move: Callable[[memoryview], int], view: memoryview, event: int) -> int:
+        """Move as much as the peer allows. For a very large message, wait a moment for the peer.
+
+        Most sites limit a Unix socket's buffer to 400 kB. Beside a task in pure Python, a return to
+        the event loop for each of those would take many times as long as the copy.
+        """
+        if len(view) <= _SMALL:
+            return move(view)
+        if self._has_had_its_turn:  # Tornado would go on until the socket blocks
+            self._has_had_its_turn = False
+            raise BlockingIOError
+        ready, milliseconds = select.poll(), int(len(view) > _VERY_LARGE)
+        ready.register(self, event)
+        deadline = monotonic() + _TURN_SECONDS
+        with _short_switch_interval():
+            done = move(view)
+            with contextlib.suppress(OSError):  # the next call meets it again
+                while 0 < done < len(view) and monotonic() < deadline and ready.poll(milliseconds):
+                    if not (more := move(view[done:])):
+                        break
+                    done += more
+        self._has_had_its_turn = monotonic() > deadline
+        return done

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 import dask.config
 
 from .. import causes
-from ..utils import modules
+from ..utils import modules, tuning
 from .records import PLAN_FILE, RELEASE
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ def main() -> NoReturn:
     from .succession import HandOver, wait_for_turn
 
     transfers.lift_message_limit()
+    tuning.collect_garbage_rarely()
     # This follows the import, or Dask would not install its own handler, which silence_logs= needs.
     logging.basicConfig(format="%(asctime)s - %(name)s - %(levelname)s - %(message)s")
     logging.getLogger("dask_drmaa").setLevel(logging.INFO)

@@ -23,7 +23,7 @@ from .. import __version__, causes
 from ..dask_ext import http_guard, internals
 from ..dask_ext.reports import PEAK
 from ..dask_ext.worker import JobWorker
-from ..utils import modules, processes, signals
+from ..utils import modules, processes, signals, tuning
 
 #: The unit in which getrusage() gives ``ru_maxrss``.
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -49,6 +49,7 @@ async def dask_setup(worker: Worker) -> None:
     processes.pass_on_token(os.environ[processes.TOKEN] if our_nanny else processes.new_token())
     if our_script:
         signals.survive_in_worker()
+        tuning.reuse_buffers(worker.memory_manager.memory_limit or 0)
     else:  # under the user's script, main.py has not run
         modules.extend_path(*dask.config.get("drmaa-job.path", ((), ())))
     if multiprocessing.get_start_method(allow_none=True) == "forkserver":

@@ -249,7 +249,7 @@ def test_a_users_own_script_gets_the_address_and_connects_with_tls(system, tmp_p
     script.write_text(f'#!/bin/sh\necho "$@" > {tmp_path}/arguments\nexec dask-worker "$@"\n')
     cluster, client = system.running(1, script=script, template={"args": ["--nthreads", "3"]})
     assert (tmp_path / "arguments").read_text() == f"{cluster.scheduler_address} --nthreads 3\n"
-    assert cluster.scheduler_address.startswith("tls://")
+    assert cluster.scheduler_address.startswith("drmaa://")
     assert list(client.nthreads().values()) == [3]
     assert states(cluster) == ["running"]
     cluster.stop_workers(cluster.workers, sync=True)

@@ -29,7 +29,7 @@ def test_an_upgraded_program_for_0_2(system):
         Client(cluster) as client,
     ):
         assert cluster.scheduler.port == port
-        assert f"tls://localhost:{port}" in Path(cluster.script).read_text()
+        assert f"drmaa://localhost:{port}" in Path(cluster.script).read_text()
         [job_id] = cluster.start_workers(1, nativeSpecification="-A legacy")
         assert client.submit(os.getenv, "OLD").result(90) == "yes"
         assert "legacy" in system.cell.describe(job_id)

@@ -197,7 +197,7 @@ def test_a_connection_file_that_another_cluster_has_since_written_is_spared(syst
     Path("key.json").unlink()
     second = system.cluster(connection_file="key.json")
     first.close()
-    assert second.scheduler_address in Path("key.json").read_text()
+    assert second.scheduler_address.replace("drmaa", "tls") in Path("key.json").read_text()
 
 
 @pytest.mark.on("gridengine")

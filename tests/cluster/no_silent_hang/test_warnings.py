@@ -12,10 +12,8 @@ from helpers import ON_LOOPBACK, stays
 from dask_drmaa import SubmissionError, connect
 
 ATTACHED = """
-    from distributed import Client
-    subscribe = Client.subscribe_topic  # a slow one must not bring the warning in another form
-    Client.subscribe_topic = lambda *it: (time.sleep("drmaa" in it[1]), subscribe(*it))[1]
-    client = connect("key.json")
+    import distributed
+    client = {}
     future = client.submit(abs, -1, pure=False)
     print(future.result())
 """
@@ -26,12 +24,13 @@ def test_each_attached_script_gets_a_warning_once_with_advice_for_it(system, war
     cluster = system.cluster(connection_file="key.json")
     system.client(cluster)
     scripts = []
-    for _ in range(2):  # the second comes after the warning
-        scripts.append(system.driver(ATTACHED))
+    # The second comes after the warning.
+    for client in ("connect('key.json')", f"distributed.Client({cluster.scheduler_address!r})"):
+        scripts.append(system.driver(ATTACHED.format(client)))
         assert "no job that could run them has been asked for" in scripts[-1].stderr.readline()
         advice = scripts[-1].stderr.readline()
-        assert f"process {os.getpid()}" in advice
-        assert "scale(" not in advice
+        assert f"Go to process {os.getpid()}" in advice
+        assert "Call scale(n)" in advice
     stays(lambda: len(warned("Call scale(n)")) == 1, 2)
     cluster.scale(1)
     for each in scripts:

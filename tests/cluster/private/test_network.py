@@ -1,15 +1,19 @@
 """Workers on a second host: a network namespace, with one link to ours."""
 
+import hashlib
 import os
+import socket
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from urllib.request import urlopen
 
+import distributed
 import pytest
 from cells import wait_until
 from cells.base import free_ports
-from helpers import keeper_of
+from helpers import http_status, keeper_of
 
 from dask_drmaa import WorkerStartError
 
@@ -58,8 +62,53 @@ def test_listening_advertising_interface_and_ports_are_set_apart(system, node):
     assert client.submit(abs, -1).result(60) == 1
     assert 9100 <= cluster.scheduler.port <= 9150
     workers = cluster.scheduler.workers.values()
-    assert {each.address for each in workers} == {f"tls://{node.theirs}:{p}" for p in (9000, 9001)}
-    assert {each.nanny for each in workers} == {f"tls://{node.theirs}:{p}" for p in (9010, 9011)}
+    assert {each.address for each in workers} == {
+        f"drmaa://{node.theirs}:{p}" for p in (9000, 9001)
+    }
+    assert {each.nanny for each in workers} == {f"drmaa://{node.theirs}:{p}" for p in (9010, 9011)}
+    assert cluster.scheduler_address == f"drmaa://{node.ours}:{cluster.scheduler.port}"
+
+
+def test_tls_is_used_between_hosts_and_a_unix_socket_within_one(system, node):
+    cluster, client = system.running(1, scheduler_options={"host": node.ours})
+    # Without a nanny too, a worker advertises the address by which it reaches the scheduler.
+    cluster.start_workers(2, python=node.python, nanny=False)
+    client.wait_for_workers(3, timeout=90)
+    near, *far = sorted(client.nthreads())
+    assert [address.split(":")[1] for address in far] == [f"//{node.theirs}"] * 2
+
+    data = client.submit(os.urandom, 2 * 10**7, workers=[far[0]])
+
+    def look(data):
+        pool = distributed.get_worker().rpc
+        families = {comm.stream.socket.family for comm in pool.available[far[0]]}
+        return hashlib.sha256(data).digest(), families, sys.getswitchinterval()
+
+    for address, family in [(far[1], socket.AF_UNIX), (near, socket.AF_INET)]:
+        seen = client.submit(look, data, workers=[address], pure=False).result()
+        assert seen == (hashlib.sha256(data.result()).digest(), {family}, 0.005)
+        if address != near:  # so that the next one fetches from the first
+            client.retire_workers([address])
+
+    # A plain client on the other host, which fetches from a worker on this one.
+    program = (
+        f"import distributed; client = distributed.Client({cluster.scheduler_address!r})\n"
+        f"print(client.gather(client.submit(abs, -7, workers={near!r}), direct=True))\n"
+        f"print(client.rpc.available[{near!r}].pop().extra_info['cipher'][1])"
+    )
+    assert system.spawn(*node.python, "-c", program).stdout.read().split() == ["7", "TLSv1.3"]
+
+
+def test_another_host_reads_only_a_dashboard_that_was_put_on_the_network(system, node, warned):
+    Path("script").write_text('#!/bin/bash\nexec dask worker "$1" --nthreads 1 --host 127.0.0.1\n')
+    cluster, _ = system.running(1, script="script", dashboard_address=":0")
+    assert warned("anyone on another host can read the dashboard")
+    [worker] = cluster.scheduler.workers.values()
+    for port, status in [
+        (cluster.scheduler.http_server.port, 200),
+        (worker.services["dashboard"], 403),
+    ]:
+        assert http_status(node.ours, port, "/health", node.python[:-1]) == status
 
 
 def test_workers_exit_by_themselves_when_the_login_node_dies(system, node):

@@ -22,22 +22,27 @@ from dask_drmaa.dask_ext import credentials
 pytestmark = pytest.mark.core
 
 
-async def ask(address, security):
+async def ask(address, security, timeout=1):
     arguments = {**security.get_connection_args("client"), "require_encryption": False}
-    async with rpc(address, connection_args=arguments, timeout=1) as remote:
+    async with rpc(address, connection_args=arguments, timeout=timeout) as remote:
         return await remote.identity()
 
 
-def test_knowing_an_address_is_not_enough(system):
+def test_another_key_does_not_get_in(system):
     cluster, _ = system.running(1)
     [worker] = cluster.scheduler.workers.values()
     stranger = Security.temporary()
     stranger.tls_ca_file = cluster.security.tls_ca_file  # it even trusts our certificate
     for address in (cluster.scheduler_address, worker.address, worker.nanny):
-        assert asyncio.run(ask(address, cluster.security))["type"]
-        for guess, security in [(address, stranger), (address.replace("tls", "tcp"), Security())]:
+        tls, tcp = (address.replace("drmaa", scheme) for scheme in ("tls", "tcp"))
+        for spelling in (address, tls):
+            assert asyncio.run(ask(spelling, cluster.security))["type"]
+        for guess, security in [(tls, stranger), (tcp, Security())]:
             with pytest.raises(OSError):
                 asyncio.run(ask(guess, security))
+    # Nor does a worker of the same user's earlier cluster, whose port this one has got.
+    with pytest.raises(OSError, match="Permission denied"):
+        asyncio.run(ask(cluster.scheduler_address, credentials.resolve(True), timeout=60))
 
 
 @pytest.mark.on("local")
@@ -61,26 +66,13 @@ def test_a_peer_that_merely_ends_while_it_connects_is_not_warned_of(system, monk
     assert ("TLS handshake failed" in shown.getvalue()) == (how == "speaks no TLS")
 
 
-@pytest.mark.on("local")
-def test_only_the_process_that_made_the_cluster_connects_by_its_address_alone(system):
-    cluster = system.cluster()
-    address = cluster.scheduler_address
-    for spelling in (address, address.replace("127.0.0.1", "localhost")):
-        with Client(spelling) as client:
-            assert client.scheduler_info()["id"] == cluster.scheduler.id
-    other = system.driver(f"import distributed; distributed.Client({address!r}, timeout=1)")
-    assert other.wait(60) == 1
-    assert "TLS" in other.stderr.read()
-    cluster.close()
-    assert address not in credentials._lent()
-
-
 @pytest.mark.on("all")
 def test_keys_are_for_their_owner_alone_and_go_at_close(system):
     cluster, client = system.running(1, connection_file="key.json")
     key = cluster.security.tls_worker_key.splitlines()[1]
     private = Path(cluster.script).parent
-    for path in [private, *private.iterdir(), Path("key.json")]:
+    [published] = Path(".cache/dask-drmaa/keys").iterdir()
+    for path in [private, *private.iterdir(), Path("key.json"), published, *published.parents[:3]]:
         assert not stat.S_IMODE(path.stat().st_mode) & 0o077
 
     worker = psutil.Process(client.submit(os.getpid).result())
@@ -117,10 +109,10 @@ def test_a_task_can_start_a_client_of_its_own(system):
     def nested():
         from distributed import worker_client
 
-        with worker_client() as client:
-            return client.submit(abs, -3).result()
+        with worker_client() as client, Client(client.scheduler.address) as by_address:
+            return by_address.submit(abs, client.submit(abs, -3).result()).result()
 
-    _, client = system.running(1)
+    _, client = system.running(1, env={"HOME": "/nowhere"})
     assert client.submit(nested).result(60) == 3
 
 
@@ -140,5 +132,8 @@ def test_a_security_object_with_files_is_used(system, tmp_path):
         f"tls_{role}_{part}": str(tmp_path / part) for role in roles for part in ("cert", "key")
     }
     cluster, _ = system.running(1, security=Security(tls_ca_file=str(tmp_path / "cert"), **paths))
-    with Client(cluster.scheduler_address, security=made) as client:
-        assert client.submit(abs, -1).result() == 1
+    address = cluster.scheduler_address
+    for given in [(address, made), (address.replace("drmaa", "tls"), made), (address, None)]:
+        with Client(given[0], security=given[1]) as client:
+            assert client.submit(abs, -1).result() == 1
+            assert client.scheduler_comm.comm.extra_info["cipher"]
