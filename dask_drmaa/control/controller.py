@@ -14,7 +14,7 @@ from distributed import SchedulerPlugin
 from ..config import places
 from ..config.job import JobSpec, resolve
 from ..config.options import ClusterOptions, JobOptions
-from ..dask_ext import connection_files, credentials, internals, network, threads
+from ..dask_ext import connection_files, credentials, dashboard, internals, network, threads
 from ..dask_ext.scheduler import Scheduler
 from ..errors import ClosedError
 from ..jobscript.files import ClusterFiles
@@ -152,7 +152,7 @@ class Controller:
         )
         if (runtime := self._runtime) is None:
             return snapshot
-        link = "" if state.closed else network.dashboard_link(runtime.scheduler)
+        link = "" if state.closed else dashboard.link(*dashboard.place(runtime.scheduler))
         address = runtime.builder.address
         tasks = self._last_counts or runtime.outcomes.counts()
         return snapshot._replace(

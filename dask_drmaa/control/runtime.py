@@ -19,7 +19,7 @@ from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import Ledger
 from ..config.job import resolve
 from ..config.options import ClusterOptions
-from ..dask_ext import connection_files, credentials, http_guard, network
+from ..dask_ext import connection_files, credentials, dashboard, network
 from ..dask_ext.hooks import Hooks
 from ..dask_ext.removal import announce_removals
 from ..dask_ext.scheduler import nannies_are_registering
@@ -101,7 +101,7 @@ class Runtime:
             options.scheduler_class, options.scheduler_options, security
         )
         cleanup.callback(network.stop_listening, self.scheduler)
-        http_guard.install(self.scheduler.http_server, options.share_with)
+        dashboard.guard(self.scheduler.http_server, options.share_with)
         # Where jobs are sent their files, no directory is known to be shared.
         has_store = options.max_store and (options.store_directory or not dialect.transfers_files)
         self.store = ResultStore(
@@ -229,7 +229,8 @@ class Runtime:
         self._cleanup.enter_context(
             connection_files.published_in_process(self.local_address, security)
         )
-        path = options.key_directory / connection_files.published_name(self.local_address)
+        name = connection_files.published_name(self.local_address, options.token)
+        path = options.key_directory / name
         await self._keeper.add_key_file(path, content)
         try:
             connection_files.publish(path, content)

@@ -13,7 +13,7 @@ import distributed
 from .. import __version__
 from ..utils import output
 from ..utils.sources import SourceWatcher
-from . import internals, joblib_backend
+from . import dashboard, internals, joblib_backend
 from .following_client import FollowingClient
 
 #: A client's message with the user's files that are new to it or have changed.
@@ -43,6 +43,12 @@ class Client(FollowingClient):
         self.drmaa_sources = SourceWatcher()
         self._stream_handlers["event"] = self._handle_event
         self.drmaa_offer_to_follow()
+
+    @property
+    def dashboard_link(self) -> str:
+        """The dashboard's URL. Dask would take its host from the scheduler's address."""
+        link: str | None = getattr(self.cluster, "dashboard_link", None)
+        return link or dashboard.link(*self._scheduler_identity["drmaa_dashboard"])
 
     async def _handle_event(self, topic: str, event: Any) -> None:
         """Log the cluster's warnings. Python would show a warning only on its first occasion."""

@@ -76,7 +76,7 @@ class Connector(tcp.TLSConnector):
                     return comm
                 self._rejected.add(context)
         # If nothing listens there, this raises the error that says so.
-        (await tcp.TCPConnector().connect(address)).abort()  # type: ignore[no-untyped-call]
+        (await tcp.TCPConnector().connect(address)).abort()
         self._gives_up_at = min(self._gives_up_at, monotonic() + _KEY_SECONDS)
         kind = PermissionError if monotonic() < self._gives_up_at else FatalCommClosedError
         raise kind(connection_files.refusal(address))
@@ -175,9 +175,12 @@ class Backend(tcp.TLSBackend):
 
     def __init__(self) -> None:
         """Give plain clients our overrides. Dask calls this when it first meets our scheme."""
-        if not dask.config.get("drmaa-job", None):  # a task's client belongs to its worker
-            with internals.checking_imports():
-                from . import client_overrides
+        if dask.config.get("drmaa-job", None):  # the clients of tasks stay as Dask makes them
+            return
+        # With a Dask that we do not support, `dask-drmaa stop` must still connect.
+        with contextlib.suppress(ImportError), internals.checking_imports():
+            from . import client_overrides
+
             client_overrides.install()
 
     def get_listener(

@@ -81,16 +81,24 @@ def _taken(path: Path) -> ValueError:
 # The files that are found by a scheduler's address
 
 
-def published_name(address: str) -> str:
-    """Return the name of the file for a scheduler that listens on this host."""
+def published_name(address: str, token: str) -> str:
+    """Return the name of the file for a cluster whose scheduler listens on this host."""
     host, port = parse_host_port(address)
-    return f"{port}@{socket.gethostname()}@{host}.json"
+    return f"{port}@{socket.gethostname()}@{host}@{token}.json"
 
 
 def publish(path: Path, content: bytes) -> None:
-    """Write the file. One of the same name is a dead cluster's, since we now have its port."""
+    """Write the file, and delete any that a dead cluster has left for the same address."""
     permissions.make_private_directory(path.parent)
+    for stale in path.parent.glob(f"{path.name.rpartition('@')[0]}@*"):
+        stale.unlink(missing_ok=True)
     atomic.write(path, content)
+
+
+def published_by(token: str) -> dict[str, str]:
+    """Return the paths and contents of the files that the cluster with this token has published."""
+    paths = permissions.key_directory().glob(f"*@{token}.json")
+    return {str(path): path.read_text() for path in paths}
 
 
 @contextlib.contextmanager

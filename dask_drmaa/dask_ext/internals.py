@@ -41,7 +41,7 @@ MEMBERS = {
     "Client": """
         _close _ensure_connected _gather _get_dataset _handle_cancelled_keys _handle_event
         _instances _publish_dataset _reconnect _scatter _send_to_scheduler _send_to_scheduler_safe
-        _shutdown _update_scheduler_info _wait_for_workers ncores
+        _shutdown _update_scheduler_info _wait_for_workers dashboard_link ncores
     """,
     "comm.tcp.TLS": "_read_extra",
     "comm.tcp.TLSBackend": "_connector_class _listener_class",

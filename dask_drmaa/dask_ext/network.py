@@ -20,8 +20,7 @@ import distributed
 import psutil
 from distributed import Security, Status
 from distributed.comm.addressing import get_address_host_port, parse_host_port, unparse_host_port
-from distributed.utils import format_dashboard_link, get_ip_interface, parse_ports
-from tornado.web import RequestHandler
+from distributed.utils import get_ip_interface, parse_ports
 
 from ..errors import suggestion
 from ..utils.peers import EVERYWHERE, is_this_host
@@ -142,26 +141,6 @@ def stop_listening(scheduler: Scheduler) -> None:
             callback.stop()
         for server in scheduler.services.values():
             server.stop()
-
-
-def dashboard_link(scheduler: Scheduler) -> str:
-    """Return the dashboard's URL. Dask's names the host even if it listens on loopback."""
-    server = scheduler.services["dashboard"]
-    host = socket.gethostname() if server.address in EVERYWHERE else server.address
-    try:
-        return str(format_dashboard_link(host, server.port))
-    except (LookupError, ValueError):  # the link template may want a variable of JupyterHub's
-        return f"http://{unparse_host_port(host, server.port)}/status"
-
-
-def add_page(scheduler: Scheduler, name: str, handler: type[RequestHandler]) -> None:
-    """Add a page to the dashboard, and to its menu if Bokeh serves one."""
-    application, prefix = scheduler.http_application, scheduler.drmaa_http_prefix
-    application.add_handlers(".*", [(re.escape(f"{prefix}/{name}"), handler)])
-    for bokeh in application.applications:
-        with contextlib.suppress(AttributeError, KeyError):  # the page does without its entry
-            variables = bokeh._applications["/status"].application.handlers[0]._func.args[1]
-            variables["pages"] = [*variables["pages"][:2], name, *variables["pages"][2:]]
 
 
 def _first_free(ports: Any) -> int:

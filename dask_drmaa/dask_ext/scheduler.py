@@ -19,7 +19,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from .. import __version__
 from ..errors import BatchSystemError
-from . import internals, shuffles, tasks
+from . import dashboard, internals, shuffles, tasks
 from .owed import OwingScheduler
 from .pickled_tasks import TaskEnvelope
 from .placement import PlacingScheduler
@@ -92,8 +92,9 @@ class Scheduler(PlacingScheduler, OwingScheduler):
         )
 
     def identity(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        """Add our version, by which a client knows that it can call ``drmaa_check_wait``."""
-        return {**super().identity(*arguments, **keywords), "dask_drmaa": __version__}
+        """Add our version, by which a client knows what it can call, and the dashboard's place."""
+        ours = {"dask_drmaa": __version__, "drmaa_dashboard": dashboard.place(self)}
+        return {**super().identity(*arguments, **keywords), **ours}
 
     def add_plugin(self, plugin: Any, *arguments: Any, **keywords: Any) -> None:
         """Add a plug-in. Dask calls each one at every transition, so make that cheap for ours."""

@@ -10,7 +10,7 @@ import psutil
 
 from ..config import defaults
 from ..config.options import ClusterOptions
-from ..dask_ext import credentials
+from ..dask_ext import connection_files, credentials
 from ..jobscript.files import ClusterFiles
 from . import connection, health, records, saved
 from .records import SHUT_DOWN, Phase, Record
@@ -87,8 +87,9 @@ def salvage(name: str) -> Iterator[Record]:
     and of its log directory.
     """
     for token, intact in (records.intact_copies(name) or records.deleted(name)).items():
+        key_files = connection_files.published_by(token)
         if intact:
-            yield intact
+            yield replace(intact, key_files={**key_files, **intact.key_files})
             continue
         configured = defaults.combine({})
         options, link = ClusterOptions(name=name, token=token), records.link_to_logs(token)
@@ -104,5 +105,6 @@ def salvage(name: str) -> Iterator[Record]:
             dialect=configured.get("dialect", ""),
             tags=[[files.tag.prefix, str(files.private)] for files in both],
             job_names=[f"{role}-{both[0].label}" for role in ("scheduler", "dask")],
+            key_files=key_files,
             ending="Its record was damaged or deleted.",
         )

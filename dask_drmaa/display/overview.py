@@ -8,7 +8,7 @@ from tornado.web import RequestHandler
 
 from ..control.history import History
 from ..control.interface import Control, PoolStatus, Snapshot
-from ..dask_ext import network
+from ..dask_ext import dashboard
 from ..dask_ext.scheduler import Scheduler
 from ..utils import units
 from . import html, tasks
@@ -126,4 +126,4 @@ def add_jobs_page(scheduler: Scheduler, content: Callable[[], str]) -> None:
         def get(self) -> None:
             self.write(_PAGE.format(content()).encode(errors="replace"))
 
-    network.add_page(scheduler, "jobs", Jobs)
+    dashboard.add_page(scheduler, "jobs", Jobs)

@@ -20,7 +20,7 @@ import psutil
 from distributed import Status, Worker, WorkerPlugin
 
 from .. import __version__, causes
-from ..dask_ext import http_guard, internals
+from ..dask_ext import dashboard, internals
 from ..dask_ext.reports import PEAK
 from ..dask_ext.worker import JobWorker
 from ..utils import modules, processes, signals, tuning
@@ -44,7 +44,7 @@ async def dask_setup(worker: Worker) -> None:
         os._exit(1)
     faulthandler.enable()
     our_script = signals.FILE in os.environ
-    http_guard.install_in_worker(worker, dask.config.get("drmaa-job.share-with", ()), our_script)
+    dashboard.guard_worker(worker, dask.config.get("drmaa-job.share-with", ()), our_script)
     our_nanny = our_script and worker.nanny
     processes.pass_on_token(os.environ[processes.TOKEN] if our_nanny else processes.new_token())
     if our_script:

@@ -70,9 +70,11 @@ def share(directory: Path, names: Iterable[str], with_new_files: bool = False) -
     Unlike ``chgrp``, an ACL can name a group that the owner is not in, such as a help desk.
     """
     entries = [f"{_acl_entry(name)}:rX" for name in names]
-    if with_new_files:
+    if with_new_files:  # this also drops entries that the directory has inherited
+        entries += ["user::rwx", "group::-", "other::-"]
         entries += [f"default:{entry}" for entry in entries]
-    command = ["setfacl", "--modify", ",".join(entries), "--", str(directory)]
+    action = "--set" if with_new_files else "--modify"
+    command = ["setfacl", action, ",".join(entries), "--", str(directory)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise OSError(done.stderr.strip())

@@ -1,5 +1,6 @@
 """The manual's examples run, and its reference is complete."""
 
+import pkgutil
 import re
 from pathlib import Path
 
@@ -41,7 +42,15 @@ def test_examples_with_gpus_run_without_noise(system, block):
     assert outcome(system.driver(block)) == (0, "")
 
 
-@pytest.mark.parametrize("block", blocks("yaml"))
+def test_the_settings_for_dask_labextension_make_a_working_cluster(system):
+    [block] = [it.values[0] for it in blocks("yaml") if "labextension:" in it.values[0]]
+    factory = yaml.safe_load(block)["labextension"]["factory"]
+    kind = pkgutil.resolve_name(f"{factory['module']}:{factory['class']}")
+    cluster, _ = system.running(1, kind=kind, **factory["kwargs"])
+    assert "h_rt=7200" in system.cell.describe(*cluster.workers)
+
+
+@pytest.mark.parametrize("block", [it for it in blocks("yaml") if "drmaa:" in it.values[0]])
 def test_configuration_examples_make_a_working_cluster(system, block):
     with dask.config.set(dask.config.merge({"drmaa": defaults.combine({})}, yaml.safe_load(block))):
         cluster, _ = system.running(1)

@@ -35,7 +35,7 @@ def dask_log(monkeypatch):
     return lines
 
 
-def test_a_cluster_patches_only_the_connecting_of_clients_and_tls(system):
+def test_a_cluster_patches_only_the_connecting_of_clients(system):
     driver = system.spawn(
         sys.executable,
         "-c",
@@ -58,12 +58,7 @@ def test_a_cluster_patches_only_the_connecting_of_clients_and_tls(system):
         """,
     )
     output, errors = driver.communicate(timeout=120)
-    assert output.split() == [
-        "Client._ensure_connected",
-        "SSLContext.sslsocket_class",
-        "distributed.client._maybe_call_security_loader",
-        "[]",
-    ], errors
+    assert output.split() == ["Client._update_scheduler_info", "[]"], errors
 
 
 @pytest.mark.on("slurm")

@@ -36,6 +36,7 @@ def test_a_stalled_service_does_not_block_the_loop_of_an_asynchronous_handle(sys
         async with system.unopened(name="night", n_workers=1, asynchronous=True) as cluster:
             await cluster.wait_for_workers(1, timeout=90)
             [job_id], observed = cluster.workers, cluster.observed
+            await until(lambda: cluster.usage().to_dict()["jobs"])  # the handle keeps the last one
             with stopped([service_of("night")]):
                 with within(3):
                     await cluster.scale(3)

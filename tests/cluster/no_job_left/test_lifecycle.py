@@ -186,7 +186,7 @@ def test_of_two_clusters_with_one_connection_file_the_second_is_refused(system, 
         async with dask_drmaa.connect("key.json", asynchronous=True) as client:
             assert client.scheduler.address == owner.scheduler_address
         await owner.close()
-        assert list(Path().iterdir()) == []
+        assert [path.name for path in Path().rglob("*")] == [".cache", "dask-drmaa", "keys"]
 
     asyncio.run(main())
 

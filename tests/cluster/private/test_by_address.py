@@ -53,8 +53,8 @@ def test_the_right_key_is_found_among_stale_damaged_and_configured_ones(system, 
     [port] = free_ports(1)
     with system.unopened(scheduler_port=port):
         [stale] = [path.read_text() for path in KEYS.iterdir()]
-    (KEYS / f"{port}@{socket.gethostname()}@0.json").write_text(stale)
-    (KEYS / f"{port}@login2@login2.json").write_text("{")
+    (KEYS / f"{port}@{socket.gethostname()}@0@0.json").write_text(stale)
+    (KEYS / f"{port}@login2@login2@0.json").write_text("{")
     sites = Security.temporary()
     for name, text in {"CA_FILE": sites.tls_ca_file, "CLIENT__CERT": sites.tls_client_cert}.items():
         monkeypatch.setenv(f"DASK_DISTRIBUTED__COMM__TLS__{name}", text)

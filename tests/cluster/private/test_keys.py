@@ -22,9 +22,9 @@ from dask_drmaa.dask_ext import credentials
 pytestmark = pytest.mark.core
 
 
-async def ask(address, security, timeout=1):
+async def ask(address, security):
     arguments = {**security.get_connection_args("client"), "require_encryption": False}
-    async with rpc(address, connection_args=arguments, timeout=timeout) as remote:
+    async with rpc(address, connection_args=arguments, timeout=1) as remote:
         return await remote.identity()
 
 
@@ -42,7 +42,7 @@ def test_another_key_does_not_get_in(system):
                 asyncio.run(ask(guess, security))
     # Nor does a worker of the same user's earlier cluster, whose port this one has got.
     with pytest.raises(OSError, match="Permission denied"):
-        asyncio.run(ask(cluster.scheduler_address, credentials.resolve(True), timeout=60))
+        Client(cluster.scheduler_address, security=credentials.resolve(True))
 
 
 @pytest.mark.on("local")
@@ -102,7 +102,10 @@ def test_by_default_only_tls_ports_are_open_beyond_loopback(system):
     dashboard = cluster.scheduler.http_server.port
     assert listening[dashboard] == listening[worker.services["dashboard"]] == "127.0.0.1"
     assert listening[cluster.scheduler.port] in ("0.0.0.0", "::")  # it may be on both
-    assert cluster.dashboard_link == f"http://127.0.0.1:{dashboard}/status"
+    with Client(cluster.scheduler_address) as plain:
+        assert (
+            cluster.dashboard_link == plain.dashboard_link == f"http://127.0.0.1:{dashboard}/status"
+        )
 
 
 def test_a_task_can_start_a_client_of_its_own(system):

@@ -76,6 +76,9 @@ def test_share_with_opens_dashboards_and_logs_and_no_key(system, project):
     (logs / "0123abcd").mkdir(0o700, parents=True)  # as an earlier cluster has left them
     (logs / "0123abcd/worker.1.err").touch()
     logs.chmod(0o700)
+    subprocess.run(
+        ["setfacl", "-m", f"user:{STRANGER}:x,default:user:{STRANGER}:rx", logs], check=True
+    )
     group = grp.getgrgid(pwd.getpwnam(HELP_DESK).pw_gid).gr_name
     cluster, client = system.running(1, log_directory=logs, share_with=[COLLEAGUE, f"@{group}"])
     client.scatter("secret")
