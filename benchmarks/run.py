@@ -49,8 +49,11 @@ TRIALS = [
     *(Trial(f"resuming.many_tasks {n}", OURS, SLURM, jobs_start=False) for n in (10000, 100000)),
     Trial("resuming.overhead", OURS, SLURM),
     Trial("resuming.kills 1", OURS),
-    *(Trial(f"computing.transfer {hosts}", BOTH, SLURM) for hosts in (1, 2)),
-    *(Trial(f"computing.workloads {hosts}", BOTH, SLURM) for hosts in (1, 2)),
+    *(
+        Trial(f"computing.{name} {hosts}", BOTH, SLURM)
+        for name in ("transfer", "workloads", "python")
+        for hosts in (1, 2)
+    ),
     Trial("surviving.sweep", systems=SLURM),
     Trial("surviving.pipeline", systems=SLURM),
     Trial("storing.overhead", OURS, SLURM),

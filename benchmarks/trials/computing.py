@@ -120,12 +120,18 @@ def seconds(work, client):
 WORKS = {
     "rechunk of 512 MB, s": _rechunk,
     "shuffle of 5 million rows, s": _shuffle,
-    "144 Python tasks on 12 shared arrays of 8 MB, s": _shared_arrays,
     "3,000 small tasks, s": _small_tasks,
+}
+PYTHON_WORKS = {
+    "144 Python tasks on 12 shared arrays of 8 MB, s": _shared_arrays,
     "4 Python tasks, with nothing to transfer, s": _pure_python,
 }
 
 
-def workloads(hosts):
-    measures = {name: partial(seconds, work) for name, work in WORKS.items()}
+def workloads(hosts, works=WORKS):
+    measures = {name: partial(seconds, work) for name, work in works.items()}
     return against_jobqueue(measures, 3, hosts)
+
+
+def python(hosts):
+    return workloads(hosts, PYTHON_WORKS)

@@ -152,7 +152,7 @@ class Controller:
         )
         if (runtime := self._runtime) is None:
             return snapshot
-        link = "" if state.closed else dashboard.link(*dashboard.place(runtime.scheduler))
+        link = "" if state.closed else dashboard.link(*dashboard.host_and_port(runtime.scheduler))
         address = runtime.builder.address
         tasks = self._last_counts or runtime.outcomes.counts()
         return snapshot._replace(

@@ -11,6 +11,7 @@ from ..backends.jobs import Reason
 from ..config.job import Needs
 from ..dask_ext import client
 from ..dask_ext.client_overrides import warning_message
+from ..dask_ext.connection_files import SCHEME
 from ..dask_ext.scheduler import Scheduler, user_clients
 from ..errors import BatchSystemError, SubmissionError, WorkerStartError, printable
 from ..jobscript.builder import JobBuilder
@@ -222,14 +223,18 @@ class Monitor:
         """
         if not self._scheduler.drmaa_polling.has_lasted(_HINT_SECONDS):
             return
+        if self._builder.address.startswith(SCHEME):  # our comm backend brings the overrides
+            return
         if any(job_set.target < job_set.wanted for job_set in self._state.sets):
             self._warn_while_found(
                 "A client seems to wait for workers, but the cluster was idle and has given up "
                 "its jobs. Any task brings them back: call client.submit(abs, 0).result() first."
             )
-        elif not any(job_set.wanted or job_set.jobs for job_set in self._state.sets):
+        elif not any(job_set.missing() for job_set in self._state.sets) and all(
+            job.addresses for job in self._state.jobs()
+        ):
             self._warn_while_found(
-                "A client seems to wait for workers, but none has been asked for.",
+                "A client seems to wait for more workers, but no more have been asked for.",
                 remedy=" Call scale(n) or adapt(minimum=n) on the cluster.",
             )
 
@@ -311,7 +316,7 @@ class Notifier:
         #: The id suffixes of clients whose process gets the warnings through a handle.
         self.skipped_suffixes: list[str] = []
         #: Comes before a remedy that needs the cluster object, which such a client lacks.
-        self.advice = f"Go to process {os.getpid()} on {socket.gethostname()}, which runs it."
+        self.advice = f"The cluster runs in process {os.getpid()} on {socket.gethostname()}. There:"
 
     async def run(self) -> None:
         """Clear the warnings that are over, and send the current ones."""
@@ -327,5 +332,4 @@ class Notifier:
     def _text(self, warning: WarningEvent) -> str:
         if not warning.remedy:
             return printable(warning.text)
-        advice = f"This client cannot change the cluster. {self.advice} {warning.remedy.strip()}"
-        return printable(f"{warning.text}\n{advice}")
+        return printable(f"{warning.text}\n{self.advice} {warning.remedy.strip()}")

@@ -88,7 +88,7 @@ class Runtime:
         self.site = await self._keeper.open()
         if options.granted:
             self.site = replace(self.site, system=str(options.granted))
-        for warning in filter(None, [*options.warnings, self.site.warning]):
+        for warning in filter(None, [*options.warnings, self.site.warning, files.sharing_warning]):
             state.events.warn(warning)
 
         dialect = registry.dialect_for(self.site)

@@ -27,7 +27,7 @@ from tornado import netutil
 from tornado.iostream import IOStream, SSLIOStream
 
 from ..utils import peers
-from . import connection_files, credentials, internals, sockets
+from . import connection_files, credentials, dashboard, internals, sockets
 
 _PREFIX = f"{connection_files.SCHEME}://"
 #: A scheduler listens a moment before its key is published, or visible over NFS.
@@ -58,8 +58,9 @@ class Connector(tcp.TLSConnector):
     prefix, comm_class = _PREFIX, Comm
 
     def __init__(self) -> None:
-        """Dask makes one for each connection, and calls it again after an error that may pass."""
-        self._rejected: set[ssl.SSLContext] = set()
+        """Dask makes one for each connection, and retries on any error but a fatal one."""
+        #: The keys that do not fit the listener's certificate, each with OpenSSL's reason.
+        self._rejected: dict[ssl.SSLContext, str] = {}
         self._gives_up_at = math.inf
 
     async def connect(self, address: str, deserialize: bool = True, **arguments: Any) -> Any:
@@ -67,19 +68,25 @@ class Connector(tcp.TLSConnector):
         given = arguments.pop("ssl_context", None)
         # Dask passes this same dict to all connections of one client or worker. So the key that was
         # found for the scheduler's address can serve for the scheduler's workers too.
-        shared = arguments.get("extra_conn_args", {})
-        for context in _contexts_to_try(address, given, shared.get(_SCHEDULER_ADDRESS)):
+        per_client = arguments.get("extra_conn_args", {})
+        for context in _contexts_to_try(address, given, per_client.get(_SCHEDULER_ADDRESS)):
             if context not in self._rejected:
-                with contextlib.suppress(FatalCommClosedError):
+                try:
                     comm = await self._connect_with(context, address, deserialize, arguments)
-                    shared.setdefault(_SCHEDULER_ADDRESS, address)
+                except FatalCommClosedError as error:
+                    if not isinstance(error.__cause__, ssl.SSLCertVerificationError):
+                        raise
+                    self._rejected[context] = error.__cause__.verify_message
+                else:
+                    per_client.setdefault(_SCHEDULER_ADDRESS, address)
                     return comm
-                self._rejected.add(context)
         # If nothing listens there, this raises the error that says so.
         (await tcp.TCPConnector().connect(address)).abort()
         self._gives_up_at = min(self._gives_up_at, monotonic() + _KEY_SECONDS)
-        kind = PermissionError if monotonic() < self._gives_up_at else FatalCommClosedError
-        raise kind(connection_files.refusal(address))
+        should_retry = monotonic() < self._gives_up_at
+        kind = PermissionError if should_retry else FatalCommClosedError
+        reason = f" The key that was given does not fit: {self._rejected[given]}." if given else ""
+        raise kind(connection_files.refusal(address) + reason)
 
     async def _connect_with(
         self, context: ssl.SSLContext, address: str, deserialize: bool, arguments: dict[str, Any]
@@ -123,10 +130,12 @@ def _contexts_to_try(
     """
     if given and credentials.key_id(given):
         return [given]  # a dead cluster's worker must not join a new one that has the same port
-    places = dict.fromkeys(filter(None, [scheduler, address]))
-    found = [keys for place in places for keys in connection_files.find_keys(place)]
+    addresses = dict.fromkeys(filter(None, [scheduler, address]))
+    found = [keys for each in addresses for keys in connection_files.find_keys(each)]
     contexts = [credentials.context_for(keys, "client") for keys in found]
-    if given:  # it may be a site's setting, which cannot fit a key that we have made
+    if given:
+        # It may come from the site's Dask configuration. If the cluster has a key that we have
+        # made, only that key can work.
         return [*filter(credentials.key_id, contexts), given]
     return [*contexts, *credentials.contexts_of_this_job()]
 
@@ -175,7 +184,7 @@ class Backend(tcp.TLSBackend):
 
     def __init__(self) -> None:
         """Give plain clients our overrides. Dask calls this when it first meets our scheme."""
-        if dask.config.get("drmaa-job", None):  # the clients of tasks stay as Dask makes them
+        if credentials.is_in_our_job():  # the clients of tasks stay as Dask makes them
             return
         # With a Dask that we do not support, `dask-drmaa stop` must still connect.
         with contextlib.suppress(ImportError), internals.checking_imports():
@@ -186,13 +195,15 @@ class Backend(tcp.TLSBackend):
     def get_listener(
         self, loc: str, handle_comm: Callable[..., Any], deserialize: bool, **arguments: Any
     ) -> Any:
-        """Return a listener. A worker's gets what Dask gives only to its own schemes."""
+        """Return a listener, and prepare the worker or nanny that it is for, if any."""
         server = getattr(handle_comm, "__self__", None)
         if isinstance(server, distributed.Worker | distributed.Nanny):
             scheduler = server.scheduler.address
-            # It advertises the address by which it reaches the scheduler.
+            # Advertise the address that reaches the scheduler. Dask does so only for tcp and tls.
             arguments.setdefault("default_host", get_ip(get_address_host(scheduler)))
             if not arguments.get("ssl_context"):  # the user has started it by hand
                 keys = connection_files.require_keys(parse_address(scheduler)[1])
                 arguments["ssl_context"] = credentials.context_for(keys, "listener")
+        if isinstance(server, distributed.Worker) and not credentials.is_in_our_job():
+            dashboard.guard_starting_worker(server)
         return super().get_listener(loc, handle_comm, deserialize, **arguments)  # type: ignore[no-untyped-call]

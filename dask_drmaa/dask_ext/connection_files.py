@@ -21,7 +21,7 @@ from .credentials import Keys
 #: The scheme of our comm backend. In a file the scheme is ``tls``, which any Dask can connect to.
 SCHEME = "drmaa"
 _FORMAT = 1
-#: The ports and keys of this process's clusters and handles. They need no home directory.
+#: The ports and keys of the clusters that this process runs or is attached to.
 _own_clusters: list[tuple[int, Keys]] = []
 
 
@@ -82,7 +82,10 @@ def _taken(path: Path) -> ValueError:
 
 
 def published_name(address: str, token: str) -> str:
-    """Return the name of the file for a cluster whose scheduler listens on this host."""
+    """Return the name of the file for a cluster whose scheduler listens on this host.
+
+    ``token`` is the cluster's id, and no secret.
+    """
     host, port = parse_host_port(address)
     return f"{port}@{socket.gethostname()}@{host}@{token}.json"
 

@@ -100,9 +100,14 @@ def for_workers(security: Security) -> dict[str, Any]:
     }
 
 
+def is_in_our_job() -> bool:
+    """Return whether this process has a job's configuration, with the workers' key."""
+    return bool(dask.config.get("drmaa-job", None))
+
+
 def contexts_of_this_job() -> list[ssl.SSLContext]:
     """Return a context with the workers' key, if this process is in one of our jobs."""
-    if not dask.config.get("drmaa-job", None):
+    if not is_in_our_job():
         return []
     context = Security().get_connection_args("worker")["ssl_context"]
     return [context] if context else []

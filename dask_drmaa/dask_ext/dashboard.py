@@ -18,15 +18,16 @@ _REFUSAL_PAGE = """\
 <!doctype html>
 <title>This Dask dashboard is private</title>
 <h1>This Dask dashboard is private</h1>
-<p>It answers only the user who started the cluster, and {reason}.</p>
+<p>It answers only the user who started the cluster, and those whom that user has named.
+{reason}</p>
 <p>If you expected your own dashboard, check its port in <code>cluster.dashboard_link</code>. From
 another host, open an SSH tunnel that ends on the dashboard's host, as yourself.</p>
 <p>To let others in, the owner starts the cluster with <code>share_with=</code>.</p>
 """
 
 
-def place(scheduler: Any) -> tuple[str, int]:
-    """Return the dashboard's host and port. Dask's link names the host even on loopback."""
+def host_and_port(scheduler: Any) -> tuple[str, int]:
+    """Return where the dashboard listens. Dask would give the scheduler's host instead."""
     server = scheduler.http_server
     is_everywhere = server.address in peers.EVERYWHERE
     return socket.gethostname() if is_everywhere else server.address, server.port
@@ -66,11 +67,11 @@ def guard(server: Any, share_with: Sequence[str] = (), admits_other_hosts: bool 
         if user is None:
             if admits_other_hosts and not peers.is_this_host(connection.context.address[0]):
                 return answer(connection, request)
-            reason = "cannot tell which user you are"
+            reason = "It cannot tell which user you are."
         elif user == os.geteuid() or (share_with and permissions.is_among(user, share_with)):
             return answer(connection, request)
         else:
-            reason = "you have connected as another user"
+            reason = "You have connected as another user."
         routes: Any = [(".*", _Refusal, {"reason": reason})]
         refusing = web.Application(routes, log_function=lambda _: None)
         return refusing.start_request(connection, request)
@@ -78,10 +79,20 @@ def guard(server: Any, share_with: Sequence[str] = (), admits_other_hosts: bool 
     server.start_request = start_request
 
 
-def guard_worker(worker: Worker, share_with: Sequence[str], is_our_script: bool) -> None:
-    """Guard a worker's server. Under the user's own script, it listens on the network unasked."""
-    is_users_choice = is_our_script or worker._dashboard_address not in (None, ":0")
-    guard(worker.http_server, share_with, admits_other_hosts=is_users_choice)
+def guard_worker(worker: Worker, share_with: Sequence[str] = ()) -> None:
+    """Guard a worker's server. Dask's default address is on the network, and does not open it."""
+    has_default_address = worker._dashboard_address in (None, ":0")
+    guard(worker.http_server, share_with, admits_other_hosts=not has_default_address)
+
+
+def guard_starting_worker(worker: Any) -> None:
+    """Guard the server of a worker that has yet to start it, and that runs no preload of ours."""
+
+    def start_and_guard(*arguments: Any, **keywords: Any) -> None:
+        type(worker).start_http_server(worker, *arguments, **keywords)
+        guard_worker(worker)
+
+    worker.start_http_server = start_and_guard
 
 
 class _Refusal(web.RequestHandler):

@@ -36,7 +36,7 @@ MEMBERS = {
         send_all stimulus_queue_slots_maybe_opened stimulus_retry subscribe_worker_status
         update_data update_graph valid_workers worker_objective worker_send
     """,
-    "Worker": "execute gather_dep handle_stream plugin_add",
+    "Worker": "execute gather_dep handle_stream plugin_add start_http_server",
     "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
     "Client": """
         _close _ensure_connected _gather _get_dataset _handle_cancelled_keys _handle_event

@@ -92,8 +92,8 @@ class Scheduler(PlacingScheduler, OwingScheduler):
         )
 
     def identity(self, *arguments: Any, **keywords: Any) -> dict[str, Any]:
-        """Add our version, by which a client knows what it can call, and the dashboard's place."""
-        ours = {"dask_drmaa": __version__, "drmaa_dashboard": dashboard.place(self)}
+        """Add our version, by which a client knows what it can call, and where the dashboard is."""
+        ours = {"dask_drmaa": __version__, "drmaa_dashboard": dashboard.host_and_port(self)}
         return {**super().identity(*arguments, **keywords), **ours}
 
     def add_plugin(self, plugin: Any, *arguments: Any, **keywords: Any) -> None:

@@ -66,7 +66,7 @@ def _clearing_errors(method: Callable[..., Any]) -> Any:
             return method(self, *arguments, **keywords)
         except OSError as error:
             if not isinstance(error, ssl.SSLError):  # after those, Python does empty the queue
-                with contextlib.suppress(ssl.SSLError):
+                with contextlib.suppress(ssl.SSLError):  # so provoke one
                     ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).set_ciphers("none such")
             raise
 
@@ -87,7 +87,7 @@ class TLSSocket(ssl.SSLSocket):
         view = memoryview(buffer).cast("B")[:nbytes]
         with _short_switch_interval():
             done: int = self.read(len(view), view)
-            with contextlib.suppress(OSError):  # the next call meets it again
+            with contextlib.suppress(OSError):  # the next call raises it again
                 while 0 < done < len(view) and (more := self.read(len(view) - done, view[done:])):
                     done += more
         return done
@@ -115,7 +115,7 @@ class UnixSocket(socket.socket):
     def __init__(self, address: tuple[str, int], descriptor: int | None = None) -> None:
         """``address`` is the host and port that it stands for."""
         super().__init__(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor)
-        self._address, self._has_had_its_turn = address, False
+        self._address, self._must_yield = address, False
         self.setblocking(False)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _UNIX_BUFFER)
 
@@ -147,18 +147,18 @@ class UnixSocket(socket.socket):
         """
         if len(view) <= _SMALL:
             return move(view)
-        if self._has_had_its_turn:  # Tornado would go on until the socket blocks
-            self._has_had_its_turn = False
+        if self._must_yield:  # Tornado would go on until the socket blocks
+            self._must_yield = False
             raise BlockingIOError
-        ready, milliseconds = select.poll(), int(len(view) > _VERY_LARGE)
+        ready, wait_ms = select.poll(), 1 if len(view) > _VERY_LARGE else 0
         ready.register(self, event)
         deadline = monotonic() + _TURN_SECONDS
         with _short_switch_interval():
             done = move(view)
-            with contextlib.suppress(OSError):  # the next call meets it again
-                while 0 < done < len(view) and monotonic() < deadline and ready.poll(milliseconds):
+            with contextlib.suppress(OSError):  # the next call raises it again
+                while 0 < done < len(view) and monotonic() < deadline and ready.poll(wait_ms):
                     if not (more := move(view[done:])):
                         break
                     done += more
-        self._has_had_its_turn = monotonic() > deadline
+        self._must_yield = monotonic() > deadline
         return done

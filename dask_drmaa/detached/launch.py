@@ -199,6 +199,8 @@ def _launch(plan: Plan, ended: Record | None) -> bool:
             undo.callback(records.remove, record)
             undo.callback(saved.discard, record)
         files.create()
+        if files.sharing_warning:  # the service finds the directories made, and does not check
+            output.show_warning(files.sharing_warning)
         with contextlib.suppress(OSError):  # the home directory may be full, or only for reading
             permissions.make_private_directory(records.link_to_logs(record.token).parent)
             records.link_to_logs(record.token).symlink_to(files.logs)

@@ -149,7 +149,7 @@ class Service:
         server.start()
         # This is the request of shutdown() and of dask-drmaa stop.
         scheduler.handlers["terminate"] = lambda **_: self._end(SHUT_DOWN)
-        controller.notifier.advice = f"Use DRMAACluster.from_name({controller.name!r})."
+        controller.notifier.advice = f"With cluster = DRMAACluster.from_name({controller.name!r}):"
         content = partial(overview, f"DRMAACluster {controller.name}", controller, server.history)
         add_jobs_page(scheduler, content)
         return local_address, recorder

@@ -62,6 +62,8 @@ class ClusterFiles:
         if options.store_directory and options.max_store and not for_scheduler:
             self.results = Path(options.store_directory, f"dask-store-{self.label}")
         self.share_with = options.share_with
+        #: Why the logs could not be shared, if ``create`` has found a reason.
+        self.sharing_warning = ""
         #: The mode of a job's logs. Under an ACL, the group's bits hold for those whom it names.
         self.log_mode = "640" if self.share_with else "600"
         self._stored: dict[str, bytes] = {}
@@ -102,14 +104,20 @@ class ClusterFiles:
             re.fullmatch(r"(.*-)?[0-9a-f]{8}", name) for name in os.listdir(parent)
         )
         try:
-            permissions.share(self.logs, self.share_with, with_new_files=True)
+            permissions.share(self.logs, self.share_with, is_new=True)
             for directory in new_parents or ([parent] if holds_only_logs else []):
                 permissions.share(directory, self.share_with)
         except OSError as error:
-            raise ValueError(
-                f"Bad share_with: cannot set an ACL on {self.logs} ({error}). That takes the "
+            self.sharing_warning = (
+                f"share_with= has shared the dashboards but not the logs ({error}). That takes the "
                 "command setfacl, and a log_directory on a file system with POSIX ACLs."
-            ) from None
+            )
+            return
+        if closed := permissions.closed_parent(self.logs):
+            self.sharing_warning = (
+                f"Those in share_with= cannot reach the logs, because only the owner can enter "
+                f"{closed}. Choose a log_directory outside it, or let them through with setfacl."
+            )
 
     def create_store(self) -> None:
         """Create the store's directory, also if someone has deleted it."""

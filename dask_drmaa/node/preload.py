@@ -44,7 +44,7 @@ async def dask_setup(worker: Worker) -> None:
         os._exit(1)
     faulthandler.enable()
     our_script = signals.FILE in os.environ
-    dashboard.guard_worker(worker, dask.config.get("drmaa-job.share-with", ()), our_script)
+    dashboard.guard_worker(worker, dask.config.get("drmaa-job.share-with", ()))
     our_nanny = our_script and worker.nanny
     processes.pass_on_token(os.environ[processes.TOKEN] if our_nanny else processes.new_token())
     if our_script:

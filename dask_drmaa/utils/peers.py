@@ -8,10 +8,10 @@ import sys
 
 import psutil
 
-#: The hosts with which a socket listens on all addresses.
+#: A socket that is bound to one of these listens on all addresses.
 EVERYWHERE = ("0.0.0.0", "::", "")
-#: Linux reports this id for each user that a container does not know. Batch systems also run the
-#: jobs of different users under it.
+#: Several users may appear under this id: those that a container does not know, and those whose
+#: jobs a batch system runs as "nobody".
 _NOBODY = 65534
 
 # The request and the answer of sock_diag(7), each behind a netlink header. An endpoint pair is two
@@ -63,7 +63,7 @@ def tcp_user(connection: socket.socket) -> int | None:
             kind, found, user, inode = _ANSWER.unpack_from(kernel.recv(4096))
     except (AttributeError, OSError, struct.error):  # only Linux has AF_NETLINK
         return None
-    # Without such a connection, Linux answers with a socket that listens on the peer's port. And it
-    # calls a closed socket, which has no inode, root's.
+    # Without such a connection, Linux answers with any socket that listens on the peer's port.
+    # For a closed socket, it gives user 0 and no inode.
     has_both_ports = _ENDPOINTS.unpack(found)[:2] == (peer_port, port)
     return int(user) if kind == _SOCK_DIAG_BY_FAMILY and has_both_ports and inode else None

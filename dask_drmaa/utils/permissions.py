@@ -31,7 +31,7 @@ def make_private_directory(path: Path) -> list[Path]:
 
 
 def mode_of_files_in(directory: Path) -> int:
-    """Return the mode with which a file can be read by just those who can list its directory."""
+    """Return the mode for a file that should be as widely readable as its directory."""
     return directory.stat().st_mode & 0o666
 
 
@@ -41,10 +41,11 @@ def _acl_entry(name: str) -> str:
         if name.startswith("@"):
             return f"group:{grp.getgrnam(name[1:]).gr_gid}"
         return f"user:{pwd.getpwnam(name).pw_uid}"
-    except KeyError:
+    except (KeyError, ValueError):
         if name.startswith("@"):
-            raise ValueError(f"this host has no group {name[1:]!r}") from None
-        raise ValueError(f"this host has no user {name!r}. For a group, write '@{name}'") from None
+            raise ValueError(f"this host has no group named {name[1:]!r}") from None
+        advice = 'Give a list of names, as in ["ann", "@group"]'
+        raise ValueError(f"this host has no user named {name!r}. {advice}") from None
 
 
 def check_names(names: Iterable[str]) -> None:
@@ -64,17 +65,23 @@ def is_among(user: int, names: Iterable[str]) -> bool:
     return False
 
 
-def share(directory: Path, names: Iterable[str], with_new_files: bool = False) -> None:
+def share(directory: Path, names: Iterable[str], is_new: bool = False) -> None:
     """Let these users and groups read a directory. Raise ``OSError`` if that cannot be done.
 
     Unlike ``chgrp``, an ACL can name a group that the owner is not in, such as a help desk.
+    A directory that ``is_new`` loses any inherited ACL, and passes this one on to its files.
     """
     entries = [f"{_acl_entry(name)}:rX" for name in names]
-    if with_new_files:  # this also drops entries that the directory has inherited
+    if is_new:
         entries += ["user::rwx", "group::-", "other::-"]
         entries += [f"default:{entry}" for entry in entries]
-    action = "--set" if with_new_files else "--modify"
+    action = "--set" if is_new else "--modify"
     command = ["setfacl", action, ",".join(entries), "--", str(directory)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise OSError(done.stderr.strip())
+
+
+def closed_parent(path: Path) -> Path | None:
+    """Return the first directory above ``path`` that only its owner can pass through."""
+    return next((it for it in reversed(path.parents) if not it.stat().st_mode & 0o011), None)

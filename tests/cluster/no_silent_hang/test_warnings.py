@@ -29,7 +29,7 @@ def test_each_attached_script_gets_a_warning_once_with_advice_for_it(system, war
         scripts.append(system.driver(ATTACHED.format(client)))
         assert "no job that could run them has been asked for" in scripts[-1].stderr.readline()
         advice = scripts[-1].stderr.readline()
-        assert f"Go to process {os.getpid()}" in advice
+        assert f"runs in process {os.getpid()}" in advice
         assert "Call scale(n)" in advice
     stays(lambda: len(warned("Call scale(n)")) == 1, 2)
     cluster.scale(1)

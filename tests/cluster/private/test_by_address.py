@@ -101,7 +101,7 @@ def test_a_plain_client_wakes_an_idle_pool_and_gets_the_error_of_a_failed_one(sy
 def test_a_client_with_nothing_of_ours_is_told_why_it_waits(system):
     cluster = system.cluster(security=False, max_idle=1)
     script = plain(system, cluster.scheduler_address, "client.wait_for_workers(2)")
-    assert "none has been asked for" in script.stderr.readline()
+    assert "no more have been asked for" in script.stderr.readline()
     assert "Call scale(n)" in script.stderr.readline()
     cluster.scale(1)
     assert any("call client.submit(abs, 0).result() first" in line for line in script.stderr)

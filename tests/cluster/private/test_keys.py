@@ -41,7 +41,7 @@ def test_another_key_does_not_get_in(system):
             with pytest.raises(OSError):
                 asyncio.run(ask(guess, security))
     # Nor does a worker of the same user's earlier cluster, whose port this one has got.
-    with pytest.raises(OSError, match="Permission denied"):
+    with pytest.raises(OSError, match=r"Permission denied.*does not fit: self.signed certificate"):
         Client(cluster.scheduler_address, security=credentials.resolve(True))
 
 

@@ -61,7 +61,7 @@ def test_dashboards_and_logs_are_for_their_owner_alone(system, project):
         for path in ("/health", "/jobs", "/info/main/logs.html", "/metrics", "/nothing"):
             page = http_get("127.0.0.1", port, path, as_user(STRANGER))
             assert " 403 " in page
-            assert "you have connected as another user" in page
+            assert "You have connected as another user" in page
         assert http_status("127.0.0.1", port, "/eventstream", as_user(STRANGER), WEBSOCKET) == 403
 
     cluster.shutdown()
@@ -96,16 +96,19 @@ def test_share_with_opens_dashboards_and_logs_and_no_key(system, project):
 
 
 @pytest.mark.on("local")
-def test_share_with_leaves_a_directory_with_other_files_closed(system, project):
+def test_share_with_names_a_directory_with_other_files_and_leaves_it_closed(
+    system, project, warned
+):
     (project / "notes").touch()
     project.chmod(0o700)
     system.cluster(log_directory=project, share_with=COLLEAGUE)
     assert not readable_by(COLLEAGUE, project)
+    assert warned(f"only the owner can enter {project}.")
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("nogroup", "no user 'nogroup'. For a group, write '@nogroup'"), ("@x y", "no group 'x y'")],
+    [("nogroup", "no user named 'nogroup'.*@group"), ("@x y", "no group named 'x y'")],
 )
 def test_an_unknown_name_in_share_with_is_refused(name, message):
     with pytest.raises(ValueError, match=f"Bad share_with.*{message}"):
@@ -113,11 +116,25 @@ def test_an_unknown_name_in_share_with_is_refused(name, message):
 
 
 @pytest.mark.on("local")
-def test_a_file_system_without_acls_is_named(system, commands):
+def test_a_file_system_without_acls_is_named(system, commands, warned):
     commands("setfacl", "echo Operation not supported >&2; exit 1")
-    with pytest.raises(ValueError, match=r"Bad share_with: .*Operation not supported.*POSIX ACLs"):
-        system.cluster(share_with=COLLEAGUE)
-    assert not Path("dask-logs").exists()
+    system.cluster(share_with=COLLEAGUE)
+    assert warned("shared the dashboards but not the logs (Operation not supported)")
+
+
+@pytest.mark.on("local")
+def test_a_worker_that_is_started_by_hand_is_private_too(system):
+    cluster = system.cluster()
+    options = ["--dashboard-address", "127.0.0.1:0"]
+    worker = system.spawn(
+        sys.executable, "-m", "dask", "worker", cluster.scheduler_address, *options
+    )
+    wait_until(lambda: cluster.scheduler_info["workers"])
+    _, port = http_ports(cluster)
+    statuses = [http_status("127.0.0.1", port, "/health", user) for user in ([], as_user(STRANGER))]
+    assert statuses == [200, 403]
+    worker.terminate()
+    worker.communicate()
 
 
 def python_as_stranger(system, program):
