@@ -12,7 +12,7 @@ from ..config.job import Needs
 from ..dask_ext import client
 from ..dask_ext.client_overrides import warning_message
 from ..dask_ext.connection_files import SCHEME
-from ..dask_ext.scheduler import Scheduler, user_clients
+from ..dask_ext.scheduler import Scheduler, subscribers_of, user_clients
 from ..errors import BatchSystemError, SubmissionError, WorkerStartError, printable
 from ..jobscript.builder import JobBuilder
 from ..state import large_jobs, misfits, walltime
@@ -322,7 +322,9 @@ class Notifier:
         """Clear the warnings that are over, and send the current ones."""
         scheduler, warnings = self._scheduler, self._events.review(monotonic())
         skipped = tuple(self.skipped_suffixes)
-        remote = {id for id in user_clients(scheduler) if not id.endswith(skipped)}
+        # A client subscribes once it has connected. An earlier message would make that fail.
+        ready = set(user_clients(scheduler)).intersection(subscribers_of(scheduler, "warn"))
+        remote = {id for id in ready if not id.endswith(skipped)}
         self._sent = {id: self._sent.get(id, set()) for id in remote - client.local_ids()}
         for client_id, sent in self._sent.items():
             for number in sorted(warnings.keys() - sent):

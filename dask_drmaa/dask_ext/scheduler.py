@@ -263,3 +263,7 @@ def nannies_are_registering(scheduler: Scheduler) -> bool:
 def user_clients(scheduler: Scheduler) -> list[str]:
     """Return the ids of the connected clients, other than those that tasks have started."""
     return [client for client in scheduler.client_comms if not client.startswith("Client-worker-")]
+
+
+def subscribers_of(scheduler: Scheduler, topic: str) -> Collection[str]:
+    return scheduler._broker._topics[topic].subscribers

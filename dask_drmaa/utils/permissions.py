@@ -24,8 +24,8 @@ def key_directory() -> Path:
 
 def make_private_directory(path: Path) -> list[Path]:
     """Create a directory and its missing parents, for the owner alone. Return the new ones."""
-    missing = [each for each in (*reversed(path.parents), path) if not each.is_dir()]
-    for each in missing:
+    missing = [each for each in (*reversed(path.parents), path) if not each.exists()]
+    for each in missing or [path]:  # this raises if a file has that name
         each.mkdir(0o700, exist_ok=True)
     return missing
 

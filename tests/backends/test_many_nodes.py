@@ -39,7 +39,12 @@ def test_every_node_gets_workers_and_all_that_they_need(system, warned):
         worker = get_worker()
         print(f"printed by {worker.name}", flush=True)
         scratch = re.match(r".*/dask-\w{6}/", worker.local_directory)[0]
-        seen = os.environ["GREETING"], os.getcwd(), worker.state.nthreads, worker.address[:4]
+        seen = (
+            os.environ["GREETING"],
+            os.getcwd(),
+            worker.state.nthreads,
+            worker.address.split(":")[0],
+        )
         return worker.name, os.environ["DRMAA_NODE"], scratch, os.getppid(), seen
 
     nodes, sizes = system.cell.wide["nodes"], {"cores": 4, "processes": 2, "memory": "2GiB"}
@@ -57,7 +62,7 @@ def test_every_node_gets_workers_and_all_that_they_need(system, warned):
     ]
     scratch, fork_servers = ({row[column] for row in rows} for column in (2, 3))
     assert len(scratch) == len(fork_servers) == nodes
-    assert {row[4] for row in rows} == {("it's a b", os.getcwd(), 2, "tls:")}
+    assert {row[4] for row in rows} == {("it's a b", os.getcwd(), 2, "drmaa")}
     assert {worker["memory_limit"] for worker in cluster.controller.workers().values()} == {2**30}
     if system.name != "local":
         assert {host_of(cluster, name) for name in names(cluster)} == set(system.cell.nodes)

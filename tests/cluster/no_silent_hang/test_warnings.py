@@ -1,12 +1,15 @@
 """Warnings reach whoever waits, and a normal hand-over is quiet."""
 
+import asyncio
 import os
 
+import distributed
 import nbclient
 import nbformat
 import pytest
 from cells import wait_until
 from distributed import Client, LocalCluster
+from distributed.versions import get_versions
 from helpers import ON_LOOPBACK, stays
 
 from dask_drmaa import SubmissionError, connect
@@ -44,6 +47,26 @@ def test_a_closed_client_leaves_no_timer_to_go_off_as_its_loop_stops(system):
     with connect("key.json") as client:
         sender = client.scheduler_comm
     assert sender.stopped.is_set()
+
+
+@pytest.mark.on("local")
+def test_a_client_gets_no_warning_until_it_has_connected(system, warned):
+    """Dask's client fails if another message comes in one batch with the scheduler's greeting."""
+    cluster = system.cluster(n_workers=1, job_script_prologue=["false"])
+    wait_until(lambda: warned("no more will be submitted"))
+
+    async def main():
+        comm = await distributed.comm.connect(cluster.scheduler_address)
+        await comm.write({"op": "register-client", "client": "slow", "versions": get_versions()})
+        assert [message["op"] for message in await comm.read()] == ["stream-start"]
+        await asyncio.sleep(1.5)
+        assert cluster.scheduler.client_comms["slow"].message_count == 1
+        await comm.write({"op": "subscribe-topic", "topic": "warn", "client": "slow"})
+        while "event" not in [message["op"] for message in await comm.read()]:
+            pass
+        comm.abort()
+
+    asyncio.run(main())
 
 
 def test_a_plain_client_that_comes_late_hears_of_a_pause(system, warned, recwarn):

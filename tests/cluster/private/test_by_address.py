@@ -13,7 +13,6 @@ from cells.base import free_ports
 from distributed import Client, Security
 from helpers import stays
 
-pytestmark = pytest.mark.core
 KEYS = Path(".cache/dask-drmaa/keys")
 
 
@@ -23,6 +22,7 @@ def plain(system, address, code=""):
     return system.spawn(sys.executable, "-uc", program)
 
 
+@pytest.mark.core
 @pytest.mark.on("gridengine", "slurm+job")
 def test_a_plain_client_and_a_worker_started_by_hand_find_the_key(system):
     cluster, client = system.running(1)
@@ -66,6 +66,7 @@ def test_the_right_key_is_found_among_stale_damaged_and_configured_ones(system, 
     assert script.stdout.read() == f"{cluster.scheduler.id}\n"
 
 
+@pytest.mark.core
 @pytest.mark.on("local")
 def test_a_task_connects_to_another_cluster_by_its_address(system):
     def identify(address):
