@@ -51,7 +51,7 @@ TRIALS = [
     Trial("resuming.kills 1", OURS),
     *(
         Trial(f"computing.{name} {hosts}", BOTH, SLURM)
-        for name in ("transfer", "workloads", "python")
+        for name in ("idle_transfer", "transfer", "workloads", "python")
         for hosts in (1, 2)
     ),
     Trial("surviving.sweep", systems=SLURM),

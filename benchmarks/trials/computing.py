@@ -76,8 +76,13 @@ def _rate(busy, client):
     return 100 / seconds
 
 
+def idle_transfer(hosts):
+    """Page faults make single turns vary threefold, so this takes many."""
+    return against_jobqueue({"100 MB, idle workers, MB/s": partial(_rate, [])}, 25, hosts)
+
+
 def transfer(hosts):
-    cases = {"busy receiver": [1], "busy sender": [0], "idle workers": []}
+    cases = {"busy receiver": [1], "busy sender": [0]}
     measures = {f"100 MB, {case}, MB/s": partial(_rate, cases[case]) for case in cases}
     return against_jobqueue(measures, 5, hosts)
 

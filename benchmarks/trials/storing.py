@@ -20,8 +20,7 @@ _GIGABYTE = 10**9
 
 
 def overhead():
-    works = {name: computing.WORKS[name] for name in computing.WORKS if "Python" not in name}
-    measures = {name: partial(computing.seconds, work) for name, work in works.items()}
+    measures = {name: partial(computing.seconds, work) for name, work in computing.WORKS.items()}
     on, off = computing.compare(measures, 15, [{}, {"max_store": 0}])
     return {f"{name[:-3]}: with the store, over without": on[name] / off[name] for name in on}
 

@@ -28,7 +28,7 @@ def collect_garbage_rarely() -> None:
 def reuse_buffers(memory_limit: int) -> None:
     """Let a worker with ample memory keep freed buffers of up to 4 MB for reuse.
 
-    Dask has glibc return each one to the kernel at once, and a shuffle then spends a third of its
+    Dask has glibc return each one to the kernel at once, and a shuffle then spends much of its
     time on page faults. This does nothing without glibc, or if the user has tuned it.
     """
     libc = ctypes.CDLL(None)
