@@ -135,8 +135,9 @@ class JobOptions(JobRequest):
 
 
 def _users_and_groups(value: Any) -> tuple[str, ...]:
-    names = tuple(name for line in checks.lines(value) for name in line.split(","))
-    permissions.check_names(names := tuple(filter(None, map(str.strip, names))))
+    parts = [part.strip() for line in checks.lines(value) for part in line.split(",")]
+    names = tuple(filter(None, parts))
+    permissions.check_names(names)
     return names
 
 

@@ -30,8 +30,9 @@ from ..utils import peers
 from . import connection_files, credentials, dashboard, internals, sockets
 
 _PREFIX = f"{connection_files.SCHEME}://"
-#: A scheduler listens a moment before its key is published, or visible over NFS.
+#: How long to wait for a key. A scheduler listens before its key file is written and visible.
 _KEY_SECONDS = 2
+#: The entry of a client's ``extra_conn_args`` in which we note its scheduler's address.
 _SCHEDULER_ADDRESS = "drmaa-scheduler-address"
 #: Stands for the host in the socket's name, if the listener takes connections on all addresses.
 _ANY_HOST = "*"
@@ -134,8 +135,8 @@ def _contexts_to_try(
     found = [keys for each in addresses for keys in connection_files.find_keys(each)]
     contexts = [credentials.context_for(keys, "client") for keys in found]
     if given:
-        # It may come from the site's Dask configuration. If the cluster has a key that we have
-        # made, only that key can work.
+        # The given key may be a site-wide default from Dask's configuration. It cannot fit a
+        # cluster whose key we have generated, so such keys are tried first.
         return [*filter(credentials.key_id, contexts), given]
     return [*contexts, *credentials.contexts_of_this_job()]
 

@@ -30,7 +30,7 @@ def _temporary() -> Security:
 
     ``Security.temporary`` is slower, and fails on a node whose clock is a second behind.
     """
-    # Workers import this module too, and should not wait for these.
+    # Workers import this module too, and these imports would slow their start.
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -86,8 +86,8 @@ def of_role(security: Security, role: str) -> dict[str, str | None]:
 def for_workers(security: Security) -> dict[str, Any]:
     """Return the workers' credentials as Dask configuration.
 
-    It has no client's key. A task that connects by an address may mean another cluster, and
-    ``contexts_of_this_job`` serves if it means its own.
+    The client's key is left out, so that ``Client(address)`` in a task looks up the key for that
+    address. If none is found, the client tries ``contexts_of_this_job``.
     """
     mine = of_role(security, "worker")
     tls = {
@@ -105,6 +105,7 @@ def is_in_our_job() -> bool:
     return bool(dask.config.get("drmaa-job", None))
 
 
+@functools.cache
 def contexts_of_this_job() -> list[ssl.SSLContext]:
     """Return a context with the workers' key, if this process is in one of our jobs."""
     if not is_in_our_job():

@@ -80,7 +80,10 @@ def guard(server: Any, share_with: Sequence[str] = (), admits_other_hosts: bool 
 
 
 def guard_worker(worker: Worker, share_with: Sequence[str] = ()) -> None:
-    """Guard a worker's server. Dask's default address is on the network, and does not open it."""
+    """Guard a worker's server. Other hosts are admitted only if the user has chosen its address.
+
+    By default ``dask worker`` listens on all interfaces, which is no request to share.
+    """
     has_default_address = worker._dashboard_address in (None, ":0")
     guard(worker.http_server, share_with, admits_other_hosts=not has_default_address)
 

@@ -80,7 +80,7 @@ async def listen(
 ) -> tuple[str, str]:
     """Start the scheduler. Return its address for clients, and its address for workers.
 
-    They differ if the workers' address does not lead to this host from this host.
+    The two differ if this host cannot use the workers' address itself, as behind NAT.
     """
     try:
         with _explaining_errors(options):

@@ -103,9 +103,9 @@ def open_logs(
     paths: Mapping[int, str],
     stderr_link: str = "",
 ) -> list[str]:
-    """Return the lines that open the logs in ``redirects``, and protect those among ``paths``.
+    """Return the lines that open the logs in ``redirects``, and chmod those in ``paths``.
 
-    Both are by file descriptor. A log outside the cluster's directory keeps its permissions.
+    Both map file descriptors to paths. A log outside the cluster's directory keeps its permissions.
     """
     lines = [f"exec {fd}>>{with_id(path)} || exit" for fd, path in redirects.items()]
     if ours := [with_id(path) for path in paths.values() if path.startswith(f"{files.logs}/")]:

@@ -27,12 +27,8 @@ def can_tell_users_apart() -> bool:
     return sys.platform == "linux" and os.geteuid() != _NOBODY
 
 
-def is_loopback(ip: str) -> bool:
-    return ip.startswith("127.") or ip == "::1"
-
-
 def is_this_host(ip: str) -> bool:
-    return is_loopback(ip) or ip in _own_addresses()
+    return ip.startswith("127.") or ip == "::1" or ip in _own_addresses()
 
 
 @functools.cache
