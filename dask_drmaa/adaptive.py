@@ -38,7 +38,7 @@ class Adaptive(distributed.Adaptive):
                 "Adaptive takes a DRMAACluster and then only keywords, as in "
                 "Adaptive(cluster, maximum=10). It takes no scheduler."
             )
-        values = _checked(keywords)
+        values = checked(keywords)
         self._pool, self._default_pool = pool or cluster.default_pool, cluster.default_pool
         self._controller: Control = cluster.controller
         self._controller.check(self._pool.name, {}, workers=values.get("minimum", 0))
@@ -73,7 +73,7 @@ class Adaptive(distributed.Adaptive):
 
 def settings_for(bounds: Mapping[str, Any]) -> AdaptiveSettings:
     """Return the settings that ``adapt(**bounds)`` would make, without needing a cluster."""
-    values, usual = _checked(bounds), dask.config.get("distributed.adaptive")
+    values, usual = checked(bounds), dask.config.get("distributed.adaptive")
     return AdaptiveSettings(
         values.get("minimum", usual["minimum"]),
         values.get("maximum", usual["maximum"]),
@@ -83,10 +83,10 @@ def settings_for(bounds: Mapping[str, Any]) -> AdaptiveSettings:
     )
 
 
-def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Check the keywords of ``Adaptive``, and return those that are set."""
-    checked = checks.apply(_CHECKS, keywords, advice=hints.ADAPTIVE_ADVICE)
-    values = {name: value for name, value in checked.items() if value is not None}
+    given = checks.apply(_CHECKS, keywords, advice=hints.ADAPTIVE_ADVICE)
+    values = {name: value for name, value in given.items() if value is not None}
     if values.get("minimum", 0) > values.get("maximum", math.inf):
         raise ValueError(f"Bad minimum={values['minimum']}: it is above the maximum.")
     return values

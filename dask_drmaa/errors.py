@@ -58,6 +58,9 @@ class UnreachableError(BatchSystemError):
         The message, which says what failed or timed out.
     """
 
+    #: Whether it was we who ended the request, because it took longer than ``batch_timeout``.
+    timed_out = False
+
 
 class SubmissionError(BatchSystemError):
     """The batch system refused a submission, or says that a job can never run.

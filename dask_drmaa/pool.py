@@ -122,7 +122,7 @@ class Pool:
             earlier.update(minimum=settings.minimum, maximum=settings.maximum)
         if issubclass(Adaptive, adaptive.Adaptive):
             earlier.pop("worker_key", None)  # only Dask's own Adaptive takes this
-        keywords = {**earlier, **self._bounds_in_workers(keywords)}
+        keywords = {**earlier, **self.bounds_in_workers(keywords)}
         policy: distributed.Adaptive
         if issubclass(Adaptive, adaptive.Adaptive):
             policy = Adaptive(self._cluster, pool=self, **keywords)
@@ -158,7 +158,7 @@ class Pool:
         if old:
             old.stop()
 
-    def _bounds_in_workers(self, keywords: dict[str, Any]) -> dict[str, Any]:
+    def bounds_in_workers(self, keywords: dict[str, Any]) -> dict[str, Any]:
         """Convert bounds such as ``maximum_cores`` to ``minimum`` and ``maximum``, in workers."""
         spec = self._controller.snapshot().pools[self.name].spec
         for bound, unit in itertools.product(("minimum", "maximum"), ("jobs", "cores", "memory")):

@@ -8,7 +8,8 @@ from cells import wait_until
 from helpers import FIXTURES
 
 from dask_drmaa import SubmissionError, UnreachableError
-from dask_drmaa.backends import session as commands
+from dask_drmaa.backends import commands
+from dask_drmaa.backends import session as base
 from dask_drmaa.backends.jobs import FORGOTTEN
 from dask_drmaa.backends.pbs import session as pbs
 from dask_drmaa.backends.requests import NATIVE_ARGUMENTS, ClusterTag, Submission
@@ -132,5 +133,5 @@ scenes = pytest.mark.parametrize(
 
 
 def route(monkeypatch, run):
-    for module in (commands, pbs):
+    for module in (commands, base, pbs):
         monkeypatch.setattr(module, "run", run)

@@ -1,50 +1,20 @@
-"""Translate a job's keywords into a batch system's native options, where the user's own win."""
+"""Translate a job's keywords into a batch system's native options, beside the user's own.
 
+All of the user's options are passed on in their order, so that the batch system combines them as
+it would in a script. Each replaces only the generated option that has the same key.
+"""
+
+import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from ..errors import UNUSED_NODES, SubmissionError
 from .jobs import IdFormat
 from .launchers import Launcher
+from .options import NativeRequest, Option, Options, by_key, without_comment
 from .requests import JobRequest, Site, Submission
-
-
-@dataclass(frozen=True)
-class Option:
-    """One native option. Two with the same key ask for the same thing."""
-
-    key: str
-    flag: str
-    values: tuple[str, ...] = ()
-
-    @property
-    def value(self) -> str:
-        return " ".join(self.values)
-
-
-Options = Mapping[str, Option]
-
-
-@dataclass(frozen=True)
-class NativeRequest:
-    """A request in one batch system's words."""
-
-    #: All options in one string, as libdrmaa takes them.
-    native: str
-    #: The same options, one for each line of a script's header.
-    options: tuple[str, ...]
-    #: The same options, as unquoted arguments of the submit command.
-    arguments: tuple[str, ...]
-    #: The time limit that the options ask for, after any rounding.
-    walltime: float | None
-    #: The memory that the user's own options ask for, if they do.
-    memory: int | None
-    warnings: tuple[str, ...]
-    #: Template attributes that the user has given as native options.
-    attributes: Mapping[str, str]
 
 
 class Dialect:
@@ -91,6 +61,7 @@ class Dialect:
     signal_before_kill: ClassVar[tuple[str, ...]] = ()
     #: The MiB that a job was granted, as bash in the job spells them, or "ulimit" for its limits.
     granted_memory: ClassVar[str] = "ulimit"
+    submit_command: ClassVar[str] = ""
     cancel_command: ClassVar[str]
 
     # Patterns that classify the refusal of a submission
@@ -104,6 +75,8 @@ class Dialect:
     too_large: ClassVar[str] = r"(?!)"
     #: A site's rule refuses without naming a cause, which may be that it allows no arrays.
     vague_refusal: ClassVar[str] = r"(?!)"
+    #: What to do about a refusal that matches one of these patterns.
+    refusal_advice: ClassVar[Mapping[str, str]] = {}
 
     # Native options, by their keys
 
@@ -117,37 +90,65 @@ class Dialect:
     attributes: ClassVar[Mapping[str, str]] = {}
     #: Flags whose value is a list of separate requests, each with the list's separator.
     lists: ClassVar[Mapping[str, str]] = {}
+    #: Those of the ``lists`` that a script can hold only once.
+    single_lists: ClassVar[tuple[str, ...]] = ()
+    #: Options that add to earlier ones with the same key, even from another source.
+    repeatable: ClassVar[tuple[str, ...]] = ()
+    #: Generated options that no keyword has asked for, so that a job can do without them. Each has
+    #: a pattern that matches the refusal of a site which does not allow it.
+    extras: ClassVar[Mapping[str, str]] = {}
+    #: The extra in which the session puts a submission's tag, if its jobs can be found without.
+    tag_flag: ClassVar[str] = ""
+    #: Matches a word in which a flag and its value are written together. It has a group for each.
+    attached: ClassVar[str] = r"(?!)"
 
     def __init__(self, site: Site) -> None:
         self.site = site
 
-    def translate(self, job: JobRequest) -> NativeRequest:
-        """Generate options for ``job``, and lay the user's own over them."""
-        given = self._by_key(job.job_extra_directives)
-        for key in given.keys() & self.reserved:
-            advice = self.instead.get(key, "Leave it out.")
-            raise ValueError(
-                f"The native option {given[key].flag} is the cluster's to set. {advice}"
-            )
-
+    def translate(self, job: JobRequest, refused: Collection[str] = ()) -> NativeRequest:
+        """Return the request for ``job``, without those ``extras`` that the site has refused."""
+        own = [self.complete(option, job) for option in self._own_options(job)]
+        given = by_key(own)
         attributes = {
-            name: given.pop(key).value for key, name in self.attributes.items() if key in given
+            name: given[key].value for key, name in self.attributes.items() if key in given
         }
-        generated = [line for line in self.generate(job, given) if not job.skips(line)]
-        options = {**self._by_key(generated), **given}
+        lines = [line for line in self.generate(job, given) if not job.skips(line)]
+        generated = [it for it in self.read(lines) if it.key not in (*given, *refused)]
+        options = [*generated, *(option for option in own if option.key not in self.attributes)]
         warnings = list(self.warnings(given, job))
-        if job.nodes == 1 and self.spans_nodes(options):
+        if job.nodes == 1 and self.spans_nodes(by_key(options)):
             warnings.append(UNUSED_NODES)
-        merged = self._merge_lists(options.values())
+        merged, extras = self._merge(options, self.lists), by_key(generated).keys() & self.extras
+        if self.tag_flag not in ("", *given, *refused) and self.site.backend != "drmaa":
+            extras.add(self.tag_flag)
         return NativeRequest(
             self.render(merged),
-            tuple(self.spell(option) for option in options.values()),
+            tuple(map(self.spell, self._merge(options, self.single_lists))),
             tuple(word for option in merged for word in self.arguments(option)),
-            self.walltime(options, job),
+            self.walltime(by_key(options), job),
             self.memory(given, job),
             tuple(warnings),
             attributes,
+            tuple(sorted(extras)),
         )
+
+    def _own_options(self, job: JobRequest) -> list[Option]:
+        """Return the user's options. Those of a later source replace those of an earlier one."""
+        own: list[Option] = []
+        for source in job.option_sources:
+            later = self.read("\n".join(source).splitlines())
+            replaced = by_key(later).keys() - set(self.repeatable)
+            own = [*(option for option in own if option.key not in replaced), *later]
+        self.check_reserved(own)
+        return own
+
+    def check_reserved(self, options: Iterable[Option]) -> None:
+        """Raise ``ValueError`` if one of these options is ``reserved``."""
+        for option in options:
+            if option.key in self.reserved:
+                name = option.key if " " in option.key else option.flag
+                advice = self.instead.get(option.key, "Leave it out.")
+                raise ValueError(f"The native option {name} is the cluster's to set. {advice}")
 
     @classmethod
     def refusal(cls, words: str, array_limit: int | None = None) -> SubmissionError:
@@ -160,9 +161,13 @@ class Dialect:
         else:
             error.at_limit = bool(re.search(cls.at_limit, words, re.IGNORECASE))
             error.fewer_may_fit = cls.limit_counts_tasks
-            error.retryable = error.at_limit or bool(re.search(cls.retryable, words, re.IGNORECASE))
+            passes = re.search(rf"{cls.retryable}|please wait\W*\Z", words, re.IGNORECASE)
+            error.retryable = error.at_limit or bool(passes)
             maybe_arrays = re.search(f"array|{cls.vague_refusal}", words, re.IGNORECASE)
             error.blames_arrays = not error.retryable and bool(maybe_arrays)
+        for pattern, advice in cls.refusal_advice.items():
+            if re.search(pattern, words):
+                error.args = (f"{error}\n{advice}",)
         return error
 
     @classmethod
@@ -175,6 +180,10 @@ class Dialect:
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         """Yield native options for ``job``. The ``given`` ones will replace any with their keys."""
         return iter(())
+
+    def complete(self, option: Option, job: JobRequest) -> Option:
+        """Return one of the user's options, with any keyword added that has to go inside it."""
+        return option
 
     def uses_arrays(self, job: JobRequest) -> bool:
         """Return whether to submit these jobs as job arrays."""
@@ -203,6 +212,14 @@ class Dialect:
     def check_name(self, job_name: str) -> None:
         """Raise ``ValueError`` if jobs cannot have this name."""
 
+    def check_submit_command(self, command: Sequence[str]) -> None:
+        """Raise ``ValueError`` if the user's own submit command has a ``reserved`` option."""
+        # Options before the batch system's own command, as in "ssh -t login sbatch", are not its.
+        names = [os.path.basename(word) for word in command]
+        if self.submit_command in names:
+            arguments = command[names.index(self.submit_command) + 1 :]
+            self.check_reserved(self.read([shlex.join(arguments)]))
+
     def check_script(self, script: bytes) -> None:
         """Raise ``ValueError`` if the batch system would not take this job script."""
 
@@ -216,20 +233,32 @@ class Dialect:
 
     # Reading and writing options
 
-    def header(self, submission: Submission, request: NativeRequest) -> list[str]:
+    def header(self, submission: Submission) -> list[str]:
         """Return the whole request, as it would stand at the head of a script written by hand."""
-        options = [*map(self.show, self.template_options(submission)), *request.options]
+        options = [*map(self.show, self.template_options(submission)), *submission.directives]
         return [f"{self.directive} {option}".replace("\n", r"\n") for option in options]
 
     def show(self, words: tuple[str, ...]) -> str:
         """Write one of ``template_options`` as text."""
         return shlex.join(words)
 
+    def read(self, lines: Sequence[str]) -> list[Option]:
+        """Return the options in these lines, as the batch system would read them from a script."""
+        options: list[Option] = []
+        for line in lines:
+            try:
+                options += self.parse(line)
+            except ValueError as error:
+                raise ValueError(f"Bad native option {line!r}: {error}") from None
+        return options
+
     def parse(self, line: str) -> Iterator[Option]:
         """Yield the options in one line, which may start as a line of a script's header does."""
         groups: list[list[str]] = []
-        for word in self.split(line.lstrip().removeprefix(self.directive)):
-            if re.match(r"--?[A-Za-z]", word):
+        for word in shlex.split(without_comment(line.lstrip().removeprefix(self.directive))):
+            if together := re.fullmatch(self.attached, word, re.DOTALL):
+                groups.append([part for part in together.groups() if part is not None])
+            elif re.match(r"--?[A-Za-z]", word):
                 groups.append([word])
             elif groups:
                 groups[-1].append(word)
@@ -237,15 +266,15 @@ class Dialect:
                 raise ValueError("it does not start with a flag")
         for flag, *values in groups:
             if flag not in self.lists:
-                yield Option(self.aliases.get(flag, flag), flag, tuple(values))
+                yield Option(self.key(flag, " ".join(values)), flag, tuple(values))
                 continue
             for name, item in self.items(flag, " ".join(values)):
                 key = f"{flag} {name}"
                 yield Option(self.aliases.get(key, key), flag, (item,))
 
-    def split(self, line: str) -> list[str]:
-        """Split a line into flags and values."""
-        return shlex.split(line)
+    def key(self, flag: str, text: str) -> str:
+        """Return the key of an option that is not among the ``lists``. ``text`` is its value."""
+        return self.aliases.get(flag, flag)
 
     def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
         """Split the value of a flag in ``lists``, and yield each request as (name, text)."""
@@ -272,58 +301,13 @@ class Dialect:
         """Quote a value so that it stays one word."""
         return shlex.quote(word)
 
-    def _merge_lists(self, options: Iterable[Option]) -> list[Option]:
-        """Merge all options that share a flag in ``lists`` into one, and put those last."""
+    def _merge(self, options: Iterable[Option], flags: Collection[str]) -> list[Option]:
+        """Merge all options that share one of these ``lists`` into one, and put those last."""
         merged = []
         listed: dict[str, list[str]] = {}
         for option in options:
-            if option.flag in self.lists:
+            if option.flag in flags:
                 listed.setdefault(option.flag, []).append(option.value)
             else:
                 merged.append(option)
         return merged + [Option(flag, flag, (self.join(flag, listed[flag]),)) for flag in listed]
-
-    def _by_key(self, native: Iterable[str]) -> dict[str, Option]:
-        """Parse lines of options. Of two options with the same key, the later one wins."""
-        options = {}
-        for line in "\n".join(native).splitlines():
-            try:
-                options.update({option.key: option for option in self.parse(line)})
-            except ValueError as error:
-                raise ValueError(f"Bad native option {line!r}: {error}") from None
-        return options
-
-
-def value(options: Options, key: str) -> str:
-    """Return the value of the option with this key, or ""."""
-    return options[key].value if key in options else ""
-
-
-def setting(options: Options, key: str) -> str:
-    """Return what follows the name in an option of the form ``name=value``, or ""."""
-    return value(options, key).partition("=")[2]
-
-
-def read_clock(text: str, last_unit: int = 1) -> float | None:
-    """Return the seconds in ``[[H:]M:]S``, or in ``[H:]M`` if ``last_unit`` is 60, or else None."""
-    if not re.fullmatch(r"\d*(:\d*){0,2}", text):
-        return None
-    parts = reversed(text.split(":"))
-    return sum(int(part or 0) * 60**place for place, part in enumerate(parts)) * last_unit or None
-
-
-def quote_without_escapes(word: str) -> str:
-    """Quote a value for a libdrmaa that knows both kinds of quote, and no escapes."""
-    if re.fullmatch(r"""[^\s'"]+""", word):
-        return word
-    for quote in "\"'":
-        if quote not in word:
-            return f"{quote}{word}{quote}"
-    raise ValueError(f"A native option cannot hold both kinds of quote: {word!r}")
-
-
-def unquoted(word: str) -> str:
-    """Check a value for a libdrmaa that splits native options at every space, and return it."""
-    if re.search(r"\s", word):
-        raise ValueError(f"This libdrmaa cannot take a native option with a space: {word!r}")
-    return word

@@ -67,6 +67,10 @@ class Report:
     suspended: bool = False
     #: The job asks for more than any node or queue has. The detail names the limit.
     unschedulable: bool = False
+    #: The job cannot start on the site's present nodes, but a cloud may add one that suits it.
+    lacks_node: bool = False
+    #: The batch system has named a state that we do not know. The detail has its words.
+    is_unknown: bool = False
     #: The job's array waits for a queue with room for all of it, where plain jobs might get in.
     unrouted: bool = False
     #: The batch system has kept no record of how the job ended. The job's log may say.
@@ -89,6 +93,11 @@ class Report:
 def unschedulable(detail: str) -> Report:
     """Return the report on a job that can never start. ``detail`` names the limit."""
     return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=detail, unschedulable=True)
+
+
+def unknown_state(words: object) -> Report:
+    """Return the report on a job whose state we do not know. ``words`` is the system's name."""
+    return Report(State.HELD, detail=f"in the unknown state {words}", is_unknown=True)
 
 
 #: A job that left the queue without a trace was cancelled.

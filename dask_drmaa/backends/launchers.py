@@ -5,7 +5,8 @@ a container. The command is in the array ``drmaa_command``, and gets the node's 
 argument.
 """
 
-from shlex import quote
+import shlex
+from collections.abc import Sequence
 from typing import ClassVar
 
 
@@ -29,6 +30,12 @@ class Launcher:
     slots_variable: ClassVar[str] = ""
     #: Matches the launcher's own report that nodes have ended. Its group is a list such as 1-2,4.
     nodes_ended: ClassVar[str] = "(?!)"
+    #: Lines with which a node's script undoes what the launcher has changed for its tasks.
+    node_opening: ClassVar[tuple[str, ...]] = ()
+
+    def on_this_node(self, python: Sequence[str]) -> str:
+        """Return the user's ``python`` as bash. A launcher in it must start only one copy."""
+        return shlex.join(python)
 
     def find_hosts(self) -> list[str]:
         """Return lines that put the job's hosts in the array ``drmaa_hosts``."""
@@ -54,7 +61,7 @@ class Launcher:
         """Return lines that start the command on one node of an allocation, in the background."""
         return [
             *self.find_hosts(),
-            f"drmaa_host={quote(host)}",
+            f"drmaa_host={shlex.quote(host)}",
             f"(trap '' USR2; trap : TERM; {self.command()} 0 < /dev/null) &",
         ]
 

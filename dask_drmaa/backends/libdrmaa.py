@@ -13,23 +13,33 @@ import os
 import re
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
+from ..errors import (
+    BatchSystemError,
+    LibraryLoadError,
+    LibraryNotFoundError,
+    SubmissionError,
+    UnreachableError,
+)
 from . import registry
-from .jobs import VANISHED, PollResult, Reason, Report, State
+from .commands import check_output
+from .jobs import VANISHED, PollResult, Reason, Report, State, unknown_state
 from .requests import ClusterTag, Site, Submission
-from .session import CommandSession, Session, check_output
+from .session import CommandSession, Session
 from .system import Library
 
 #: The most jobs to ask about or cancel in one call, where each takes a request of its own.
 _ONE_BY_ONE = 5
 #: Polls are this far apart when nothing happens. Such a poll asks about only one job.
 _QUIET_SECONDS = 10
+#: Starts a line of the keeper's output that names a library, which may be about to crash it.
+LOADING = "Loading "
 _STATES = {"queued_active": State.QUEUED, "running": State.RUNNING}
 
 
@@ -76,6 +86,10 @@ class DrmaaSession(Session):
         self._asked_at = time.monotonic()
         self._turns = itertools.count(1)
 
+    @property
+    def commands(self) -> CommandSession | None:
+        return self._commands
+
     def _borrow(self, commands: type[CommandSession]) -> None:
         """Open a session of the system's commands, and adopt what it finds out about the site."""
         system, path = self.site.system, self.site.library
@@ -102,6 +116,13 @@ class DrmaaSession(Session):
     # Submitting
 
     def submit(self, submission: Submission) -> list[str]:
+        if submission.command:
+            if not self._lister:
+                raise SubmissionError(
+                    "A submit command of your own works only where the batch system's commands "
+                    f"can list the jobs. {self.site.warning}"
+                )
+            return self._lister.submit(submission)
         attributes = submission.attributes
         if self._lister:
             tag = self._lister.tag_option(submission)
@@ -218,7 +239,9 @@ class DrmaaSession(Session):
             # A failed job that cannot be reaped is still queued, in an error state.
             faulty = Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail="error state")
             return faulty if status == "failed" else Report(State.ENDED)
-        return None if status == "undetermined" else Report(_STATES.get(status, State.HELD))
+        if status == "undetermined":
+            return unknown_state(status)
+        return Report(_STATES.get(status, State.HELD))
 
     # Cancelling
 
@@ -339,6 +362,7 @@ def load() -> Any:
     """Import the ``drmaa`` package, bound to the first library that loads."""
     faults = []
     for path in candidates():
+        print(f"{LOADING}{path}", file=sys.stderr, flush=True)
         try:
             if not hasattr(ctypes.CDLL(path), "drmaa_init"):
                 raise OSError("it has no drmaa_init")

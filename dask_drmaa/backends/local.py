@@ -9,9 +9,10 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 
 from ..errors import SubmissionError
-from .dialect import Dialect, Option
+from .dialect import Dialect
 from .jobs import PollResult, Report, State
 from .launchers import Launcher
+from .options import Option
 from .requests import ClusterTag, Site, Submission
 from .session import Session
 from .system import BatchSystem
@@ -85,8 +86,8 @@ class LocalSession(Session):
         return Report(State.ENDED, socket.gethostname(), status if status >= 0 else 128 - status)
 
     def _is_alive(self, job_id: str) -> bool:
-        if job_id in self._processes:
-            return self._processes[job_id].poll() is None
+        if process := self._processes.get(job_id):
+            return process.poll() is None
         try:  # an earlier keeper started it
             return os.getsid(int(job_id)) == int(job_id)
         except OSError:

@@ -7,7 +7,7 @@ the built-in systems cannot answer the question, and a broken plug-in fails only
 import functools
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -114,16 +114,25 @@ def drmaa_dialect_names() -> list[str]:
 
 def check_backend(value: Any) -> str:
     """Check the value of ``backend=``. Only a name that is not built in costs a scan."""
+    value = _in_our_case(value, ("auto", *_BACKENDS))
     is_built_in = value in ("auto", *_BACKENDS)
     return str(value if is_built_in else checks.one_of("auto", *backend_names())(value))
 
 
 def check_dialect(value: Any) -> str:
     """Check the value of ``dialect=``. Only a name that is not built in costs a scan."""
+    value = _in_our_case(value, DIALECTS)
     is_built_in = value in [system.name for system in BUILT_IN if system.library]
     if is_built_in or (value in list(plugins()) and find(value).library):
         return str(value)
     return str(checks.one_of(*drmaa_dialect_names())(value))
+
+
+def _in_our_case(value: Any, built_in: Iterable[str]) -> Any:
+    """Return the name of the system that differs from ``value`` only in case, or ``value``."""
+    if (lower := str(value).strip().lower()) in built_in:
+        return lower
+    return next((name for name in plugins() if name.lower() == lower), value)
 
 
 def foreign_options() -> tuple[dict[str, str], dict[str, str]]:

@@ -1,5 +1,6 @@
 """What is asked of a batch system, and what is known of the site that is asked."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,15 +68,31 @@ class JobRequest:
     queue: Annotated[str | None, checks.word] = None
     account: Annotated[str | None, checks.word] = None
     project: Annotated[str | None, checks.word] = None
+    resource_spec: Annotated[str | None, checks.argument] = None
     job_extra_directives: Annotated[tuple[str, ...], checks.directives] = ()
     job_directives_skip: Annotated[tuple[str, ...], checks.lines] = ()
     job_arrays: Annotated[bool, checks.flag] = True
     parallel_environment: Annotated[str | None, checks.word] = None
     memory_resource: Annotated[str | None, checks.name] = None
     gpu_resource: Annotated[str | None, checks.name] = None
+    #: This is no keyword. It holds ``nativeSpecification`` of the template and of any override.
+    native_specifications: tuple[str, ...] = ()
+
+    @property
+    def option_sources(self) -> list[Sequence[str]]:
+        """The lines of the user's native options, for each of their sources. The last one wins."""
+        resources = [f"-l {self.resource_spec}"] if self.resource_spec else []
+        natives = ([text] for text in self.native_specifications)
+        return [resources, self.job_extra_directives, *natives]
 
     @property
     def account_or_project(self) -> str | None:
+        """Whom to charge, on a batch system that has only one option for that."""
+        if self.account and self.project and self.account != self.project:
+            raise ValueError(
+                f"Bad project={self.project!r}: this batch system charges one account, and "
+                f"account={self.account!r} names another. Set one of them to None."
+            )
         return self.account or self.project
 
     def skips(self, option: str) -> bool:
@@ -95,6 +112,12 @@ class Submission:
     #: The files that the script reads, for batch systems that transfer files to the node.
     inputs: tuple[str, ...] = ()
     is_array: bool = True
+    #: The native options, one for each line of a script's header.
+    directives: tuple[str, ...] = ()
+    #: False if the site has refused the option that holds the tag.
+    shows_tag: bool = True
+    #: The user's own submit command, if there is one. It gets a script that holds the request.
+    command: tuple[str, ...] = ()
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -113,6 +136,12 @@ class Submission:
     @property
     def held(self) -> bool:
         return self.template.get("jobSubmissionState") == "drmaa_hold"
+
+    def write_file(self, text: str) -> Path:
+        """Write a file for the submit command beside the job script, and return its path."""
+        path = Path(self.script).with_name(f"{self.tag}.submit")
+        path.write_bytes(os.fsencode(text))
+        return path
 
     def log_path(self, attribute: str, index: str) -> str:
         """Turn a DRMAA log path into a plain one, with ``index`` for the job's index."""

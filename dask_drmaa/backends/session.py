@@ -1,14 +1,12 @@
-"""Sessions, which submit, poll and cancel jobs, and helpers for running a system's commands."""
+"""Sessions, which submit, poll and cancel jobs."""
 
-import contextlib
-import os
-import pwd
 import re
-import subprocess
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 from ..errors import SubmissionError, UnreachableError
+from .commands import Output, command_error, run
 from .dialect import Dialect
 from .jobs import IdFormat, PollResult
 from .requests import ClusterTag, Site, Submission
@@ -18,8 +16,8 @@ class Session:
     """A connection to a batch system. It lives in the keeper process, and its calls may block.
 
     The constructor sets ``site``. It and any method raise ``UnreachableError`` when the batch
-    system gives no readable answer. ``submit`` has a thread of its own, and may run at the same
-    time as another call.
+    system gives no readable answer. ``submit``, ``poll`` and ``terminate`` each have a thread, and
+    may run at the same time.
     """
 
     dialect_class: type[Dialect]
@@ -32,6 +30,11 @@ class Session:
     @property
     def id_format(self) -> IdFormat:
         return self.dialect_class.id_format
+
+    @property
+    def commands(self) -> "CommandSession | None":
+        """The session that runs this batch system's commands, if they are at hand."""
+        return None
 
     def submit(self, submission: Submission) -> list[str]:
         """Submit jobs and return their ids. A refusal raises ``SubmissionError``."""
@@ -48,8 +51,6 @@ class Session:
     def close(self) -> None:
         """Release what the session holds. Its jobs are left alone."""
 
-
-Output = subprocess.CompletedProcess[str]
 
 #: The DRMAA attributes that can be expressed as options of a submit command.
 _ATTRIBUTES = {"remoteCommand", "args", "jobName", "nativeSpecification", "workingDirectory",
@@ -73,6 +74,12 @@ class CommandSession(Session):
     reports_endings: ClassVar[bool] = True
     #: The most jobs in one array, where the site says.
     array_limit: int | None = None
+    #: Kills jobs at once, where the cancel command would first let a stopped process continue.
+    kill_command: ClassVar[str] = ""
+
+    @property
+    def commands(self) -> "CommandSession":
+        return self
 
     def submit(self, submission: Submission) -> list[str]:
         if others := submission.attributes.keys() - _ATTRIBUTES:
@@ -80,7 +87,7 @@ class CommandSession(Session):
                 f"The template attribute {min(others)!r} works only through libdrmaa. "
                 "Give the batch system's own option in job_extra_directives instead."
             )
-        output = self.run_submit(submission)
+        output = (self.run_own_command if submission.command else self.run_submit)(submission)
         if job_ids := self.submitted_ids(output.stdout, submission):
             return job_ids
         if output.returncode <= 0 or re.search(self.no_answer, output.stderr):
@@ -90,10 +97,30 @@ class CommandSession(Session):
         error.may_have_arrived = not known
         raise error
 
-    def terminate(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
-        command = self.dialect.cancel_command.split()
-        if self.cancel_failed(output := run(*command, *self.cancel_targets(job_ids, whole_arrays))):
+    def run_own_command(self, submission: Submission) -> Output:
+        """Give the user's submit command a script that holds the whole request."""
+        return run(*submission.command, str(self.write_script(submission)))
+
+    def write_script(self, submission: Submission) -> Path:
+        """Write a script that is headed by the request, and named after the submission's tag."""
+        tag = f"{self.dialect.directive} {self.tag_option(submission)}"
+        lines = "#!/bin/bash", tag if submission.shows_tag else "", *self.dialect.header(submission)
+        return submission.write_file("\n".join([*lines, f"exec /bin/bash {submission.script}\n"]))
+
+    def terminate(
+        self, job_ids: Sequence[str], whole_arrays: Collection[str], command: Sequence[str] = ()
+    ) -> None:
+        """Cancel jobs with ``command``, or else with the batch system's cancel command."""
+        command = command or self.dialect.cancel_command.split()
+        outputs = [run(*command, *targets) for targets in self.cancel_calls(job_ids, whole_arrays)]
+        for output in filter(self.cancel_failed, outputs):
             raise command_error(output)
+
+    def cancel_calls(
+        self, job_ids: Sequence[str], whole_arrays: Collection[str]
+    ) -> list[list[str]]:
+        """Return the arguments for each call of the cancel command. Most systems need only one."""
+        return [self.cancel_targets(job_ids, whole_arrays)]
 
     def options(self, submission: Submission) -> list[str]:
         """Return the whole request, as arguments of the submit command."""
@@ -139,11 +166,11 @@ class CommandSession(Session):
         """Return each queue's limits in words, by the queue's name."""
         return {}
 
-    # What a libdrmaa session uses, when it submits and this session polls
-
     def tag_option(self, submission: Submission) -> str:
         """Return the native option that tags a submission."""
         return ""
+
+    # What a libdrmaa session uses, when it submits and this session polls
 
     def submitted(self, job_ids: Sequence[str], submission: Submission) -> None:
         """Take note of a job array that libdrmaa has submitted."""
@@ -151,76 +178,6 @@ class CommandSession(Session):
     def why_refused(self, submission: Submission) -> str:
         """Return the error of a trial submission, where that says more than libdrmaa does."""
         return ""
-
-
-def user() -> str:
-    """Return the name of the user whose jobs these are."""
-    return pwd.getpwuid(os.getuid()).pw_name
-
-
-def run(*command: str, stdin: str = "", until: str = "(?!)", **env: str) -> Output:
-    """Run a command, with the further variables ``env``.
-
-    If its stderr comes to match ``until``, the command is killed and counts as failed. That is for
-    commands that would otherwise keep retrying.
-    """
-    try:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**os.environ, **env},
-            encoding="utf-8",
-            errors="surrogateescape",
-        )
-    except FileNotFoundError:
-        raise UnreachableError(f"There is no {command[0]} on the PATH.") from None
-    except OSError as error:
-        raise UnreachableError(f"Could not run {command[0]}: {error}") from None
-    unsent: str | None = stdin
-    ended = False
-    while True:
-        try:
-            stdout, stderr = process.communicate(unsent, timeout=None if stdin else 0.25)
-            return Output(command, 1 if ended else process.returncode, stdout, stderr)
-        except subprocess.TimeoutExpired as so_far:
-            unsent = None
-            if ended := ended or bool(re.search(until.encode(), so_far.stderr or b"")):
-                _kill_with_children(process.pid)
-
-
-def _kill_with_children(pid: int) -> None:
-    """Kill a command and its children, since it may be a site's wrapper around the real one."""
-    import psutil  # imported late, to keep the keeper small
-
-    with contextlib.suppress(psutil.Error):
-        for process in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
-            process.kill()
-
-
-def check_output(*command: str, **env: str) -> str:
-    """Return a command's output, or raise ``UnreachableError`` if the command fails."""
-    output = run(*command, **env)
-    if output.returncode:
-        raise command_error(output)
-    return output.stdout
-
-
-def ask_with_path(directory: str, script: str) -> str:
-    """Like ``ask``, for a line of bash, with a directory that a job's PATH may lack."""
-    return check_output("/bin/bash", "-c", f"PATH={directory}:$PATH; {script}")
-
-
-def visible_gpus() -> int:
-    """Count this process's GPUs, for batch systems that do not say what each node was granted."""
-    return len(re.findall(r"[^,]+", os.environ.get("CUDA_VISIBLE_DEVICES", "")))
-
-
-def command_error(output: Output) -> UnreachableError:
-    """Return the error for a command that failed."""
-    words = " ".join((output.stderr or output.stdout).split())[:500]
-    return UnreachableError(f"{output.args[0]} failed: {words or f'status {output.returncode}'}")
 
 
 def task_ids(array: str, pattern: str, submission: Submission) -> list[str]:

@@ -31,6 +31,8 @@ class Node(NamedTuple):
     gpus: int
     #: Whether this process runs on the node.
     has_driver: bool
+    #: The id of the job's component that has the node, where a job can have several.
+    component: str = ""
 
 
 class Allocation(NamedTuple):

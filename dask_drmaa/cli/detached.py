@@ -133,9 +133,12 @@ def stop(name: str) -> None:
     if dropped:
         echo(f"This has dropped {dropped}.")
     log = f" Its log stays in {record.log}" if os.path.exists(record.log) else ""
-    echo(f"The cluster {name!r} is gone, and none of its jobs is left.{log}")
+    if left := stopping.describe_jobs_left(record):
+        echo(f"The cluster {name!r} is gone. {left}{log}")
+    else:
+        echo(f"The cluster {name!r} is gone, and none of its jobs is left.{log}")
     if figures := usage.latest(record.log_directory, (saved.report(record) or {}).get("usage")):
-        echo(f"\n{Usage(figures)}")
+        echo(f"\n{Usage(usage.after_stop(figures))}")
 
 
 def _clear_damaged(name: str) -> None:

@@ -28,7 +28,8 @@ def parse(keywords: Mapping[str, Any]) -> tuple[options.ClusterOptions, options.
     keywords = options.expand_shortcuts(keywords)
     if not keywords.get("template"):  # None is the parameter's default, and removes nothing
         keywords.pop("template", None)
-    if keywords.get("backend") == "allocation":  # the configured sizes are for submitted jobs
+    if str(keywords.get("backend")).strip().lower() == "allocation":
+        # The configured sizes are for submitted jobs.
         keywords = {**dict.fromkeys(["n_workers", "processes", *places.GRANTED]), **keywords}
     combined = combine(keywords)
     cluster_options, job_options = options.parse(combined)

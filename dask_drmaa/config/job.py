@@ -122,12 +122,13 @@ def resolve(options: JobOptions, stored: Mapping[str, Any]) -> JobSpec:
 
     Where a keyword and a template attribute set the same thing, the attribute wins.
     """
-    attributes = template.combined(template.checked(stored), options.attributes)
-    args, native = attributes.pop("args"), attributes.pop("nativeSpecification")
-    resource_spec = [f"-l {options.resource_spec}"] if options.resource_spec else []
+    sources = template.checked(stored), options.attributes
+    attributes = template.combined(*sources)
+    args = attributes.pop("args")
+    del attributes["nativeSpecification"]
     merged = {
         "env": {**options.env, **attributes.pop("jobEnvironment", {})},
-        "job_extra_directives": (*resource_spec, *options.job_extra_directives, native),
+        "native_specifications": tuple(it.get("nativeSpecification", "") for it in sources),
         "script": None if "remoteCommand" in attributes else options.script,
         "attributes": attributes,
     }

@@ -68,7 +68,6 @@ class JobOptions(JobRequest):
     """All keywords of a job, checked but not yet combined with the template."""
 
     job_name: Annotated[str | None, checks.name] = None
-    resource_spec: Annotated[str | None, checks.argument] = None
     job_cpu: Annotated[int | None, checks.between(1, MOST_CORES)] = None
     job_mem: Annotated[int | None, units.size] = None
     env: Annotated[Mapping[str, str], checks.environment] = field(default_factory=dict)

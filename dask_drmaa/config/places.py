@@ -83,7 +83,7 @@ def _places(allocation: Allocation, node: Node, asked: Mapping[str, Any]) -> lis
     return [
         Place(
             allocation.launcher,
-            allocation.job_id,
+            node.component or allocation.job_id,
             node.name,
             number,
             min(cores, asked.get("cores", cores)),

@@ -35,11 +35,35 @@ CHECKS: dict[str, checks.Check] = {
     "startTime": checks.argument,
     "transferFiles": checks.argument,
     "workingDirectory": _directory,
+    # These two are not DRMAA's.
+    "submitCommand": checks.command,
+    "cancelCommand": checks.command,
     "hardRunDurationLimit": _use_walltime,
     "hardWallclockTimeLimit": _use_walltime,
     "softRunDurationLimit": _use_walltime,
     "softWallclockTimeLimit": _use_walltime,
 }
+
+
+class Template(dict[str, Any]):
+    """A cluster's attributes. A relative ``workingDirectory`` is made absolute as it is set."""
+
+    def __init__(self, attributes: Mapping[str, Any]) -> None:
+        self.update(attributes)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        is_directory = name == "workingDirectory" and isinstance(value, str | os.PathLike)
+        if is_directory and not os.fspath(value).startswith(("/", "~", "$")):
+            value = os.path.abspath(value) if value else value
+        super().__setitem__(name, value)
+
+    def update(self, *others: Any, **keywords: Any) -> None:
+        for name, value in dict(*others, **keywords).items():
+            self[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy and pickle as a plain dict."""
+        return dict, (dict(self),)
 
 
 def checked(attributes: Mapping[str, Any]) -> dict[str, Any]:

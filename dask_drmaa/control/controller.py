@@ -14,6 +14,7 @@ from distributed import SchedulerPlugin
 from ..config import places
 from ..config.job import JobSpec, resolve
 from ..config.options import ClusterOptions, JobOptions
+from ..config.template import Template
 from ..dask_ext import connection_files, credentials, dashboard, internals, network, threads
 from ..dask_ext.scheduler import Scheduler
 from ..errors import ClosedError
@@ -55,7 +56,7 @@ class Controller:
             "args": [],
             **copy.deepcopy(dict(options.template)),
         }
-        self.state = ClusterState(template, options.max_jobs, options.room)
+        self.state = ClusterState(Template(template), options.max_jobs, options.room)
         self.state.add_pool(DEFAULT_POOL, job)
         self.state.pools[DEFAULT_POOL].has_unlimited_memory = options.fits_large_tasks
         self.state.limit_spending(options.max_core_hours, time.monotonic())
@@ -137,7 +138,7 @@ class Controller:
 
     @template.setter
     def template(self, template: dict[str, Any]) -> None:
-        self.state.template = template
+        self.state.template = Template(template)
 
     def subscribe(self, listener: Listener) -> None:
         self.state.events.subscribe(listener)

@@ -113,7 +113,7 @@ def trying_again(streak: Streak) -> str:
 def _request(retries: Retries, builder: JobBuilder) -> list[str]:
     """Return a line with the native options that were asked for, if there were any."""
     with contextlib.suppress(ValueError):  # that error is the one being explained
-        if native := builder.dialect.translate(retries.spec.request).native:
+        if native := builder.dialect.translate(retries.spec.request, builder.refused_extras).native:
             return [f"The request was: {textwrap.shorten(native, 500)}"]
     return []
 

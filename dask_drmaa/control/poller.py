@@ -1,6 +1,7 @@
 """Poll the queue and cancel jobs, with few requests and through any outage."""
 
 import asyncio
+import contextlib
 import math
 from dataclasses import dataclass
 from time import monotonic
@@ -10,6 +11,7 @@ from ..errors import BatchSystemError
 from ..state import evidence
 from ..state.cluster import ClusterState
 from ..state.jobs import Stage
+from ..state.pool import DEFAULT_POOL
 from ..utils.backoff import Backoff
 from . import failures
 from .submitter import KeeperCalls, Submitter
@@ -37,7 +39,7 @@ class _Schedule:
 
 
 class Poller:
-    """Makes all requests to the batch system other than submissions, one at a time."""
+    """Polls and cancels. Each has a loop of its own, so a poll that hangs holds up nothing."""
 
     def __init__(
         self, state: ClusterState, call: KeeperCalls, submitter: Submitter, searchable: bool
@@ -66,19 +68,26 @@ class Poller:
         return self._submitter.busy or any(job_set.jobs for job_set in self._state.sets)
 
     async def run(self) -> bool:
-        """Make the requests that are due, and return whether there was any."""
-        called = [await step() for step in (self._terminate, self._poll, self._replace_keeper)]
+        """Poll or replace the keeper if that is due, and return whether it was."""
+        called = [await step() for step in (self._poll, self._replace_keeper)]
         self._state.prune()
         return any(called)
 
-    async def _terminate(self) -> bool:
-        """Cancel the jobs whose deadline has passed."""
-        now, sets = monotonic(), self._state.sets
-        job_ids = [job_id for job_set in sets for job_id in job_set.to_terminate(now)]
-        if not job_ids or now < self._cancellations.due:
+    async def cancel(self) -> bool:
+        """Cancel the jobs whose deadline has passed, and return whether there were any."""
+        state, keeper = self._state, self._call.keeper
+        state.follow_template()
+        with contextlib.suppress(BatchSystemError):  # a new keeper finds it in its ledger
+            attributes = state.pools[DEFAULT_POOL].base.spec.attributes
+            await keeper.use_cancel_command(attributes.get("cancelCommand", ()))
+        now = monotonic()
+        due = [job_set.jobs[id] for job_set in state.sets for id in job_set.to_terminate(now)]
+        if not due or now < self._cancellations.due:
             return False
+        job_ids, frozen = [job.job_id for job in due], [job.job_id for job in due if job.was_frozen]
         try:
-            await self._call("terminate", job_ids)
+            if warning := await self._call("terminate", job_ids, frozen):
+                state.events.warn(warning, topic="cancel command")
         except BatchSystemError:
             self._cancellations.wait()
             return True
@@ -108,9 +117,9 @@ class Poller:
         self._polls.wait()
         saved = min(max(0, now - self._allowed_at), _EARLY_LISTINGS * Backoff.longest)
         self._allowed_at = now - saved + Backoff.longest
-        job_ids = [job.job_id for job in jobs]
+        cancellations = [job.cancellations for job in jobs]
         try:
-            reports, orphans = await self._call("poll", job_ids)
+            reports, orphans = await self._call("poll", [job.job_id for job in jobs])
         except BatchSystemError as error:
             self._has_failed = True
             if self._submitter.search_at < math.inf:
@@ -122,22 +131,25 @@ class Poller:
         listed = (job.array.number for job, report in pairs if report and report.alive)
         await failures.read_forgotten_endings(jobs, reports)
         await failures.note_causes(self._state, zip(jobs, reports, strict=True))
-        await self._apply_reports(job_ids, reports, newest=max(listed, default=0))
+        # The answer may be older than a cancellation that was made meanwhile.
+        current = [
+            (job.job_id, report)
+            for job, report, before in zip(jobs, reports, cancellations, strict=True)
+            if job.cancellations == before
+        ]
+        await self._apply_reports(current, newest=max(listed, default=0))
         self._submitter.handle_poll(orphans, asked_at=now)
         return True
 
-    async def _apply_reports(
-        self, job_ids: list[str], reports: list[Report | None], newest: int
-    ) -> None:
+    async def _apply_reports(self, reports: list[tuple[str, Report | None]], newest: int) -> None:
         """Update the job sets in batches. ``newest`` is the latest array that the poll shows."""
-        for start in range(0, len(job_ids), _JOBS_PER_BATCH):
-            batch = slice(start, start + _JOBS_PER_BATCH)
+        for start in range(0, len(reports), _JOBS_PER_BATCH):
+            batch = reports[start : start + _JOBS_PER_BATCH]
             for job_set in self._state.sets:
-                pairs = zip(job_ids[batch], reports[batch], strict=True)
-                known = (pair for pair in pairs if pair[1] or self._searchable)
+                known = (pair for pair in batch if pair[1] or self._searchable)
                 evidence.apply_poll(job_set, known, monotonic(), newest)
             await asyncio.sleep(0)  # so that the scheduler is not held up
-        if not self._searchable and None in reports and len(reports) <= 100:
+        if not self._searchable and len(reports) <= 100 and not all(it for _, it in reports):
             self.poll_soon()  # the rest have not been asked about yet
 
     async def _replace_keeper(self) -> bool:

@@ -20,8 +20,9 @@ from ..dask_ext.reports import CANCELLED_TASK_ENDED, NEEDS_RESTART
 from ..dask_ext.scheduler import NO_ANSWER, Scheduler, run_on, run_soon
 from ..state.cluster import ClusterState
 from ..utils import annotations
+from .frozen import SILENT_SECONDS
 from .handover import HandOver, Recipients
-from .liveness import SILENT_SECONDS, host_of, job_of
+from .liveness import host_of, job_of
 
 #: How long a worker drains before it gives up and takes tasks again. This doubles at each try.
 PATIENCE_SECONDS = 10

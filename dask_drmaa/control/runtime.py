@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -13,7 +12,6 @@ from time import monotonic
 from distributed import Security
 
 from ..backends import registry
-from ..backends.dialect import Dialect
 from ..backends.jobs import Reason
 from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import Ledger
@@ -24,7 +22,7 @@ from ..dask_ext.hooks import Hooks
 from ..dask_ext.removal import announce_removals
 from ..dask_ext.scheduler import nannies_are_registering
 from ..dask_ext.store_scheduler import set_holder_address
-from ..errors import ClosedError
+from ..errors import BatchSystemError, ClosedError
 from ..jobscript.builder import JobBuilder
 from ..jobscript.files import ADDRESS, ClusterFiles
 from ..state import workers
@@ -33,7 +31,7 @@ from ..state.events import WarningEvent
 from ..state.jobs import Departure, Job
 from ..state.pool import DEFAULT_POOL
 from ..utils.periodic import PeriodicTask
-from . import backlog, failures, usage
+from . import backlog, failures, leftovers, usage
 from .allocation import AllocationMonitor
 from .backlog import TaskCounter
 from .blame import Blame
@@ -41,10 +39,11 @@ from .checkpoints import Checkpoints
 from .code_version import CodeVersion
 from .deaths import Deaths, UnreadableTasks
 from .drain import Drain
+from .frozen import FrozenJobs
 from .handover import Recipients
 from .interruptions import Interruptions
 from .limits import Limits
-from .liveness import FrozenJobs, StallDetector, WorkerTracker
+from .liveness import StallDetector, WorkerTracker
 from .monitor import Monitor, Notifier
 from .outcomes import Outcomes
 from .placement import Placement
@@ -189,6 +188,7 @@ class Runtime:
         state = self._state
         self._reconciling = PeriodicTask(self._reconcile, 0.25)
         self._submitting, self._polling = PeriodicTask(self._submit, 1), PeriodicTask(self._poll, 1)
+        self._cancelling = PeriodicTask(self._cancel, 1)
         notifying = PeriodicTask(self.notifier.run, 0.5)
         # A client may exit as soon as it has the result that a warning is about.
         state.events.subscribe(
@@ -204,7 +204,10 @@ class Runtime:
             ),
             notifying,
             PeriodicTask(
-                FrozenJobs(self.scheduler, state, self._stalls, self.store.is_safe).run, 3
+                FrozenJobs(
+                    self.scheduler, state, self._stalls, self.store.is_safe, self._rules
+                ).run,
+                3,
             ),
             PeriodicTask(self.code.run, 0.5),
             PeriodicTask(partial(renew_old_jobs, self.scheduler, state, self._rules), 0.5),
@@ -271,8 +274,8 @@ class Runtime:
                 if job not in self._drains:
                     drain = Drain(job, state, self._recipients, self._interruptions)
                     self._drains[job] = asyncio.ensure_future(drain.run())
-        self._submitting.wake()
-        self._polling.wake()
+        for loop in (self._submitting, self._cancelling, self._polling):
+            loop.wake()
         for job in [job for job, task in self._drains.items() if task.done() and not state.closed]:
             self._drains.pop(job).result()  # an error is logged, and the drain starts again
 
@@ -285,6 +288,10 @@ class Runtime:
 
     async def _poll(self) -> None:
         if await self._poller.run():
+            self.wake()
+
+    async def _cancel(self) -> None:
+        if await self._poller.cancel():
             self.wake()
 
     def _joblib_facts(self) -> tuple[int, bool]:
@@ -382,14 +389,24 @@ class Runtime:
         finally:
             await asyncio.wait(self._cancel_tasks())
             left, unanswered = self._keeper.ledger, self.submitter.busy
+            listed = await self._still_listed() if left.tag.job_names and not left.live else []
             swept = await self._keeper.close(began + _CLOSE_SECONDS - monotonic())
             # After a submission that was not found, the keeper only makes sure.
             if not swept and (left.live or unanswered or not left.expects_jobs):
-                state.events.warn(_left_behind(left, self.builder.dialect))
+                state.events.warn(leftovers.not_cancelled(left, self.builder.dialect))
+            elif listed:
+                state.events.warn(leftovers.still_ending(listed))
+
+    async def _still_listed(self) -> list[str]:
+        """Return the jobs that the queue shows although the batch system is ending them."""
+        with suppress(BatchSystemError, asyncio.TimeoutError):
+            return list(await asyncio.wait_for(self._keeper.call("still_listed"), _GRACE_SECONDS))
+        return [job.job_id for job in self._state.jobs()]
 
     async def _wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = monotonic() + seconds
         while condition() and monotonic() < deadline:
+            self._cancelling.wake()
             self._polling.wake()
             await asyncio.sleep(0.02)
 
@@ -399,24 +416,15 @@ class Runtime:
             self._state.end_all(monotonic())
 
     def _cancel_tasks(self) -> list[asyncio.Task[None]]:
-        loops = self._reconciling, self._submitting, self._polling, *self._observers
+        loops = (
+            self._reconciling,
+            self._submitting,
+            self._cancelling,
+            self._polling,
+            *self._observers,
+        )
         tasks = [*(loop.task for loop in loops), *self._drains.values()]
         with suppress(RuntimeError):  # the loop has closed, and they will never run
             for task in tasks:
                 task.cancel()
         return tasks
-
-
-def _left_behind(left: Ledger, dialect: Dialect) -> str:
-    """Return the warning for jobs that may still be in the queue after the close."""
-    cancel_command = dialect.cancel_command
-    lines = ["The batch system has not confirmed that all jobs are gone."]
-    if arrays := sorted(
-        {shlex.quote(dialect.id_format.parse(job_id).array) for job_id in left.live}
-    ):
-        # PBS must be given one array at a time.
-        ids = (f"; {cancel_command} " if "[]" in "".join(arrays) else " ").join(arrays)
-        lines += [f"To cancel these {len(left.live)} job(s), run: {cancel_command} {ids}"]
-    else:
-        lines += [f"Look for jobs named {', '.join(sorted(left.tag.job_names))}."]
-    return "\n".join([*lines, "A background process keeps trying to cancel them for an hour."])

@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 
 from ..backends.keeper.client import KeeperClient
 from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS
+from ..backends.options import NativeRequest
 from ..backends.requests import Submission
 from ..config.job import resolve
 from ..config.options import JobOptions
-from ..errors import BatchSystemError, ClosedError, SubmissionError
-from ..jobscript.builder import JobBuilder
+from ..errors import BatchSystemError, ClosedError, SubmissionError, UnreachableError
+from ..jobscript.builder import JobBuilder, refused_extras_warning
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
 from ..state.jobs import JobArray
@@ -97,6 +98,8 @@ class _Attempt:
     job_set: JobSet
     submission: Submission
     array: JobArray
+    #: None for a submission of the previous scheduler.
+    request: NativeRequest | None = None
     accepted: bool = False
     error: BatchSystemError | None = None
     polls: int = 0
@@ -129,6 +132,8 @@ class Submitter:
         self._waiters: dict[JobSet, asyncio.Future[list[str]]] = {}
         self._serial = itertools.count(1)
         self._files_due = 0.0
+        #: Options of ours that a refusal has named, until a submission without them is answered.
+        self._suspected: list[tuple[list[str], SubmissionError]] = []
 
     @property
     def busy(self) -> bool:
@@ -198,19 +203,20 @@ class Submitter:
         await asyncio.to_thread(files.store, job.files)
         for warning in job.warnings:
             self._warn(warning, quiet_seconds=math.inf)  # it is about the keywords, which stay
-        script, number = job.template["args"][0], next(self._serial)
-        inputs = tuple(path for name in job.files if (path := str(files.private / name)) != script)
-        count, tag = job_set.to_submit(monotonic()), f"{files.tag.prefix}{number}"
-        count = count if job.is_array else min(count, 1)
+        number, count = next(self._serial), job_set.to_submit(monotonic())
         is_large = job_set in self._state.pools[job_set.pool].large_sets
         array = job.array._replace(number=number, pool=job_set.pool, is_large=is_large)
-        return _Attempt(job_set, Submission(job.template, count, tag, inputs, job.is_array), array)
+        return _Attempt(
+            job_set, job.submission(count, f"{files.tag.prefix}{number}"), array, job.request
+        )
 
     def _accept(self, attempt: _Attempt, job_ids: list[str]) -> None:
-        """Give the set its new jobs, and warn if the site has refused an array before."""
+        """Give the set its new jobs, and warn of what the site has refused before."""
         if attempt is self._open:
             self._open, self.search_at = None, math.inf
         attempt.accepted = True
+        while self._suspected:
+            self._warn(refused_extras_warning(*self._suspected.pop(0)), quiet_seconds=math.inf)
         if refusal := attempt.job_set.retries.array_refusal:
             what = _SMALLER_ARRAYS if attempt.submission.is_array else _PLAIN_JOBS
             self._warn(f"{refusal.summary or refusal}\n{what}", what)
@@ -292,7 +298,7 @@ class Submitter:
         if can_find and (not refusal or refusal.may_have_arrived):
             self._unanswered_at = monotonic()
         if refusal:
-            self._failed(job_set, refusal, final=True, count=submission.count)
+            self._refused(attempt, refusal)
         elif can_find:
             self._failed(job_set, error, final=False)
         elif job_set in self._waiters:
@@ -306,6 +312,17 @@ class Submitter:
 
     # Failures
 
+    def _refused(self, attempt: _Attempt, refusal: SubmissionError) -> None:
+        """Submit again without any of our own options that the refusal names, or else fail."""
+        job_set, builder = attempt.job_set, self._builder
+        if attempt.request and (extras := builder.leave_out_refused(attempt.request, refusal)):
+            self._suspected.append((extras, refusal))
+            return
+        if not (refusal.retryable or refusal.too_large or refusal.blames_arrays):
+            while self._suspected:  # leaving them out has not helped
+                builder.refused_extras = builder.refused_extras.difference(self._suspected.pop()[0])
+        self._failed(job_set, refusal, final=True, count=attempt.submission.count)
+
     def _failed(
         self, job_set: JobSet, error: BatchSystemError, final: bool, count: int = 1
     ) -> None:
@@ -318,7 +335,9 @@ class Submitter:
         if refusal and final:
             retries.refused(refusal, count, monotonic())
         else:
-            retries.unanswered(SubmissionError(f"Submissions keep failing. {error}"), monotonic())
+            timed_out = isinstance(error, UnreachableError) and error.timed_out
+            failure = SubmissionError(f"Submissions keep failing. {error}")
+            retries.unanswered(failure, monotonic(), timed_out)
         if error is retries.array_refusal:
             return  # the warning comes when another way has worked
         if job_set in self._waiters:

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+from collections import Counter
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from ..backends.jobs import Reason
 from ..state import meter
 from ..state.cluster import ClusterState
 from ..state.pool import DEFAULT_POOL
@@ -46,6 +48,14 @@ def read(directory: str) -> dict[str, Any] | None:
 def latest(directory: str, known: dict[str, Any] | None) -> dict[str, Any] | None:
     """Return the usage that is saved in a log directory, or ``known`` if that is more recent."""
     return max(filter(None, [read(directory), known]), key=_recency, default=None)
+
+
+def after_stop(usage: dict[str, Any]) -> dict[str, Any]:
+    """Return a cluster's last usage, with the jobs that were still live counted as stopped."""
+    live = usage["jobs"] - sum(usage["endings"].values())
+    endings = Counter(usage["endings"]) + Counter({str(Reason.STOPPED): live})
+    pools = {name: after_stop(figures) for name, figures in usage.get("pools", {}).items()}
+    return {**usage, "endings": dict(endings), **({"pools": pools} if pools else {})}
 
 
 def _recency(usage: dict[str, Any]) -> tuple[float, ...]:

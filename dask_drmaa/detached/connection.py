@@ -15,6 +15,7 @@ import distributed.comm
 from distributed import Security
 from distributed.core import rpc
 
+from ..config.template import Template
 from ..control.interface import JobEvent, Listener, Snapshot, WarningEvent
 from ..dask_ext import client
 from ..dask_ext.scheduler import NO_ANSWER
@@ -52,7 +53,7 @@ class Connection:
         self.workers: dict[str, dict[str, Any]] = {}
         self.usage: dict[str, Any] = {}
         #: The user changes this dict in place, at any time.
-        self.template: dict[str, Any] = {}
+        self.template: dict[str, Any] = Template({})
         #: The template as it last was on both sides, to notice the user's changes. It is None
         #: while a change is being sent, so that no update overwrites ours meanwhile.
         self._synced_template: dict[str, Any] | None = {}

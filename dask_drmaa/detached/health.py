@@ -22,6 +22,7 @@ from ..backends.keeper.ledger import LATE_ARRIVAL_SECONDS, Ledger
 from ..backends.requests import ClusterTag
 from ..errors import BatchSystemError, UnreachableError
 from ..jobscript import logs
+from ..utils.backoff import Backoff
 from . import records, saved
 from .records import HEARTBEAT_SECONDS, Record
 
@@ -34,6 +35,8 @@ SILENT_SECONDS = 120
 #: A job counts as missing only if this many polls in a row lack it.
 _POLLS = 3
 _BATCH_TIMEOUT = 20
+#: How long to wait for cancelled jobs to leave the queue.
+_ENDING_SECONDS = 15
 
 
 def check(record: Record) -> Record:
@@ -210,6 +213,23 @@ def poll_scheduler_job(record: Record) -> Report | None:
     with _keeper(record, *record.tags[0], read_only=True) as keeper:
         [report], _ = run_blocking(keeper.call("poll", [record.job_id]))
     return report  # type: ignore[no-any-return]
+
+
+def wait_for_empty_queue(record: Record) -> list[str]:
+    """Wait a while for the batch system to end a cluster's jobs. Return those that are left."""
+    left = []
+    for prefix, private in record.tags if record.job_names else ():
+        with _keeper(record, prefix, private, read_only=True) as keeper:
+            left += run_blocking(_wait_for_tagged(keeper))
+    return left
+
+
+async def _wait_for_tagged(keeper: "KeeperClient") -> list[str]:
+    await keeper.open()
+    backoff, deadline = Backoff(0.2, 2), time.monotonic() + _ENDING_SECONDS
+    while (listed := await keeper.call("still_listed", True)) and time.monotonic() < deadline:
+        await asyncio.sleep(backoff.next_pause())
+    return list(listed)
 
 
 def _cancel_jobs(record: Record, tags: list[list[str]]) -> int:

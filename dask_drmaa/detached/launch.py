@@ -260,15 +260,15 @@ def _submit_job(plan: Plan, worker_files: ClusterFiles, worker_template: dict[st
         # What this site cannot do for the workers raises here, and not after hours in the queue.
         builder = JobBuilder(registry.dialect_for(site), worker_files, {})
         builder.build(resolve(job, worker_template))
-        submission = scheduler_job.prepare(plan, site, files)
+        own_job = scheduler_job.SchedulerJob(plan, site, files)
         own = scheduler_job.keywords(options, job)
         record.backend, record.dialect = site.backend, site.dialect
         record.tags.insert(0, [files.tag.prefix, str(files.private)])
-        record.job_names = [submission.template["jobName"]]
+        record.job_names = [own_job.name]
         record.start_timeout, record.login_shell = float(own.start_timeout), own.login_shell
         save_plan(plan)
         records.write(record, as_launcher=True)
-        [record.job_id] = health.run_blocking(keeper.call("submit", submission))
+        record.job_id = health.run_blocking(own_job.submit(keeper))
         record.host, record.pid = "", 0
         records.write(record, as_launcher=True)
         keeper.discard()  # or the keeper would cancel the job when this process exits

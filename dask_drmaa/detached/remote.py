@@ -18,6 +18,7 @@ from functools import cache, partial
 from time import monotonic
 from typing import Any, NoReturn
 
+from ..config.template import Template
 from ..control import usage as saved_usage
 from ..control.history import History
 from ..control.interface import (
@@ -219,6 +220,8 @@ class RemoteController:
         if dropped := stopping.stop(self._record):
             output.show_warning(f"Shutting down the cluster {self.name!r} has dropped {dropped}.")
         self._closed = f"The cluster {self.name!r} was shut down."
+        if left := stopping.describe_jobs_left(self._record):
+            output.show_warning(f"{self._closed} {left}")
 
     # Queries
 
@@ -235,7 +238,7 @@ class RemoteController:
 
     @template.setter
     def template(self, template: dict[str, Any]) -> None:
-        self._connection.template = template
+        self._connection.template = Template(template)
 
     def require_open(self) -> None:
         threads.require_process(self._pid)

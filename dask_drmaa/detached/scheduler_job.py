@@ -1,11 +1,13 @@
-"""Build the job that runs a detached cluster's scheduler."""
+"""Build and submit the job that runs a detached cluster's scheduler."""
 
 from dataclasses import replace
 
 from ..backends import registry
-from ..backends.requests import Site, Submission
+from ..backends.keeper.client import KeeperClient
+from ..backends.requests import Site
 from ..config.job import resolve
 from ..config.options import INHERITED, ClusterOptions, JobOptions
+from ..errors import SubmissionError
 from ..jobscript import script
 from ..jobscript.builder import JobBuilder
 from ..jobscript.files import ClusterFiles
@@ -28,12 +30,34 @@ def keywords(options: ClusterOptions, worker_job: JobOptions) -> JobOptions:
     return JobOptions(**inherited, job_arrays=False).changed(given)
 
 
-def prepare(plan: Plan, site: Site, files: ClusterFiles) -> Submission:
-    """Write the script of a scheduler's job to these files, and return its submission."""
-    dialect, job = registry.dialect_for(site), keywords(plan.options, plan.job)
-    job = replace(job, job_extra_directives=dialect.signal_before_kill + job.job_extra_directives)
-    spec = resolve(job, {"workingDirectory": plan.origin.directory})
-    command = [*job.python, *arguments(plan.record)]
-    prepared = JobBuilder(dialect, files, {}).build(spec, service=command)
-    files.store(prepared.files)
-    return Submission(prepared.template, 1, f"{files.tag.prefix}1", is_array=False)
+class SchedulerJob:
+    """The job of a scheduler. Making one writes its script to ``files``."""
+
+    def __init__(self, plan: Plan, site: Site, files: ClusterFiles) -> None:
+        dialect, job = registry.dialect_for(site), keywords(plan.options, plan.job)
+        directives = dialect.signal_before_kill + job.job_extra_directives
+        template = {
+            "workingDirectory": plan.origin.directory,
+            "submitCommand": plan.options.template.get("submitCommand"),
+        }
+        self._spec = resolve(replace(job, job_extra_directives=directives), template)
+        self._command = [*job.python, *arguments(plan.record)]
+        self._builder = JobBuilder(dialect, files, {})
+        self._prepared = self._builder.build(self._spec, service=self._command)
+        files.store(self._prepared.files)
+        self.name: str = self._prepared.submission(1, "").template["jobName"]
+
+    async def submit(self, keeper: KeeperClient) -> str:
+        """Submit the job, without any options of ours that the site refuses. Return its id."""
+        builder, job = self._builder, self._prepared
+        while True:
+            try:
+                [job_id] = await keeper.call(
+                    "submit", job.submission(1, f"{builder.files.tag.prefix}1")
+                )
+            except SubmissionError as refusal:
+                if refusal.may_have_arrived or not builder.leave_out_refused(job.request, refusal):
+                    raise
+                job = builder.build(self._spec, service=self._command)
+            else:
+                return str(job_id)

@@ -10,7 +10,9 @@ import psutil
 
 from ..config import defaults
 from ..config.options import ClusterOptions
+from ..control import leftovers
 from ..dask_ext import connection_files, credentials
+from ..errors import BatchSystemError
 from ..jobscript.files import ClusterFiles
 from . import connection, health, records, saved
 from .records import SHUT_DOWN, Phase, Record
@@ -42,6 +44,15 @@ def stop(record: Record) -> str:
     report = saved.report(record) if had_journal else None
     has_dropped = report and (report["results"] or report["tasks"]["pending"])
     return saved.describe(report) if report and has_dropped else ""
+
+
+def describe_jobs_left(record: Record) -> str:
+    """Wait for a stopped cluster's jobs to leave the queue. Return a sentence on any left."""
+    try:
+        job_ids = health.wait_for_empty_queue(record)
+    except BatchSystemError as error:
+        return f"Its jobs were cancelled, but the queue cannot be checked: {error}"
+    return leftovers.still_ending(job_ids) if job_ids else ""
 
 
 async def _ask_to_close(record: Record) -> None:

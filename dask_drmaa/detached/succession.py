@@ -207,8 +207,8 @@ class Succession:
         plan = self._plan._replace(record=successor, size=None, is_successor=True)
         try:
             await asyncio.to_thread(save_plan, plan)
-            submission = await asyncio.to_thread(scheduler_job.prepare, plan, site, files)
-            [successor.job_id] = await self._keeper.call("submit", submission)
+            job = await asyncio.to_thread(scheduler_job.SchedulerJob, plan, site, files)
+            successor.job_id = await job.submit(self._keeper)
         except (BatchSystemError, OSError, ValueError) as error:
             await self._give_up_on_successor(f"cannot be submitted: {error}")
         else:

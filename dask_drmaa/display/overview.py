@@ -85,7 +85,7 @@ def _describe_job(pool: PoolStatus) -> str:
         spec.queue and f"queue {spec.queue}",
         spec.account_or_project and f"account {spec.account_or_project}",
         spec.walltime and f"walltime {units.hms(spec.walltime)}",
-        " ".join(" ".join(spec.job_extra_directives).split()),
+        " ".join(word for lines in spec.option_sources for word in " ".join(lines).split()),
     ]
     return ", ".join(str(fact) for fact in facts if fact)
 

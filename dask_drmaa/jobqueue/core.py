@@ -3,29 +3,29 @@
 import functools
 import itertools
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, NoReturn
 
+import dask.config
 import distributed
 from distributed.deploy.utils import nprocesses_nthreads
+from distributed.utils import NoOpAwaitable
 
 from .. import DRMAACluster, adaptive
-from ..config import hints, reference
+from ..config import defaults, hints, reference
 from ..config.options import ClusterOptions, JobOptions
 from ..control.interface import DEFAULT_POOL
+from ..dask_ext.cluster import called_by_adaptive
 from ..pool import Pool, postponable
-from ..utils import checks
+from ..utils import checks, units
+from . import jobs as job_classes
 from . import script
 from .settings import REQUEST_KEYWORDS, Settings, check_section, size
 
-_NO_JOB_CLASS = (
-    "There are no Job classes here. Give a site's options in job_extra_directives= and "
-    "job_script_prologue=, or your own worker in script=. For another submit or cancel command, "
-    "put a wrapper with the usual name on the PATH."
-)
 _NO_SPEC = "Workers are named after their job ids. See cluster.workers and cluster.add_pool()."
+#: The keywords of ``adapt`` that decide how long an idle job is kept.
+_TIMING = ("wait_count", "interval", "idle_timeout")
 #: The entries that ``help()`` shows for all five clusters, after those of the batch system.
 PARAMETERS = """
 n_workers : int, default 0
@@ -72,8 +72,8 @@ scheduler_cls : type, default ``distributed.Scheduler``
     A subclass of the scheduler to use, or a ``functools.partial`` of one.
 config_name : str, default the batch system's section
     The section under ``jobqueue:`` in Dask's configuration that holds the defaults.
-job_cls : None
-    Anything else is refused, because there are no Job classes here.
+job_cls : type, default the cluster's ``job_cls``
+    A subclass of that class, with a ``submit_command`` or ``cancel_command`` of your own.
 loop : tornado.ioloop.IOLoop, optional
     The event loop to run on.
 **keywords
@@ -94,8 +94,7 @@ class _Unsupported:
 class JobQueueCluster(DRMAACluster):
     """A cluster that takes the keywords of dask-jobqueue 0.9, and the others of DRMAACluster."""
 
-    #: The class's section under ``jobqueue:`` in Dask's configuration.
-    config_name: ClassVar[str]
+    _usual_job_cls: ClassVar[type[job_classes.Job]]
     #: The check of each keyword that only this batch system has.
     _checks: ClassVar[Mapping[str, checks.Check]]
     #: dask-jobqueue's defaults for those keywords.
@@ -104,26 +103,34 @@ class JobQueueCluster(DRMAACluster):
     _quoted: ClassVar[tuple[str, ...]] = ("account", "project", "queue")
     #: The prefix of a directive at the head of a job script.
     _directive: ClassVar[str]
+    #: Has the commands that submit and cancel jobs. A subclass of this cluster may name another.
+    job_cls: type[job_classes.Job]
 
-    job_cls = _Unsupported(_NO_JOB_CLASS)
+    #: Those of the ``_TIMING`` keywords that calls of ``adapt`` have given.
+    _timing: Mapping[str, Any] = {}
+
     worker_spec = new_spec = _Unsupported(_NO_SPEC)
 
     def __init__(
         self, n_workers: int = 0, job_cls: Any = None, loop: Any = None, **keywords: Any
     ) -> None:
-        if job_cls or hasattr(type(self), "job_cls") or not hasattr(self, "_checks"):
-            raise TypeError(_NO_JOB_CLASS)
+        if not hasattr(self, "_usual_job_cls"):
+            raise TypeError("Use the class of your batch system, such as SLURMCluster.")
+        self.job_cls = job_cls or self.job_cls
+        job_classes.check_class(self.job_cls, self._usual_job_cls)
         super().__init__(n_workers=n_workers, loop=loop, **keywords)
+        job_classes.clusters[self] = self.job_cls
 
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
         scheduler_class = keywords.pop("scheduler_cls", None) or distributed.Scheduler
         checks.apply_one("scheduler_cls", scheduler_class, _scheduler_class)
-        if (config_name := keywords.pop("config_name", None)) not in (None, self.config_name):
-            check_section(config_name)
-        section = config_name or self.config_name
+        section = keywords.pop("config_name", None) or self.job_cls.config_name
+        if section != self._usual_job_cls.config_name:
+            check_section(section)
         settings = Settings(keywords, section, self._checks, self._defaults, self._quoted)
         ours = self._translate(settings)
-        template = {**ours.get("template", {}), **settings.others.get("template", {})}
+        template = job_classes.template_of(self.job_cls) | ours.get("template", {})
+        template.update(settings.others.get("template", {}))
         options, job = super()._options({**ours, **settings.others, "template": template})
         warnings = tuple(settings.warnings)
         return replace(options, scheduler_class=scheduler_class, warnings=warnings), job
@@ -167,7 +174,7 @@ class JobQueueCluster(DRMAACluster):
     ) -> Any:
         """Hold the cluster at the largest of the given amounts, rounded up to whole jobs.
 
-        As in dask-jobqueue, ``jobs`` is ignored if ``n`` is given.
+        As in dask-jobqueue, ``jobs`` is ignored if ``n`` is given, and adaptive scaling goes on.
         """
         amounts = {
             "jobs": checks.apply_one("jobs", jobs if n is None else 0, checks.count),
@@ -175,25 +182,52 @@ class JobQueueCluster(DRMAACluster):
             "memory": checks.apply_one("memory", memory or None, size),
             "cores": checks.apply_one("cores", cores, checks.count),
         }
-        spec = self.controller.snapshot().pools[DEFAULT_POOL].spec
-        most = max((amount or 0) / spec.size(unit) for unit, amount in amounts.items())
-        return super().scale(jobs=math.ceil(most))
+        pool = self.controller.snapshot().pools[DEFAULT_POOL]
+        most = max((amount or 0) / pool.spec.size(unit) for unit, amount in amounts.items())
+        is_adapting = self._adaptive and self._adaptive.state in ("starting", "running")
+        if not is_adapting or called_by_adaptive():
+            return super().scale(jobs=math.ceil(most))
+        self.controller.resize(DEFAULT_POOL, math.ceil(most), "jobs", by_adaptive=False)
+        self.controller.set_adaptive(DEFAULT_POOL, True, pool.settings)
+        return NoOpAwaitable() if self.asynchronous else None
 
     @reference.with_parameters(reference.ADAPT)
     def adapt(
-        self, Adaptive: type[distributed.Adaptive] = adaptive.Adaptive, **keywords: Any
+        self,
+        Adaptive: type[distributed.Adaptive] = adaptive.Adaptive,
+        minimum: float | None = None,
+        maximum: float | None = None,
+        **keywords: Any,
     ) -> Any:
         """Scale the cluster to its waiting tasks, and return the ``Adaptive``.
 
-        Sizes are read as dask-jobqueue reads them. Its ``worker_key`` is accepted, but the default
-        policy does not need one, since the workers of a job always leave together.
+        As in dask-jobqueue, the tightest of several bounds counts, and a second call keeps all
+        keywords but the bounds. If ``wait_count`` or ``interval`` is given, an idle job is kept for
+        their product. ``worker_key`` is not needed, since a job's workers always leave together.
         """
+        bounds = self._bounds(minimum, maximum, keywords)
         if issubclass(Adaptive, adaptive.Adaptive):
             keywords.pop("worker_key", None)
-        for name in ("minimum_memory", "maximum_memory"):
-            if isinstance(keywords.get(name), str):
-                keywords[name] = checks.apply_one(name, keywords[name], size)
-        return super().adapt(Adaptive, **keywords)
+            self._timing = {
+                **self._timing,
+                **{it: keywords[it] for it in _TIMING if it in keywords},
+            }
+            keywords.update(_idle_timeout(self._timing))
+        return super().adapt(Adaptive, **bounds, **keywords)
+
+    def _bounds(self, minimum: Any, maximum: Any, keywords: dict[str, Any]) -> dict[str, float]:
+        """Take all bounds out of ``keywords``, and return the tightest, in workers."""
+        found: dict[str, list[float]] = {"minimum": [0], "maximum": [math.inf]}
+        for bound, workers in {"minimum": minimum, "maximum": maximum}.items():
+            jobs = keywords.pop(f"{bound}_jobs", None)
+            given = {bound: workers} if jobs is None else {f"{bound}_jobs": jobs}
+            given |= {it: keywords.pop(it, None) for it in (f"{bound}_cores", f"{bound}_memory")}
+            for name, amount in given.items():
+                if name.endswith("memory") and isinstance(amount, str):
+                    amount = checks.apply_one(name, amount, size)
+                in_workers = self.default_pool.bounds_in_workers({name: amount})
+                found[bound] += adaptive.checked(in_workers).values()
+        return {"minimum": max(found["minimum"]), "maximum": min(found["maximum"])}
 
     def start_workers(self, n: int = 1, **overrides: Any) -> Any:
         return super().start_workers(n, **_rename_deprecated(overrides))
@@ -210,6 +244,23 @@ class JobQueueCluster(DRMAACluster):
     def job_name(self) -> str:
         """The name of the jobs in the queue."""
         return str(self.template["jobName"])
+
+
+def _idle_timeout(timing: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords with which an idle job is kept for as long as Dask's Adaptive keeps it.
+
+    If the user has chosen neither of its two settings, our policy chooses the time.
+    """
+    configured = defaults.snapshot().get("distributed", {}).get("adaptive", {})
+    chosen = {name.replace("-", "_"): value for name, value in configured.items()}
+    values = adaptive.checked({it: timing.get(it, chosen.get(it)) for it in _TIMING})
+    if not values or "idle_timeout" in values:
+        return {}
+    count = values.get("wait_count", dask.config.get("distributed.adaptive.wait-count"))
+    interval = values.get("interval") or units.timeout(
+        dask.config.get("distributed.adaptive.interval")
+    )
+    return {"interval": values.get("interval", interval), "idle_timeout": count * interval}
 
 
 def _rename_deprecated(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -229,15 +280,13 @@ def _scheduler_class(value: Any) -> None:
         raise ValueError("give a subclass of distributed.Scheduler, or a functools.partial of one")
 
 
-def without_comments(directives: list[str]) -> list[str]:
-    """Strip the comment that batch systems allow at the end of a directive."""
-    return [re.sub(r"""(?m)[ \t]+#[^'"\n]*$""", "", line.strip()) for line in directives]
-
-
 def missing_name(name: str) -> NoReturn:
     """Raise for a name that our modules lack, with advice if dask-jobqueue's modules have it."""
     if name.endswith("Job"):
-        raise ImportError(f"Cannot import {name}. {_NO_JOB_CLASS}")
+        raise ImportError(
+            f"There is no {name} in this module. Each batch system's module has its own, as in "
+            "dask_drmaa.jobqueue.slurm.SLURMJob."
+        )
     if name.endswith("Runner"):
         raise ImportError(
             f"There is no {name} here. Start your program once, without srun, and have it make "

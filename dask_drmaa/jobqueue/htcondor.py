@@ -7,6 +7,7 @@ from ..config import reference
 from ..utils import checks, units
 from .core import PARAMETERS, JobQueueCluster
 from .core import missing_name as __getattr__  # noqa: F401
+from .jobs import Job
 from .settings import Settings, size
 
 #: Options of condor_submit and condor_rm that do not affect what is requested or cancelled.
@@ -17,6 +18,12 @@ _SKIPPED = {
     "RequestMemory": "request_memory",
     "RequestDisk": "request_disk",
 }
+
+
+class HTCondorJob(Job):
+    """The commands with which ``HTCondorCluster`` submits and cancels jobs."""
+
+    submit_command, cancel_command, config_name = "condor_submit", "condor_rm", "htcondor"
 
 
 @reference.with_parameters(
@@ -38,7 +45,7 @@ class HTCondorCluster(JobQueueCluster):
     differs from dask-jobqueue.
     """
 
-    config_name = "htcondor"
+    job_cls = _usual_job_cls = HTCondorJob
     _fixed = {"backend": "htcondor"}
     _directive = "\0"  # matches no line, since the prologue is not in the submit description
     _defaults = {}
@@ -52,7 +59,7 @@ class HTCondorCluster(JobQueueCluster):
         if not settings["disk"]:
             raise ValueError('HTCondorCluster needs the disk space of a job, as in disk="1GB".')
         skipped = [_SKIPPED[name] for name in _SKIPPED if name in settings["job_directives_skip"]]
-        disk = [] if "request_disk" in skipped else [f"request_disk = {settings['disk'] // 1024}"]
+        disk = [] if "request_disk" in skipped else [f"request_disk = {settings['disk'] // 1024}KB"]
         native = [*disk, *directives, *(settings["submit_command_extra"] or ())]
         kept = [line for line in native if line.partition("=")[0].strip().lower() != "log"]
         if kept != native:
@@ -80,5 +87,5 @@ def _appended(arguments: Sequence[str]) -> Iterator[str]:
         elif argument not in _WITHOUT_EFFECT:
             raise ValueError(
                 f"{argument} is not passed on. Name another schedd in the variable "
-                "_CONDOR_SCHEDD_HOST, or put a wrapper for the command on the PATH"
+                "_CONDOR_SCHEDD_HOST, or set job_cls.submit_command or job_cls.cancel_command"
             )

@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from ..backends.dialect import read_clock
 from ..backends.lsf.session import memory_unit
+from ..backends.options import read_clock
 from ..config import reference
 from ..utils import checks
-from .core import PARAMETERS, JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster
 from .core import missing_name as __getattr__  # noqa: F401
+from .jobs import Job
 from .settings import Settings, seconds, size, time_check
 
 
@@ -22,6 +23,12 @@ def _unit(value: Any) -> int:
     if not (letter := checks.text(value)[:1].lower()) or letter not in "kmgt":
         raise ValueError('give "kb", "mb", "gb" or "tb"')
     return int(1024 ** ("kmgt".index(letter) + 1))
+
+
+class LSFJob(Job):
+    """The commands with which ``LSFCluster`` submits and cancels jobs."""
+
+    submit_command, cancel_command, config_name = "bsub", "bkill", "lsf"
 
 
 @reference.with_parameters(
@@ -39,7 +46,7 @@ def _unit(value: Any) -> int:
     lsf_units : str, default the site's unit
         The unit in which LSF reads a memory limit: "kb", "mb", "gb" or "tb".
     use_stdin : bool, optional
-        Accepted but without effect, because no script is given to ``bsub``.
+        Accepted but without effect. Only a ``submit_command`` of your own gets a script, on stdin.
     """,
     PARAMETERS,
 )
@@ -50,7 +57,7 @@ class LSFCluster(JobQueueCluster):
     differs from dask-jobqueue.
     """
 
-    config_name = "lsf"
+    job_cls = _usual_job_cls = LSFJob
     _fixed = {"backend": "lsf"}
     _directive = "#BSUB"
     _defaults = {"walltime": "00:30"}
@@ -61,7 +68,7 @@ class LSFCluster(JobQueueCluster):
         "ncpus": checks.positive,
         "mem": size,
         "lsf_units": _unit,
-        "use_stdin": checks.flag,  # no script is given to bsub either way
+        "use_stdin": checks.flag,
     }
 
     def _request(self, settings: Settings, directives: list[str]) -> dict[str, Any]:
@@ -86,5 +93,5 @@ class LSFCluster(JobQueueCluster):
             "job_cpu": cores,
             "job_mem": limit * unit,
             "job_directives_skip": ["rusage[mem=", *skipped],
-            "job_extra_directives": without_comments(directives),
+            "job_extra_directives": directives,
         }

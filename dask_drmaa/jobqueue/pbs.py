@@ -5,12 +5,19 @@ import os
 import re
 from typing import Any
 
-from ..backends.dialect import read_clock
+from ..backends.options import read_clock
 from ..config import reference
 from ..utils import checks, units
-from .core import PARAMETERS, JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster
 from .core import missing_name as __getattr__  # noqa: F401
+from .jobs import Job
 from .settings import Settings, seconds, time_check
+
+
+class PBSJob(Job):
+    """The commands with which ``PBSCluster`` submits and cancels jobs."""
+
+    submit_command, cancel_command, config_name = "qsub", "qdel", "pbs"
 
 
 @reference.with_parameters(
@@ -35,7 +42,7 @@ class PBSCluster(JobQueueCluster):
     differs from dask-jobqueue.
     """
 
-    config_name = "pbs"
+    job_cls = _usual_job_cls = PBSJob
     _fixed = {"backend": "pbs"}
     _directive = "#PBS"
     _checks = {
@@ -57,7 +64,7 @@ class PBSCluster(JobQueueCluster):
         limit = walltime and seconds(walltime, read_clock)
         earlier = resources.split(",") if resources else []
         earlier += [f"walltime={units.hms(limit.total_seconds())}"] if limit else []
-        ours = ["-l select=", "-l nodes=", "-l mem="]
+        ours = ["-l select=", "-l nodes=", "-l ncpus=", "-l ppn=", "-l mem="]
         return {
             "job_name": settings.unless_skipped(settings["job_name"], "#PBS -N {}"),
             "queue": settings.unless_skipped(settings["queue"], "#PBS -q {}"),
@@ -66,16 +73,15 @@ class PBSCluster(JobQueueCluster):
             "job_mem": f"{count}{unit[0]}iB",
             "resource_spec": settings["resource_spec"] and resources,
             "job_directives_skip": ours if settings["resource_spec"] or not resources else [],
-            "job_extra_directives": _first_wins(settings, earlier, without_comments(directives)),
+            "job_extra_directives": _first_wins(settings, earlier, directives),
             "login_shell": True,  # PBS starts a submitted script from a login shell
         }
 
 
 def _first_wins(settings: Settings, earlier: list[str], directives: list[str]) -> list[str]:
-    """Return the directives, followed by each ``earlier`` request that they contradict.
+    """Return the directives, with each ``earlier`` request in place of any that contradicts it.
 
-    When a script asks twice for a resource, PBS takes the first request. We take the last, so the
-    first one is repeated at the end, with a warning.
+    In dask-jobqueue's script those requests come first, and PBS takes the first for a resource.
     """
     first = {item.partition("=")[0]: item for item in reversed(earlier)}
     lists = re.findall(r"(?<!\S)-l\s*(\S+)", "\n".join(directives))
@@ -86,4 +92,6 @@ def _first_wins(settings: Settings, earlier: list[str], directives: list[str]) -
         f'For that one, give job_directives_skip=["{name}="].'
         for name in overruled
     ]
-    return [*directives, *(f"-l {first[name]}" for name in overruled)]
+    for name in overruled:
+        directives = [line.replace(later[name], first[name]) for line in directives]
+    return directives

@@ -2,12 +2,19 @@
 
 from typing import Any
 
-from ..backends.dialect import read_clock
+from ..backends.options import read_clock
 from ..config import reference
 from ..utils import checks
-from .core import PARAMETERS, JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster
 from .core import missing_name as __getattr__  # noqa: F401
+from .jobs import Job
 from .settings import Settings, seconds, time_check
+
+
+class SGEJob(Job):
+    """The commands with which ``SGECluster`` submits and cancels jobs."""
+
+    submit_command, cancel_command, config_name = "qsub", "qdel", "sge"
 
 
 @reference.with_parameters(
@@ -32,7 +39,7 @@ class SGECluster(JobQueueCluster):
     differs from dask-jobqueue.
     """
 
-    config_name = "sge"
+    job_cls = _usual_job_cls = SGEJob
     _fixed = {"backend": "drmaa", "dialect": "gridengine"}
     _directive = "#$"
     _checks = {
@@ -53,7 +60,7 @@ class SGECluster(JobQueueCluster):
             "resource_spec": _resource_spec(settings, walltime),
             # The texts also apply to options that dask-jobqueue does not write, such as -pe.
             "job_directives_skip": settings["job_directives_skip"],
-            "job_extra_directives": without_comments(directives),
+            "job_extra_directives": directives,
             "login_shell": True,  # by default, Grid Engine starts a script in a login shell
         }
 

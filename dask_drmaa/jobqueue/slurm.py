@@ -6,9 +6,16 @@ from typing import Any
 from ..backends.slurm.dialect import read_time
 from ..config import reference
 from ..utils import checks, units
-from .core import PARAMETERS, JobQueueCluster, without_comments
+from .core import PARAMETERS, JobQueueCluster
 from .core import missing_name as __getattr__  # noqa: F401
+from .jobs import Job
 from .settings import NO_LIMIT, Settings, seconds, time_check
+
+
+class SLURMJob(Job):
+    """The commands with which ``SLURMCluster`` submits and cancels jobs."""
+
+    submit_command, cancel_command, config_name = "sbatch", "scancel", "slurm"
 
 
 @reference.with_parameters(
@@ -35,7 +42,7 @@ class SLURMCluster(JobQueueCluster):
     differs from dask-jobqueue.
     """
 
-    config_name = "slurm"
+    job_cls = _usual_job_cls = SLURMJob
     _fixed = {"backend": "slurm"}
     _directive = "#SBATCH"
     # YAML turns an unquoted 30:00 into seconds, which Slurm would read as minutes.
@@ -79,7 +86,7 @@ class SLURMCluster(JobQueueCluster):
             "job_cpu": cores,
             "job_mem": _read_memory(memory) or settings["memory"],
             "job_directives_skip": skipped,
-            "job_extra_directives": [*native, *without_comments(directives)],
+            "job_extra_directives": [*native, *directives],
         }
 
 

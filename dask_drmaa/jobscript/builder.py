@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,13 +12,15 @@ from typing import Any
 
 import dask.config
 
-from ..backends.dialect import Dialect, NativeRequest
+from ..backends.dialect import Dialect
 from ..backends.launchers import Launcher
+from ..backends.options import NativeRequest
 from ..backends.requests import DRMAA_INDEX, NATIVE_ARGUMENTS, Submission
 from ..config import defaults, template, worker_args
 from ..config.job import JobSpec
 from ..config.places import Place
 from ..dask_ext import internals
+from ..errors import SubmissionError
 from ..state.jobs import JobArray
 from ..utils import modules
 from . import script
@@ -32,8 +35,6 @@ _BEFORE_PYTHON = {"PYTHONUNBUFFERED": "1", "PYTHONHASHSEED": "6640"}
 class PreparedJob:
     """All that is needed to submit jobs of one description."""
 
-    #: The template of a ``Submission``. Its one argument is the job script.
-    template: Mapping[str, Any]
     script: str
     #: The script that a launcher starts on each node, if the job uses one.
     node_script: str
@@ -42,9 +43,15 @@ class PreparedJob:
     #: Files for the private directory. Names follow from contents, so equal jobs share files.
     files: Mapping[str, bytes]
     array: JobArray
-    is_array: bool
     request: NativeRequest
     warnings: tuple[str, ...]
+    #: All of a ``Submission`` but its count and tag.
+    _submission: Submission
+
+    def submission(self, count: int, tag: str) -> Submission:
+        """Return a submission of ``count`` such jobs, or of one at most if it is not an array."""
+        count = count if self._submission.is_array else min(count, 1)
+        return replace(self._submission, count=count, tag=tag)
 
 
 class JobBuilder:
@@ -57,6 +64,8 @@ class JobBuilder:
         #: Whether a job reads that address from a file, so that it can be queued for one scheduler
         #: and start for the next.
         self.jobs_follow_scheduler = files.has_moving_scheduler and not dialect.transfers_files
+        #: The keys of those ``Dialect.extras`` that the site has refused.
+        self.refused_extras: frozenset[str] = frozenset()
         self._credentials = credentials
         self.logs = JobLogs(dialect, files)
         self._first_config = defaults.snapshot()
@@ -70,11 +79,11 @@ class JobBuilder:
         """Return the job script, headed by the request as the batch system and DRMAA spell it."""
         job = self.build(spec, place=place)
         first, rest = job.script.split("\n", 1)
-        submission = Submission(job.template, 1, "", is_array=job.is_array)
+        submission = job.submission(1, "")
         attributes = [f"{name}: {value!r}" for name, value in submission.attributes.items()]
         head = [
             first,
-            *self.dialect.header(submission, job.request),
+            *self.dialect.header(submission),
             "",
             *(f"# {note}" for note in (*self.dialect.remarks, *attributes)),
         ]
@@ -91,10 +100,13 @@ class JobBuilder:
         ``service`` is a scheduler's command, to run instead of workers. ``place`` is the job's
         share of an allocation.
         """
-        request = self.dialect.translate(spec.request)
+        request = self.dialect.translate(spec.request, self.refused_extras)
         warnings = (*request.warnings, *spec.warnings(request.walltime))
         spec = spec.at(place) if place else spec
-        attributes = {**self._defaults, **spec.attributes, **template.checked(request.attributes)}
+        attributes = {**self._defaults, **spec.attributes, **self._native_attributes(request)}
+        command = attributes.pop("submitCommand", ())
+        attributes.pop("cancelCommand", None)
+        self.dialect.check_submit_command(command)
         self.dialect.check_name(attributes["jobName"])
         directory = attributes["workingDirectory"]
         is_array = self.dialect.uses_arrays(spec)
@@ -117,7 +129,8 @@ class JobBuilder:
             stated = None if replaced else spec.memory
             memory = min(filter(None, (stated, request.memory or spec.job_mem)), default=0)
             name = _add(files, "settings.json", json.dumps(settings).encode())
-            run = script.our_workers(spec, self.dialect, self._address_in_bash(), memory, name)
+            launcher, address = self._launcher(spec), self._address_in_bash()
+            run = script.our_workers(spec, self.dialect, launcher, address, memory, name)
         if self.jobs_follow_scheduler:
             run = [*script.wait_for_address(), *run]
         private = None if self.dialect.transfers_files else str(self.files.private)
@@ -156,9 +169,39 @@ class JobBuilder:
             place=place,
             id_format=self.dialect.id_format,
         )
-        return PreparedJob(
-            attributes, text, node_text, program or path, files, array, is_array, request, warnings
+        paths = (str(self.files.private / name) for name in files)
+        submission = Submission(
+            attributes,
+            count=1,
+            tag="",
+            inputs=tuple(other for other in paths if other != path),
+            is_array=is_array,
+            directives=request.options,
+            shows_tag=self.dialect.tag_flag not in self.refused_extras,
+            command=command,
         )
+        return PreparedJob(
+            text, node_text, program or path, files, array, request, warnings, submission
+        )
+
+    def _native_attributes(self, request: NativeRequest) -> dict[str, Any]:
+        """Return the attributes that the user has given as native options, checked.
+
+        A relative directory starts from the one in which the cluster was made.
+        """
+        given = dict(request.attributes)
+        if not (directory := given.get("workingDirectory", "/")).startswith(("/", "~", "$")):
+            given["workingDirectory"] = os.path.join(self._defaults["workingDirectory"], directory)
+        return template.checked(given)
+
+    def leave_out_refused(self, request: NativeRequest, error: SubmissionError) -> list[str]:
+        """Leave out of later jobs the request's extras that ``error`` names, and return those."""
+        if error.retryable:
+            return []
+        patterns = self.dialect.extras
+        named = [it for it in request.extras if re.search(patterns[it], error.summary, re.I)]
+        self.refused_extras = self.refused_extras.union(named)
+        return named
 
     def _address_in_bash(self) -> str:
         return script.READ_ADDRESS if self.jobs_follow_scheduler else quote(self.address)
@@ -228,3 +271,10 @@ def _add(files: dict[str, bytes], name: str, content: bytes) -> str:
     name = f"{hashlib.sha256(content).hexdigest()[:10]}-{name}"
     files[name] = content
     return name
+
+
+def refused_extras_warning(extras: Sequence[str], error: SubmissionError) -> str:
+    return (
+        f"This site refuses {' and '.join(extras)}, which dask_drmaa adds by itself. The jobs are "
+        f"submitted without. {error.summary}"
+    )

@@ -139,11 +139,12 @@ def wait_for_address() -> list[str]:
 
 
 def our_workers(
-    spec: JobSpec, dialect: Dialect, address: str, memory: int, settings: str
+    spec: JobSpec, dialect: Dialect, launcher: Launcher, address: str, memory: int, settings: str
 ) -> list[str]:
     """Return the lines that run the workers.
 
-    The workers get everything by arguments and standard input, which pass through any wrapper.
+    The workers get everything by arguments, which pass through any wrapper. Their settings hold the
+    key, and so come as a file and also on standard input: a wrapper may hide either of the two.
     ``address`` is already quoted for bash.
     """
     flags = {
@@ -171,13 +172,17 @@ def our_workers(
         '    [ -n "$(trap -p $drmaa_name)" ] ||',
         """        trap "echo SIG$drmaa_name > "'"$drmaa_signal"' $drmaa_name""",
         "done",
-        f"(trap '' {SIGNALS}; {shlex.join(spec.python)} \\",
+        f"(trap '' {SIGNALS}; {launcher.on_this_node(spec.python)} \\",
         f"    -c {quote(MAIN.format('node'))} \\",
-        f'    "$DRMAA_JOB_ID" "$DRMAA_NODE/{spec.nodes}" "$DRMAA_JOB_START" "$drmaa_signal" \\',
-        f'    "$drmaa_memory" "${{drmaa_gpus:-{asked_gpus}}}" {address} \\',
+        f'    "$DRMAA_JOB_ID" "$DRMAA_NODE/{spec.nodes}" "$DRMAA_JOB_START" "$DRMAA_HOST" \\',
+        f'    "$DRMAA_SLOTS" "$drmaa_signal" "$drmaa_private/{settings}" "$drmaa_memory" \\',
+        f'    "${{drmaa_gpus:-{asked_gpus}}}" {address} \\',
         '    --local-directory="$drmaa_scratch" \\',
         f'    {shlex.join([*arguments, *spec.worker_extra_args])} < "$drmaa_private/{settings}") &',
         WAIT,
+        "# A wrapper around Python may have exited at a signal, while the workers still hand over.",
+        f'until flock "$drmaa_signal{signals.LOCK_SUFFIX}" true; (( $? <= 128 ))',
+        "do :; done 2>/dev/null",
         '[ ! -e "$drmaa_signal" ] || exit "$drmaa_status"',
     ]
 
@@ -284,6 +289,7 @@ def node_opening(
         f'export DRMAA_JOB_ID="$1" DRMAA_NODE="{number}" DRMAA_JOB_START=$(date +%s)',
         f"drmaa_private={quote(str(files.private))}",
         *open_logs(paths, files, paths),
+        *launcher.node_opening,
     ]
     if variables:
         lines += [f'. "$drmaa_private/{variables}"']

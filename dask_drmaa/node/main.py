@@ -1,8 +1,8 @@
 """The entry point of the Python process that the job script starts on each node.
 
-Its command line is ``JOB_ID NODE/NODES STARTED SIGNAL_FILE MEMORY GPUS ARGUMENTS``, where the
-arguments are those of ``dask worker``. Standard input holds the Dask configuration, credentials
-included.
+Its command line is ``JOB_ID NODE/NODES STARTED HOST SLOTS SIGNAL_FILE SETTINGS MEMORY GPUS
+ARGUMENTS``, where the arguments are those of ``dask worker``. The file ``SETTINGS`` holds the Dask
+configuration, credentials included, and so does standard input.
 
 Unlike ``dask worker``, it keeps a name such as ``123_4`` as text, imports Dask only once, divides
 the granted memory and GPUs among the workers, hands over when the job is preempted or cancelled,
@@ -14,9 +14,25 @@ import gc
 import json
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
-from ..utils import modules, processes
+from .. import causes
+from ..utils import modules, processes, signals
+
+
+def _read_settings(path: str) -> dict[str, Any]:
+    """Read the file, or standard input if a container hides it. Exit if both fail."""
+    try:
+        text = Path(path).read_text()
+    except OSError as error:
+        if not (text := sys.stdin.read() if sys.stdin else ""):
+            message = (
+                f"The command in python= hides {path} ({error.strerror}), and passes on no "
+                "standard input. Have it do one of the two, as with a bind mount or docker run -i."
+            )
+            sys.exit(causes.Cause(causes.Kind.START_FAILED, message).log_line())
+    return dict(json.loads(text))
 
 
 def _configure(settings: dict[str, Any]) -> None:
@@ -56,14 +72,16 @@ def _configure(settings: dict[str, Any]) -> None:
 
 def main() -> int:
     """Run this node's workers until they end, and return the job's exit status."""
-    job_id, node_of_nodes, started, signal_file, memory, gpus, *arguments = sys.argv[1:]
+    job_id, node_of_nodes, started, host, slots, signal_file, *rest = sys.argv[1:]
+    settings, memory, gpus, *arguments = rest
     node, nodes = node_of_nodes.split("/")
     # Set these again from the command line, in case a wrapper has dropped the environment.
     os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
-    os.environ.update(DRMAA_NODE=node)
+    os.environ.update(DRMAA_NODE=node, DRMAA_HOST=host, DRMAA_SLOTS=slots)
+    signals.keep_job_waiting()
     processes.start_reaper()
     faulthandler.enable()
-    _configure(json.load(sys.stdin))
+    _configure(_read_settings(settings))
 
     from distributed.compatibility import asyncio_run
     from distributed.config import get_loop_factory

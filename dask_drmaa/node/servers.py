@@ -52,9 +52,9 @@ def memory_limit(asked: str, granted: str, count: int) -> str:
 def _memory_from_ulimit(count: int) -> int:
     """Return the bytes that this process's limits leave for ``count`` workers, or 0 for no limit.
 
-    Grid Engine sets the limit on RSS for one slot, and those on address space for the whole job.
+    The limits are for the whole job, except that Grid Engine sets the one on RSS for one slot.
     """
-    sizes, slots = [], int(os.environ.get("DRMAA_SLOTS") or count)
+    sizes, slots = [], int(os.environ.get("DRMAA_SLOTS") or 1)
     for kind in (resource.RLIMIT_RSS, resource.RLIMIT_AS, resource.RLIMIT_DATA):
         if (size := resource.getrlimit(kind)[1]) != resource.RLIM_INFINITY:
             usable = max(size - spare_address_space(count), size // 3)

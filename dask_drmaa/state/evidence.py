@@ -123,8 +123,18 @@ def _apply_state(job_set: JobSet, job: Job, report: Report, now: float) -> Chang
     job.detail = report.detail.partition("\n")[0] if report.unschedulable else report.detail
     if report.state in WAITING:
         job.state, job.started_at = report.state, None
-        suspension_ends = min(job.connect_by, now + _SUSPENDED_SECONDS)
-        job.connect_by = suspension_ends if report.suspended else math.inf
+        if report.suspended or report.is_unknown:
+            patience = _SUSPENDED_SECONDS if report.suspended else job_set.spec.start_timeout
+            job.connect_by = min(job.connect_by, now + patience)
+        else:
+            job.connect_by = math.inf
+        if report.lacks_node:
+            job_set.events.warn(
+                f"No node can run job {job.job_id} at present: {report.detail}\nIt stays in the "
+                "queue, since a site in a cloud starts such nodes on demand. If yours does not, "
+                "change the request.",
+                topic=("lacks a node", job.array.kind),
+            )
         if report.unschedulable:
             job.cause = causes.UNSCHEDULABLE
         if report.reason:

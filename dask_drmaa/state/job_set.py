@@ -218,7 +218,7 @@ class JobSet:
         with_deadlines = [
             job
             for job in self.jobs.values()
-            if job.departure or job.suspended or job.state not in WAITING
+            if job.departure or job.connect_by < math.inf or job.state not in WAITING
         ]
         for job in with_deadlines:
             departure = job.departure
@@ -289,7 +289,7 @@ class JobSet:
             stage, deadline = Stage.ENDING, now + LINGER_SECONDS
         shared_departure = functools.cache(Departure)  # thousands of jobs may get an equal one
         for job in filter(None, map(self.jobs.get, job_ids)):
-            count = 1 + (job.departure.cancellations if job.departure else 0)
+            count = 1 + job.cancellations
             reason, job.absence = job.reason or Reason.STOPPED, None
             job.departure = shared_departure(reason, stage, deadline, cancellations=count)
             if count == _WARN_AFTER_CANCELLATIONS:

@@ -257,6 +257,8 @@ class Job(JobStatus):
     suspended: bool = False
     #: One of the job's workers has in fact stopped running, whatever the batch system reports.
     frozen: bool = False
+    #: A frozen worker's tasks have gone to other workers, so the job must not be let continue.
+    was_frozen: bool = False
     #: While the pool is idle: the job's successor has fallen due, and the cap allows for that.
     renewal_due: bool = False
     #: While the pool is idle: the job was taken back because its results could not move.
@@ -268,6 +270,10 @@ class Job(JobStatus):
     def all_nodes_connected(self) -> bool:
         """Whether a worker has connected from each of the job's nodes."""
         return len(self.nodes_up) >= self.array.nodes
+
+    @property
+    def cancellations(self) -> int:
+        return self.departure.cancellations if self.departure else 0
 
     @property
     def error_log(self) -> str:

@@ -160,9 +160,14 @@ class Retries:
         """Submit plain jobs from here on. The user's warning will say ``why``."""
         self.array_limit, self.array_refusal = 0, SubmissionError(why)
 
-    def unanswered(self, error: BatchSystemError, now: float) -> None:
-        """Note a submission that failed without a refusal, and whose jobs did not turn up."""
-        seconds = self._retry_seconds(self._connected_kinds)
+    def unanswered(self, error: BatchSystemError, now: float, timed_out: bool = False) -> None:
+        """Note a submission that failed without a refusal, and whose jobs did not turn up.
+
+        One that has ``timed_out`` says nothing against this kind of job, even if it is untried.
+        """
+        seconds = (
+            self.spec.retry_timeout if timed_out else self._retry_seconds(self._connected_kinds)
+        )
         self._add_failure(self.refusals, error, TRIES, seconds, now, now)
 
     def room_freed(self) -> None:

@@ -131,7 +131,8 @@ def suspended_or_frozen(job_set: JobSet, job: Job, now: float, host: str = "") -
 
     A job of several nodes that is not suspended as a whole works on with its other nodes.
     """
-    job.frozen, how = True, "suspended" if job.suspended else "frozen"
+    job.frozen = job.was_frozen = True
+    how = "suspended" if job.suspended else "frozen"
     if job.array.nodes > 1 and not job.suspended:
         _lost_node(job_set, job, host, how, now)
     else:

@@ -5,6 +5,7 @@ the main process write its name to a file, so a wrapper between them need not pa
 """
 
 import contextlib
+import fcntl
 import os
 import resource
 import signal
@@ -17,6 +18,8 @@ from pathlib import Path
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 #: The environment variable with the file's path. It is not set under the user's own job script.
 FILE = "DRMAA_SIGNAL_FILE"
+#: The job script waits for the lock on a file that has the same path, with this suffix.
+LOCK_SUFFIX = ".lock"
 #: If no signal is in the file this long after a worker got one, it was meant for that worker alone.
 _FILE_SECONDS = 2
 _worker_signalled = threading.Event()
@@ -37,6 +40,14 @@ def was_signalled() -> bool:
 def exit_status() -> int:
     """Return the status with which the job should exit: 128 + n after signal n."""
     return 128 + signal.Signals[name] if (name := received()) else 0
+
+
+def keep_job_waiting() -> None:
+    """Keep the job script from ending before this process does, even if a wrapper has gone."""
+    with contextlib.suppress(OSError):  # not every file system has locks
+        fcntl.flock(
+            os.open(os.environ[FILE] + LOCK_SUFFIX, os.O_CREAT | os.O_WRONLY), fcntl.LOCK_EX
+        )
 
 
 def record_in_main_process() -> None:

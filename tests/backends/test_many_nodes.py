@@ -128,8 +128,8 @@ def test_a_job_outlives_a_node_that_slurm_marks_as_down(system, node):
 
 @pytest.mark.on("slurm")
 def test_the_others_work_on_beside_a_frozen_node_while_the_successor_waits(system, monkeypatch):
-    monkeypatch.setattr("dask_drmaa.control.liveness.SILENT_SECONDS", 3)
-    monkeypatch.setattr("dask_drmaa.control.liveness.NANNY_SECONDS", 3)
+    monkeypatch.setattr("dask_drmaa.control.frozen.SILENT_SECONDS", 3)
+    monkeypatch.setattr("dask_drmaa.control.frozen.NANNY_SECONDS", 3)
     cluster, client = system.running(2, nodes=2, queue="wide.q")
     [job] = cluster.workers.values()
     with stopped(processes_of(cluster, client, f"{job.job_id}-1")):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from pbs_scenes import ANSWERS, SCRIPT, route, scenes
 
-from dask_drmaa.backends import session as commands
+from dask_drmaa.backends import commands
 from dask_drmaa.backends.pbs import session as pbs
 
 

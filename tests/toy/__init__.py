@@ -8,10 +8,11 @@ This is all that a package needs in order to add a batch system, together with a
 The tests have that entry point in ``tests/toy-1.0.dist-info``.
 """
 
+from dask_drmaa.backends.commands import check_output, run
 from dask_drmaa.backends.dialect import Dialect
 from dask_drmaa.backends.jobs import IdFormat, PollResult, Report, State
 from dask_drmaa.backends.requests import Site
-from dask_drmaa.backends.session import CommandSession, check_output, run
+from dask_drmaa.backends.session import CommandSession
 from dask_drmaa.backends.system import BatchSystem, Variables
 
 

@@ -20,16 +20,20 @@ def test_exports():
     )
 
 
-def test_an_attribute_that_we_lack_says_what_to_use():
-    with pytest.raises(AttributeError, match="put a wrapper"):
-        jobqueue.SLURMCluster.job_cls.submit_command = "mine"
+def test_a_job_class_takes_only_what_has_an_effect():
+    job_class = jobqueue.SLURMCluster.job_cls
+    with pytest.raises(TypeError, match=r"_script_template would have no effect.*job_extra_dir"):
+        job_class._script_template = ""
+    with pytest.raises(ValueError, match="Bad submit_command"):
+        job_class.submit_command = ""
+    with pytest.raises(TypeError, match=r"cluster.job_script\(\)"):
+        job_class(cores=1)
 
 
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("from dask_drmaa.jobqueue.slurm import SLURMCluster, SLURMJob", "job_extra_directives="),
-        ("from dask_drmaa.jobqueue.core import Job", "job_extra_directives="),
+        ("from dask_drmaa.jobqueue.core import Job", "slurm.SLURMJob"),
         ("from dask_drmaa.jobqueue import MoabCluster", "DRMAACluster"),
     ],
 )

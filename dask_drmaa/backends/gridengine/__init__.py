@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...errors import UnreachableError
+from ..commands import check_output, visible_gpus
 from ..requests import ClusterTag, JobRequest
-from ..session import check_output, visible_gpus
 from ..system import Allocation, BatchSystem, Library, Node, Variables
 from .dialect import GridEngine, Qrsh
 from .session import GridEngineSession

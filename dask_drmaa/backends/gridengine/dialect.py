@@ -3,14 +3,15 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...utils import units
-from ..dialect import Dialect, Option, Options, quote_without_escapes, read_clock, setting
+from ..dialect import Dialect
 from ..jobs import IdFormat
 from ..launchers import Launcher
+from ..options import Option, Options, quote_without_escapes, read_clock, setting
 from ..requests import DRMAA_INDEX, JobRequest, Submission, spare_address_space
 
 #: The names that sites usually give to their resources for memory and for GPUs.
@@ -18,8 +19,8 @@ _MEMORY = ("mem_free", "m_mem_free", "virtual_free", "h_vmem", "h_data", "h_rss"
            "ram", "ram_free", "mem_req", "mem_token", "rmem", "tmem")  # fmt: skip
 _GPU = ("gpu", "gpus", "ngpu", "ngpus", "gpu_card", "cuda")
 _ADDRESS_SPACE = ("h_vmem", "h_data")
-#: Options that only repeat a default. They are dropped, since -w e must not replace our -w n.
-_DEFAULTS = ("-hard", ""), ("-w", "e")
+#: The options that are only wishes when they follow -soft.
+_MAY_BE_SOFT = ("-l", "-q", "-masterq")
 
 
 class SiteConfig(NamedTuple):
@@ -62,7 +63,7 @@ class GridEngine(Dialect):
     log_index = "$TASK_ID"
     array_placeholders, index_placeholders = ("$JOB_ID",), (log_index,)
     directive = "#$"
-    cancel_command = "qdel"
+    submit_command, cancel_command = "qsub", "qdel"
     launcher = Qrsh()
     signal_before_kill = ("-notify",)
     retryable = r"try again later"
@@ -70,11 +71,13 @@ class GridEngine(Dialect):
     # An array is one job, so a smaller one would only use up the place that becomes free.
     limit_counts_tasks = False
     too_large = r"more than (\d+) tasks"
-    reserved = ("-t", "-b", "-shell")
+    reserved = ("-t", "-b", "-shell", "-clear")
     instead = {"-t": "Use scale(jobs=)."}
     aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
     attributes = {"-N": "jobName", "-o": "outputPath", "-e": "errorPath", "-wd": "workingDirectory"}
     lists = {"-l": ",", "-ac": ",", "-v": ","}
+    repeatable = ("-hold_jid", "-M", "-m")
+    extras = {"-r": r"re-?run|(?<!\S)-r\b"}
 
     @property
     def config(self) -> SiteConfig:
@@ -226,20 +229,24 @@ class GridEngine(Dialect):
     def quote(self, word: str) -> str:
         return quote_without_escapes(word)
 
-    def parse(self, line: str) -> Iterator[Option]:
-        # What follows -soft is only a wish, so it replaces nothing and must stay behind its flag.
-        soft = re.search(r"(?:^|\s)-soft\s(.*?)(?:\s-hard\b|$)", line)
-        if not soft:
-            for option in super().parse(line):
-                if option.flag == "-wd":  # Grid Engine knows $HOME and $USER there
-                    yield replace(option, values=(os.path.expandvars(option.value),))
-                elif (option.flag, option.value) not in _DEFAULTS:
-                    yield option
-            return
-        yield from self.parse(f"{line[: soft.start()]} {line[soft.end() :]}")
-        for option in super().parse(soft[1]):
-            values = (option.flag, *option.values, "-hard")
-            yield replace(option, key=f"-soft {option.key}", flag="-soft", values=values)
+    def read(self, lines: Sequence[str]) -> list[Option]:
+        # A -soft holds until the next -hard, even on later lines. Each soft request gets a pair of
+        # its own, so that it replaces nothing and our options stay hard.
+        options, is_soft = [], False
+        for option in super().read(lines):
+            if option.flag in ("-soft", "-hard"):
+                is_soft = option.flag == "-soft"
+            elif is_soft and option.flag in _MAY_BE_SOFT:
+                values = (option.flag, *option.values, "-hard")
+                options.append(Option(f"-soft {option.key}", "-soft", values))
+            elif option.flag == "-wd":  # Grid Engine knows $HOME and $USER there
+                options.append(replace(option, values=(os.path.expandvars(option.value),)))
+            elif (option.flag, option.value) != ("-w", "e"):  # the default must not replace -w n
+                options.append(option)
+        return options
+
+    def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
+        return super().items(flag, re.sub(r",?\s+(?=\w+=)", ",", text) if flag == "-l" else text)
 
 
 def _slots(options: Options) -> int | None:

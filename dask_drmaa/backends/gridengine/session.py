@@ -15,10 +15,11 @@ from xml.etree.ElementTree import Element, ParseError, SubElement, fromstring
 
 from ...errors import UnreachableError
 from ...utils import units
-from ..dialect import read_clock
-from ..jobs import PollResult, Reason, Report, State, indices, unschedulable
+from ..commands import check_output, run, user
+from ..jobs import PollResult, Reason, Report, State, indices, unknown_state, unschedulable
+from ..options import read_clock
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, check_output, run, user
+from ..session import CommandSession, task_ids
 from .dialect import GridEngine, SiteConfig
 
 _QUEUES_KEPT_SECONDS = 60
@@ -36,10 +37,12 @@ class _Queue(NamedTuple):
 
 
 class GridEngineSession(CommandSession):
-    """Lists and cancels the jobs that libdrmaa has submitted. It cannot submit by itself."""
+    """Lists and cancels libdrmaa's jobs. It submits only through the user's own command."""
 
     dialect_class = GridEngine
     reports_endings = False
+    no_answer = "commlib error|unable to (contact|send message to) qmaster|failed receiving gdi"
+    refused = "Unable to run job|qsub: "
     already_ended = "does not exist|already in del"
 
     def __init__(self) -> None:
@@ -70,6 +73,15 @@ class GridEngineSession(CommandSession):
 
     def tag_option(self, submission: Submission) -> str:
         return f"-ac dask_drmaa={submission.tag}"
+
+    def write_script(self, submission: Submission) -> Path:
+        # A queue's own shell may be csh.
+        directives = "-S /bin/bash", *submission.directives
+        return super().write_script(replace(submission, directives=directives))
+
+    def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
+        answer = re.search(r"(?m)^(?:Your job(?:-array)? )?(\d+)(\.[\d:-]+)?( \(|$)", stdout)
+        return task_ids(answer[1], "{}.{}", submission) if answer else []
 
     def submitted(self, job_ids: Sequence[str], submission: Submission) -> None:
         if ("-w", "n") in itertools.pairwise(submission.native_arguments):
@@ -134,6 +146,8 @@ class GridEngineSession(CommandSession):
             return held if "h" in code else explained.get(array, Report(State.QUEUED))
         if set(code) & set("sST"):
             return Report(State.HELD, host, detail="suspended", suspended=True)
+        if not set(code) & set("rt"):
+            return unknown_state(code)
         walltime = min(self._limits.get((array, queue), math.inf), _time_limit(entry))
         slots = int(entry.findtext("granted_pe") or entry.findtext("slots", "1"))
         limit = walltime if walltime < math.inf else None

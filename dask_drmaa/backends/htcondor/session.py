@@ -8,18 +8,21 @@ from typing import Any
 
 from ... import causes
 from ...errors import UnreachableError
-from ..jobs import VANISHED, PollResult, Reason, Report, State
+from ..commands import Output, check_output, run
+from ..jobs import VANISHED, PollResult, Reason, Report, State, unknown_state
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, check_output, run
-from .dialect import HTCondor
+from ..session import CommandSession
+from .dialect import HTCondor, time_limit
 
 _ATTRIBUTES = (
     "ClusterId,ProcId,JobStatus,RemoteHost,HoldReason,HoldReasonCode,HoldReasonSubCode,"
     "LastRejMatchReason,ExitCode,ExitSignal,NumJobStarts,AllowedExecuteDuration,CpusProvisioned,"
-    "GPUsProvisioned,DaskTag"
+    "GPUsProvisioned,MaxRuntime,JobFlavour,DaskTag"
 )
 #: Values of JobStatus.
 _IDLE, _REMOVED, _COMPLETED, _HELD, _SUSPENDED = 1, 3, 4, 5, 7
+_RUNNING = (2, 6)
+_WAITING = {9: "blocked", 10: "preparing"}
 #: The default of MachineMaxVacateTime.
 _GRACE_SECONDS = 600
 #: Values of HoldReasonCode.
@@ -43,6 +46,7 @@ class HTCondorSession(CommandSession):
     no_answer = "Failed to connect|Can't find address|SECMAN|CEDAR|timed out"
     refused = "ERROR"
     already_ended = "not found|Couldn't find|already"
+    kill_command = "condor_vacate_job -fast"
 
     def __init__(self) -> None:
         self._event_log = EventLog()
@@ -54,6 +58,10 @@ class HTCondorSession(CommandSession):
         self.site = Site("htcondor", "htcondor", system, searchable=True, grace=_GRACE_SECONDS)
 
     def run_submit(self, submission: Submission) -> Output:
+        return run("condor_submit", "-terse", "-", stdin=self.write_script(submission))
+
+    def write_script(self, submission: Submission) -> Path:
+        """Write the submit description."""
         event_log = Path(submission.script).with_name(_EVENT_LOG)
         event_log.touch(0o600)
         native = submission.native_arguments
@@ -65,18 +73,17 @@ class HTCondorSession(CommandSession):
             f'MY.DaskTag = "{submission.tag}"',
             *map(self.dialect.show, self.dialect.template_options(submission)),
             f"log = {event_log}",
-            "stream_output = true",
-            "stream_error = true",
             "should_transfer_files = yes",
             'transfer_output_files = ""',
             *native,
             f"transfer_input_files = {','.join(inputs)}",
             f"queue {submission.count}\n",
         ]
-        return run("condor_submit", "-terse", "-", stdin="\n".join(description))
+        return submission.write_file("\n".join(description))
 
     def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
         answer = re.search(r"(?m)^(\d+)\.0 - ", stdout)
+        answer = answer or re.search(r"(?:submitted to cluster|\*\* Proc) (\d+)", stdout)
         return [f"{answer[1]}.{index}" for index in range(submission.count)] if answer else []
 
     def poll(self, job_ids: Sequence[str], tag: ClusterTag) -> PollResult:
@@ -165,11 +172,14 @@ def _report(ad: dict[str, Any]) -> Report:
         return Report(State.RUNNING, host, detail=detail, ending=True)
     if status == _SUSPENDED:
         return Report(State.HELD, host, detail="suspended", suspended=True)
-    if status != _HELD:
-        limit = ad.get("AllowedExecuteDuration")  # which may also be an expression
-        limit = limit if isinstance(limit, int) else None
+    if status in _WAITING:
+        return Report(State.QUEUED, detail=_WAITING[status])
+    if status in _RUNNING:
+        limit = time_limit(*map(ad.get, ("AllowedExecuteDuration", "MaxRuntime", "JobFlavour")))
         cores, gpus = ad.get("CpusProvisioned"), ad.get("GPUsProvisioned")
         return Report(State.RUNNING, host, walltime=limit, cores=cores, gpus=gpus)
+    if status != _HELD:
+        return unknown_state(f"JobStatus {status}")
     code, words = ad.get("HoldReasonCode"), ad.get("HoldReason", "")
     if code in _HELD_ON_REQUEST:
         return Report(State.HELD, detail=words)

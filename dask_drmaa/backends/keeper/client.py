@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import os
 import queue
 import re
@@ -26,6 +27,8 @@ from typing import Any
 from ...errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, UnreachableError
 from ...utils.backoff import Backoff
 from .. import registry
+from ..commands import CommandTimeoutError
+from ..libdrmaa import LOADING
 from ..requests import Site, Submission
 from .ledger import Ledger
 
@@ -33,6 +36,8 @@ from .ledger import Ledger
 _START_SECONDS = 10
 _EXIT_SECONDS = 10
 _STEP_SECONDS = 0.25
+#: After a timeout, how long the keeper gets to kill the command that hangs, before it is replaced.
+_KILL_SECONDS = 1
 #: Each timeout doubles the time that a method may take, so that a merely slow call gets through.
 _TIMEOUT_FACTOR = Backoff(1, 16, factor=2)
 # Debian's libdrmaa needs jemalloc, which needs more thread-local storage than Python leaves over.
@@ -42,7 +47,7 @@ _TUNABLES = "glibc.rtld.optional_static_tls=16384"
 class KeeperClient:
     """Calls a keeper's methods. A keeper that dies or hangs is replaced.
 
-    One ``submit`` and one other call may be under way at a time.
+    One ``submit``, one ``terminate`` and one other call may be under way at a time.
     """
 
     def __init__(self, ledger: Ledger, timeout: float, environ: Mapping[str, str] = {}) -> None:
@@ -82,11 +87,26 @@ class KeeperClient:
                 errors[backend] = error
                 self.discard()
                 continue
-            if isinstance(fault := errors.get("drmaa"), LibraryLoadError):
-                warning = f"Using the commands of {site.system}, because {fault}"
-                return replace(site, warning=warning)
-            return site
+            return self._with_warning(site, errors.get("drmaa"))
         raise _no_backend(errors)
+
+    def _with_warning(self, site: Site, library_error: BatchSystemError | None) -> Site:
+        """Add a warning if a libdrmaa is broken, or if the user has asked for one in vain."""
+        dialect = self._ledger.dialect
+        is_wanted = dialect or self._environ.get("DRMAA_LIBRARY_PATH")
+        if library_error and (is_wanted or isinstance(library_error, LibraryLoadError)):
+            warning = f"Using the commands of {site.system}, because {library_error}"
+        elif dialect not in (None, site.dialect) and registry.find(site.dialect).command:
+            warning = f"dialect={dialect!r} has no effect, because backend={site.backend!r}."
+        else:
+            return site
+        return replace(site, warning=warning)
+
+    async def use_cancel_command(self, command: tuple[str, ...]) -> None:
+        """Have this keeper and later ones cancel jobs with the user's own command, if any."""
+        if command != self._ledger.cancel_command:
+            self._ledger.cancel_command = command
+            await self.call("use_cancel_command", command)
 
     async def add_key_file(self, path: Path, content: bytes) -> None:
         """Have the keeper delete this file at the end. Call this before the file is written."""
@@ -107,10 +127,10 @@ class KeeperClient:
         waited, timeouts = 0.0, self._timeouts_in_a_row[method]
         factor = _TIMEOUT_FACTOR.pause_number(timeouts + 1)
         self._busy = True
-        channel = process.side if method == "submit" else process.main
-        answer = asyncio.wrap_future(channel.ask((method, arguments)))
+        request = method, arguments, factor * self.timeout
+        answer = asyncio.wrap_future(process.channel_for(method).ask(request))
         try:
-            while not answer.done() and waited < factor * self.timeout:
+            while not answer.done() and waited < factor * self.timeout + _KILL_SECONDS:
                 await asyncio.wait([answer], timeout=_STEP_SECONDS)
                 # Counting steps leaves out any time in which this process did not run.
                 if time.monotonic() > self._starting_until:
@@ -118,15 +138,18 @@ class KeeperClient:
         finally:
             timed_out = answer.cancel()
         self._busy = False
-        self._timeouts_in_a_row[method] = timeouts + 1 if timed_out else 0
+        late = f"No answer came in {factor * self.timeout:g} s."
         if timed_out or answer.exception():
+            self._timeouts_in_a_row[method] = timeouts + 1 if timed_out else 0
             words = self.discard() if process is self._process else ""
-            ended = f"The session's process ended with status {process.popen.returncode}."
-            late = f"No answer came in {factor * self.timeout:g} s."
-            cause = late if timed_out else f"{ended} {words or answer.exception()}"
+            cause = _timeout(late) if timed_out else _crash(process, method, words)
             process.failure = process.failure or cause
-            raise UnreachableError(process.failure)
+            raise copy.copy(process.failure)
         self._starting_until = 0
+        if isinstance(answer.result(), CommandTimeoutError):
+            self._timeouts_in_a_row[method] = timeouts + 1
+            raise _timeout(f"{late} {answer.result()}")
+        self._timeouts_in_a_row[method] = 0
         if isinstance(reply := answer.result(), BatchSystemError):
             raise reply
         return reply
@@ -172,6 +195,26 @@ class KeeperClient:
             process.hang_up()
         self._ledger.remove_files()
         return process
+
+
+def _timeout(text: str) -> UnreachableError:
+    error = UnreachableError(text)
+    error.timed_out = True
+    return error
+
+
+def _crash(process: Process, method: str, output: str) -> BatchSystemError:
+    """Return the error for a keeper that has died during a call, with the end of its output."""
+    status = process.popen.returncode
+    libraries = re.findall(f"(?m)^{LOADING}(.*)", output)
+    words = re.sub(f"(?m)^{LOADING}.*", "", output).strip()[-500:]
+    if method == "site" and libraries and status not in (None, -signal.SIGKILL):
+        how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "ended the process"
+        return LibraryLoadError(
+            f"{libraries[-1]} {how} as it started. Rebuild it for this release of the batch "
+            f"system, or point DRMAA_LIBRARY_PATH at another. {words}".rstrip()
+        )
+    return UnreachableError(f"The session's process ended with status {status}. {words}".rstrip())
 
 
 def _keeper_environment(environ: Mapping[str, str], ledger: Ledger) -> dict[str, str]:
@@ -274,25 +317,26 @@ class Channel:
 class Process:
     """A keeper process, which runs ``server.main()``.
 
-    Its standard input is the ``main`` channel. Its arguments are the descriptor of the ``side``
-    channel, and our process id.
+    Its standard input is the ``main`` channel. Its arguments are the descriptors of the channels
+    for cancelling and for submitting, and our process id.
     """
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self.main, self.side = Channel(), Channel()
+        self.main, self._cancelling, self._submitting = Channel(), Channel(), Channel()
         #: Why the process was given up. Every call that it has left unanswered reports this.
-        self.failure = ""
+        self.failure: BatchSystemError | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         program = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}; "
         program += f"from {__package__}.server import main; main()"
-        with self.main.far_end as main, self.side.far_end as side:
+        descriptors = self._cancelling.far_end.fileno(), self._submitting.far_end.fileno()
+        with self.main.far_end as main, self._cancelling.far_end, self._submitting.far_end:
             self.popen: subprocess.Popen[bytes] = subprocess.Popen(
-                [sys.executable, "-c", program, str(side.fileno()), str(os.getpid())],
+                [sys.executable, "-c", program, *map(str, descriptors), str(os.getpid())],
                 env=environ,
                 stdin=main.fileno(),
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[side.fileno()],
+                pass_fds=descriptors,
                 start_new_session=True,  # out of reach of Ctrl-C, and of a kill of our group
             )
 
@@ -300,9 +344,15 @@ class Process:
     def alive(self) -> bool:
         return self.popen.poll() is None
 
+    def channel_for(self, method: str) -> Channel:
+        """Return the channel for a call. No submission or poll must hold up a cancellation."""
+        if method in ("terminate", "use_cancel_command"):
+            return self._cancelling
+        return self._submitting if method == "submit" else self.main
+
     def hang_up(self) -> None:
         """Close the channels, which tells the keeper to clean up and exit."""
-        for stream in (self.main, self.side, self._output):
+        for stream in (self.main, self._cancelling, self._submitting, self._output):
             stream.close()
 
     def kill(self) -> str:
@@ -311,7 +361,7 @@ class Process:
             if self.popen.returncode is None:
                 os.killpg(self.popen.pid, signal.SIGKILL)
         self._output.seek(0)
-        words = self._output.read()[-500:].decode(errors="replace").strip()
+        words = self._output.read()[-10_000:].decode(errors="replace").strip()
         self.hang_up()
         return words
 

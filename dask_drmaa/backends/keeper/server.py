@@ -1,7 +1,7 @@
 """The keeper: a child process that holds a cluster's session, and cleans up after its driver.
 
 The main thread only reads requests and watches the driver, because any work with the session can
-block for ever. One more thread submits, and another does the rest.
+block for ever. One more thread submits, one cancels, and one does the rest.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 
 from ...errors import BatchSystemError, SubmissionError, UnreachableError
 from ...utils.backoff import Backoff
-from .. import registry
+from .. import commands, registry
 from ..jobs import Report, State
 from ..libdrmaa import DrmaaSession
 from ..requests import Site, Submission
@@ -48,6 +48,8 @@ class Keeper:
         self._opening = threading.Lock()
         #: Jobs that were cancelled and taken out of ``live``, but have not been seen gone.
         self._cancelled: set[str] = set()
+        #: The jobs that the latest poll has shown in the queue, including those that are ending.
+        self._listed: list[str] = []
         #: By the tag and script of each unanswered submission: until when its jobs may appear.
         #: The key () stands for the submissions of an earlier keeper, whose tags are not known.
         self._unanswered: dict[tuple[str, ...], float] = {}
@@ -73,6 +75,9 @@ class Keeper:
     def add_key_file(self, path: Path, content: bytes) -> None:
         self.ledger.key_files[path] = content
 
+    def use_cancel_command(self, command: tuple[str, ...]) -> None:
+        self.ledger.cancel_command = command
+
     def submit(self, submission: Submission) -> list[str]:
         """Submit jobs and return their ids. Without an answer, note that jobs may still appear."""
         self.ledger.tag.job_names.add(submission.template["jobName"])
@@ -93,11 +98,13 @@ class Keeper:
 
     def poll(self, job_ids: Sequence[str]) -> tuple[list[Report | None], dict[str, list[str]]]:
         """Return reports in the order of ``job_ids``, and the cluster's orphaned jobs by tag."""
+        cancelled = self._cancelled.copy()  # more may follow while the poll is under way
         reports, tags = self.session.poll(job_ids, self.ledger.tag)
         self._polled_at = time.monotonic()
         ended = {id for id, report in reports.items() if report.state is State.ENDED}
         self.ledger.live -= ended
-        self._cancelled.intersection_update(id for id in job_ids if id not in ended)
+        self._cancelled -= ended | cancelled.difference(job_ids)
+        self._listed = [job_id for job_id in reports if job_id not in ended]
         asked = [reports.pop(job_id, None) for job_id in job_ids]
         orphans: dict[str, list[str]] = {}
         for job_id in [job_id for job_id, report in reports.items() if report.alive]:
@@ -110,25 +117,55 @@ class Keeper:
                 self._unanswered.pop(sought, None)
         return asked, orphans
 
-    def terminate(self, job_ids: Sequence[str]) -> None:
-        """Cancel jobs. An array of which no job is to stay is cancelled as a whole."""
+    def still_listed(self, ask_anyway: bool = False) -> list[str]:
+        """Return the cluster's jobs that are in the queue, even if they are being ended.
+
+        Without ``ask_anyway``, this costs no request if the latest poll has shown none.
+        """
+        if not self.session.site.searchable:
+            return []
+        if self._listed or ask_anyway:
+            self.poll(list(self._cancelled.union(self._listed)))
+        return self._listed
+
+    def terminate(self, job_ids: Sequence[str], frozen: Collection[str] = ()) -> str:
+        """Cancel jobs, and return a warning if the user's own cancel command has failed.
+
+        The ``frozen`` ones are killed, since a cancellation would let their tasks run again. Jobs
+        that outlive a kill or the user's command get the usual cancellation at the next call.
+        """
+        session, warning = self.session.commands, ""
+        usual = list(job_ids)
+        if session and session.kill_command and (first := set(frozen) - self._cancelled):
+            with contextlib.suppress(UnreachableError):
+                session.terminate(list(first), (), session.kill_command.split())
+                usual = [job_id for job_id in usual if job_id not in first]
         arrays = self.session.id_format.arrays
-        whole_arrays = arrays(job_ids) - arrays(self.ledger.live.difference(job_ids))
-        self.session.terminate(job_ids, whole_arrays)
+        whole_arrays = arrays(usual) - arrays(self.ledger.live.difference(usual))
+        if usual and session and (command := self.ledger.cancel_command):
+            try:
+                session.terminate(usual, whole_arrays, command)
+                usual = [job_id for job_id in usual if job_id in self._cancelled]
+            except UnreachableError as error:
+                warning = f"{error} The jobs were cancelled without your cancel command."
+        if usual:
+            self.session.terminate(usual, whole_arrays)
         self.ledger.live.difference_update(job_ids)
         if self.session.site.searchable:
             self._cancelled.update(job_ids)
+        return warning
 
     def serve(self, requests: queue.SimpleQueue[Any], driver: Connection[Any, Any]) -> None:
         """Answer requests until None comes."""
-        for method, arguments in iter(requests.get, None):
+        for method, arguments, seconds in iter(requests.get, None):
+            commands.deadline.set(time.monotonic() + seconds)
             with contextlib.suppress(OSError):  # the driver has gone
                 driver.send(self._answer(method, arguments))
 
     def _answer(self, method: str, arguments: tuple[Any, ...]) -> object:
         try:
             return getattr(self, method)(*arguments)
-        except BatchSystemError as error:
+        except (BatchSystemError, commands.CommandTimeoutError) as error:
             return error
         except Exception as error:  # the driver waits for an answer, whatever has happened
             return UnreachableError(f"The session failed to {method}: {error!r}")
@@ -184,7 +221,7 @@ def main() -> NoReturn:
 
     With 0 for the driver's process id, only clean up.
     """
-    side, driver_pid = map(int, sys.argv[1:])
+    *descriptors, driver_pid = map(int, sys.argv[1:])
     # A copy, or a late answer would be written into the file that _start_afresh puts there.
     driver: Connection[Any, Any] = Connection(os.dup(0))
     # A signal to all of a job or a login must leave us time to clean up. Unlike SIG_IGN, a
@@ -197,7 +234,7 @@ def main() -> NoReturn:
     if user_tunables := tunables.partition(":")[2]:
         os.environ["GLIBC_TUNABLES"] = user_tunables
     if driver_pid:
-        _serve(keeper, driver_pid, driver, Connection(side))
+        _serve(keeper, driver_pid, driver, *map(Connection, descriptors))
     if keeper.ledger.only_looks:
         os._exit(0)
     keeper.ledger.remove_files()
@@ -226,7 +263,9 @@ def _serve(keeper: Keeper, driver_pid: int, *channels: Connection[Any, Any]) -> 
                 requests[channel].put(channel.recv())
     for pending in requests.values():
         pending.put(None)
-    threads[0].join(1)  # a submission need not be waited for
+    deadline = time.monotonic() + 1
+    for thread in threads[:-1]:  # the last one submits, and need not be waited for
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def _start_afresh(ledger: Ledger, tunables: str) -> NoReturn:

@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 
-from ..dialect import read_clock
-from ..session import ask_with_path, visible_gpus
+from ..commands import ask_with_path, visible_gpus
+from ..options import read_clock
 from ..system import Allocation, BatchSystem, Library, Node, Variables
 from .dialect import LSF, Blaunch
 from .session import LSFSession

@@ -6,10 +6,12 @@ import shlex
 from collections.abc import Iterator
 
 from ...utils import units
-from ..dialect import Dialect, Options, quote_without_escapes, read_clock, value
+from ..dialect import Dialect
 from ..jobs import IdFormat
 from ..launchers import Launcher
+from ..options import Options, quote_without_escapes, read_clock, value
 from ..requests import JobRequest, Submission
+from . import resource_strings
 
 
 class Blaunch(Launcher):
@@ -35,13 +37,13 @@ class LSF(Dialect):
     log_index = "%I"
     array_placeholders, index_placeholders = ("%J",), (log_index,)
     directive = "#BSUB"
-    cancel_command = "bkill"
+    submit_command, cancel_command = "bsub", "bkill"
     launcher = Blaunch()
     retryable = r"LSF is down|Connection refused|queue has been closed"
     at_limit = r"Pending job threshold|enough job slots"
     too_large = r"array index too large"
     reserved = ("-I", "-Ip", "-Is", "-K")  # bsub would wait for the job
-    aliases = {"-r": "-rn", "-oo": "-o", "-eo": "-e"}
+    aliases = {"-r": "-rn", "-oo": "-o", "-eo": "-e", "-gpu -": "-gpu num"}
     attributes = {
         "-J": "jobName",
         "-o": "outputPath",
@@ -49,24 +51,44 @@ class LSF(Dialect):
         "-cwd": "workingDirectory",
     }
     # The library keeps only the last -R, so all of them are joined into one.
-    lists = {"-R": " "}
+    lists = {"-R": " ", "-gpu": ":"}
+    single_lists = ("-gpu",)
+    repeatable = ("-R select", "-R order", "-R same", "-f")
+    extras = {"-rn": r"re-?run|(?<!\S)-rn\b", "-Jd": r"job description|-Jd\b"}
+    tag_flag = "-Jd"
+    attached = r"(-[PqR])(.+)|(-[MnW])(\d.*)"
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield "-rn"
         yield f"-n {job.nodes * job.cores}"
-        yield f"-R span[ptile={job.cores}]" if job.nodes > 1 else "-R span[hosts=1]"
+        yield from self._resources(job, given)
         if job.queue:
             yield f"-q {job.queue}"
         if account := job.account_or_project:
             yield f"-P {account}"
         if job.walltime:
             yield "-W {}:{:02}".format(*divmod(math.ceil(job.walltime / 60), 60))
-        if job.memory:
-            yield f"-R rusage[mem={self._size(job.memory)}/host]"
         if job.memory and self.site.backend != "drmaa":  # the library knows no units for this
             yield f"-M {self._size(job.memory)}"
-        if job.gpus:
-            yield f"-R rusage[ngpus_physical={job.gpus}]"
+
+    def _resources(self, job: JobRequest, given: Options) -> Iterator[str]:
+        """Yield the options for the job's hosts, and for its memory and GPUs on each."""
+        own = " ".join(option.value for option in given.values() if option.flag == "-R")
+        lines = [f"-R span[ptile={job.cores}]" if job.nodes > 1 else "-R span[hosts=1]"]
+        if job.memory and not re.search(r"\bmem=(?!=)", own):
+            lines.append(f"-R rusage[mem={self._size(job.memory)}/host]")
+        if job.gpus and not re.search(r"\bngpus\w*=(?!=)", own):
+            has_gpu_option = any(option.flag == "-gpu" for option in given.values())
+            usage = f"-R rusage[ngpus_physical={job.gpus}]"
+            lines.append(f"-gpu num={job.gpus}" if has_gpu_option else usage)
+        for line in lines:
+            if f"-R {resource_strings.COMPOUND}" not in given or line.startswith("-gpu"):
+                yield line
+            elif "rusage" in line and not job.skips(line):
+                raise ValueError(
+                    f"LSF takes no other -R beside one with braces, so {line} cannot be added. "
+                    'Write it inside the braces, or give job_directives_skip=["rusage"].'
+                )
 
     def _size(self, size: int) -> str:
         """Write a size in the site's unit, which submission filters expect, or else in MB."""
@@ -100,20 +122,10 @@ class LSF(Dialect):
         return bool(tile and slots.isdigit() and int(slots) > int(tile[1]))
 
     def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
-        section = r"(\w+)\[([^\]]*)\]"
-        if rest := re.sub(section, "", text).strip():
-            yield "select", f"select[{rest}]"
-        for name, body in re.findall(section, text):
-            if name != "rusage":
-                yield name, f"{name}[{body}]"
-                continue
-            for use in re.split("[:,]", body):
-                yield f"rusage {use.partition('=')[0].strip()}", f"rusage[{use}]"
+        return resource_strings.split(text) if flag == "-R" else super().items(flag, text)
 
     def join(self, flag: str, items: list[str]) -> str:
-        uses = [item[len("rusage[") : -1] for item in items if item.startswith("rusage[")]
-        others = [item for item in items if not item.startswith("rusage[")]
-        return " ".join([*others, f"rusage[{':'.join(uses)}]"] if uses else others)
+        return resource_strings.join(items) if flag == "-R" else super().join(flag, items)
 
     def quote(self, word: str) -> str:
         return quote_without_escapes(word) if self.site.backend == "drmaa" else shlex.quote(word)

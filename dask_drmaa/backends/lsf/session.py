@@ -6,22 +6,24 @@ import math
 import os
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ... import causes
 from ...errors import UnreachableError
-from ..dialect import read_clock
-from ..jobs import PollResult, Reason, Report, State
+from ..commands import Output, command_error, run, user
+from ..jobs import PollResult, Reason, Report, State, unknown_state
+from ..options import read_clock
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, command_error, listed_ranges, run, task_ids, user
+from ..session import CommandSession, listed_ranges, task_ids
 from .dialect import LSF
 
 _FIELDS = (
     "jobid jobindex stat exec_host exit_code exit_reason pend_reason runtimelimit "
     "job_description command"
 )
-#: After these words, a command would go on trying for ever.
-_RETRYING = "(?i)Please wait|still trying|Retrying in"
+#: After these words, bsub would go on trying until other jobs have started.
+_AT_LIMIT = "Pending job threshold.*Retrying"
 #: Exit reasons that mean that the job was cancelled or preempted.
 _CANCELLED = r"TERM_(FORCE_)?(OWNER|ADMIN)|TERM_(PREEMPT|WINDOW|LOAD|EXTERNAL_SIGNAL|BUCKET_KILL)"
 
@@ -33,8 +35,10 @@ class LSFSession(CommandSession):
     no_answer = "LSF is down|not responding|Cannot connect|LIM is down|timed out|Failed in an LSF"
     refused = "Job not submitted|Request aborted by esub|[Ii]llegal option|Bad argument"
     already_ended = "already finished|No matching job|is being terminated"
+    kill_command = "bkill -s KILL"
 
     def __init__(self) -> None:
+        os.environ.pop("BSUB_QUIET", None)  # it would hide the job's id
         try:
             _bjobs()
         except UnreachableError as error:
@@ -45,9 +49,16 @@ class LSFSession(CommandSession):
     # Submitting and cancelling
 
     def run_submit(self, submission: Submission) -> Output:
-        os.environ.pop("BSUB_QUIET", None)  # it would hide the job's id
-        options = "-Jd", submission.tag, *self.options(submission)
-        return run("bsub", *options, "/bin/bash", submission.script, until=_RETRYING)
+        options = (
+            *(["-Jd", submission.tag] if submission.shows_tag else []),
+            *self.options(submission),
+        )
+        return run("bsub", *options, "/bin/bash", submission.script, until=_AT_LIMIT)
+
+    def run_own_command(self, submission: Submission) -> Output:
+        # bsub reads directives only from its standard input.
+        script = self.write_script(replace(submission, shows_tag=False))
+        return run(*submission.command, stdin=script, until=_AT_LIMIT)
 
     def submitted_ids(self, stdout: str, submission: Submission) -> list[str]:
         answer = re.search(r"Job <(\d+)> is submitted", stdout)
@@ -87,11 +98,11 @@ def memory_unit() -> int | None:
 
 def _bjobs() -> list[dict[str, str]]:
     """List the user's jobs, including recently ended ones."""
-    output = run("bjobs", "-a", "-u", user(), "-json", "-hms", "-o", _FIELDS, until=_RETRYING)
+    output = run("bjobs", "-a", "-u", user(), "-json", "-hms", "-o", _FIELDS)
     _, brace, rest = output.stdout.partition("{")
     if not brace and re.search(r"No (\w+ )?job found", output.stdout + output.stderr):
         return []
-    if not brace or re.search(LSFSession.no_answer, output.stderr):
+    if not brace or (output.returncode and re.search(LSFSession.no_answer, output.stderr)):
         raise command_error(output)
     try:
         # A reason or a command may hold a line break as it is.
@@ -108,7 +119,7 @@ def _report(record: dict[str, str]) -> Report:
     host = record.get("EXEC_HOST", "").partition(":")[0].rpartition("*")[2] or None
     if state in ("DONE", "EXIT"):
         return _ending(record, host)
-    if state in ("PEND", "PROV", "WAIT"):
+    if state in ("PEND", "FWD_PEND", "PROV", "WAIT"):
         return Report(State.QUEUED, detail=" ".join(record.get("PEND_REASON", "").split()))
     if state == "PSUSP":
         return Report(State.HELD, detail="on hold")
@@ -116,6 +127,8 @@ def _report(record: dict[str, str]) -> Report:
         return Report(State.HELD, host, detail="suspended", suspended=True)
     if state == "ZOMBI":  # it was killed while its host could not be reached
         return Report(State.RUNNING, host, detail="cancelled", ending=True)
+    if state not in ("RUN", "UNKWN"):
+        return unknown_state(state)
     limit = read_clock(record.get("RUNTIMELIMIT", "").partition("/")[0])
     detail = "its host cannot be reached" if state == "UNKWN" else ""
     return Report(State.RUNNING, host, detail=detail, walltime=limit or math.inf)

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ...utils import units
-from ..dialect import read_clock
-from ..session import ask_with_path
+from ..commands import ask_with_path
+from ..options import read_clock
 from ..system import Allocation, BatchSystem, Library, Node, Variables
 from .dialect import Pbsdsh, PBSPro, Torque
 from .session import PBSSession, records

@@ -7,10 +7,20 @@ from collections.abc import Collection, Iterable, Sequence
 
 from ... import causes
 from ...errors import UnreachableError
-from ..dialect import read_clock
-from ..jobs import FORGOTTEN, PollResult, Reason, Report, State, indices, unschedulable
+from ..commands import Output, check_output, command_error, run, user
+from ..jobs import (
+    FORGOTTEN,
+    PollResult,
+    Reason,
+    Report,
+    State,
+    indices,
+    unknown_state,
+    unschedulable,
+)
+from ..options import read_clock
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, check_output, command_error, run, user
+from ..session import CommandSession
 from .dialect import PBSPro
 
 #: A job's attributes, by their names.
@@ -22,6 +32,11 @@ _GONE = "Unknown Job Id|Job has finished"
 _OVER_WALLTIME = -29
 _OVER_MEMORY = (-26, -27)
 _DELETED = "91"
+#: The substate of a job that has moved to another server, until it ends there.
+_MOVED = "94"
+#: Reasons for "Can Never Run" that a new node could lift: no node has the wanted value of a
+#: resource, or any of it at all, or there are too few nodes.
+_LACKS_NODE = r" != |\bT: 0[a-z]*\)|(?i:not enough total nodes|no available resources on nodes)"
 
 
 class PBSSession(CommandSession):
@@ -31,6 +46,7 @@ class PBSSession(CommandSession):
     no_answer = "not connect|n't connect|Connection re|Communication failure|End of File|timed out"
     refused = r"qsub: |usage: qsub"
     already_ended = "Unknown Job Id|has finished|Request invalid for|exiting|already"
+    kill_command = "qsig -s KILL"
 
     def __init__(self) -> None:
         version = run("qstat", "--version").stdout
@@ -67,16 +83,16 @@ class PBSSession(CommandSession):
         answer = re.search(r"(?m)^\d+(\[\])?\.[A-Za-z][\w.:-]*$", stdout)
         return _subjobs(answer[0], range(1, submission.count + 1)) if answer else []
 
-    def terminate(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> None:
+    def cancel_calls(
+        self, job_ids: Sequence[str], whole_arrays: Collection[str]
+    ) -> list[list[str]]:
         # OpenPBS's server can crash when one qdel has other ids beside an array's or a range's.
         ids = self.id_format
         parts = [job_id for job_id in job_ids if ids.parse(job_id).array not in whole_arrays]
         targets = [*sorted(ids.arrays(job_ids).intersection(whole_arrays)), *_ranges(parts)]
         plain = [target for target in targets if "[" not in target]
         batches = [plain, *([target] for target in targets if "[" in target)]
-        outputs = [run("qdel", *batch) for batch in batches if batch]
-        for output in filter(self.cancel_failed, outputs):
-            raise command_error(output)
+        return [batch for batch in batches if batch]
 
     def cancel_failed(self, output: Output) -> bool:
         # The status is that of only one of the ids.
@@ -102,9 +118,9 @@ class PBSSession(CommandSession):
         result.reports.update((id, FORGOTTEN) for array in gone for id in known.get(array, ()))
         with_queues = functools.cache(self.with_queues)
         for array, record in [(array, found[array]) for array in arrays if array in found]:
-            if found_tag := tag.find(
-                record.get("argument_list", "") + record.get("Variable_List", "")
-            ):
+            script = record.get("Submit_arguments", "").rpartition("/")[2]
+            texts = record.get("argument_list", ""), record.get("Variable_List", ""), script
+            if found_tag := tag.find(" ".join(texts)):
                 result.tags[array] = found_tag
             elif array not in known:
                 self._foreign.add(array)
@@ -196,14 +212,16 @@ def _report(record: _Record) -> Report:
     """Translate a job's record into a report."""
     state, comment = record["job_state"], record.get("comment", "")
     host = record.get("exec_host", "").partition("/")[0] or None
-    if state in "XF":
+    if state == "M" and record.get("substate") == _MOVED:
+        return Report(State.QUEUED, detail=f"moved to {record.get('queue')}")
+    if state in ("X", "F", "M"):
         # A subjob that was deleted, or has no record of its own, shows its array's exit status.
         # A job that has got SIGKILL shows 0.
         has_status = record.get("Exit_status", "0") != "0" and record.get("substate") != _DELETED
         return _ending(record, host) if host and has_status else FORGOTTEN
     if state == "E":
         return Report(State.RUNNING, host, ending=True)
-    if state in "SU":
+    if state in ("S", "U"):
         return Report(State.HELD, host, detail="suspended", suspended=True)
     if state == "R":
         walltime = read_clock(record.get("Resource_List.walltime", ""))
@@ -213,7 +231,11 @@ def _report(record: _Record) -> Report:
         return Report(State.HELD, reason=Reason.NEVER_CONNECTED, detail=comment)
     if state == "H" or record.get("Hold_Types", "n") != "n":
         return Report(State.HELD, detail="on hold")
+    if state not in ("Q", "W", "T", "B"):
+        return unknown_state(state)
     if comment.startswith("Can Never Run"):
+        if re.search(_LACKS_NODE, comment):
+            return Report(State.QUEUED, detail=comment, lacks_node=True)
         return unschedulable(comment)
     if record.get("queue_type") == "R":
         several = len(indices(record.get("array_indices_remaining", ""))) > 1

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from ...errors import LibraryLoadError
 from ...utils import units
+from ..commands import check_output
 from ..jobs import indices
-from ..session import check_output
 from ..system import Allocation, AllocationEndedError, BatchSystem, Library, Node, Variables
 from .dialect import Slurm, Srun, read_time
 from .session import SlurmSession, chosen_cluster
@@ -32,8 +32,15 @@ class SlurmDrmaa(Library):
 
 
 def read_allocation(env: Mapping[str, str]) -> Allocation:
-    """Read the enclosing job from ``scontrol show job``."""
-    job_id = env["SLURM_JOB_ID"]
+    """Read the enclosing job. A heterogeneous one has the nodes of all its components."""
+    suffixes = [f"_HET_GROUP_{number}" for number in range(int(env.get("SLURM_HET_SIZE", 0)))]
+    first, *others = (_read_component(env, suffix) for suffix in suffixes or [""])
+    return first._replace(nodes=[node for it in (first, *others) for node in it.nodes])
+
+
+def _read_component(env: Mapping[str, str], suffix: str) -> Allocation:
+    """Read from ``scontrol show job`` the job whose variables end with ``suffix``."""
+    job_id = env[f"SLURM_JOB_ID{suffix}"]
     # An array's last task has the array's own id, and is then shown with all the others.
     shown = check_output("scontrol", "--details", "show", "job", job_id, SLURM_TIME_FORMAT="%s")
     # The first line has the job's name, which may look like anything.
@@ -42,16 +49,18 @@ def read_allocation(env: Mapping[str, str]) -> Allocation:
     if job["JobState"] not in ("RUNNING", "CONFIGURING", "SUSPENDED"):
         raise AllocationEndedError(f"The allocation, Slurm job {job_id}, has ended.")
 
-    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_JOB_CPUS_PER_NODE"])  # as in 4(x2),8
+    per_node = env.get(f"SLURM_JOB_CPUS_PER_NODE{suffix}", "")  # as in 4(x2),8
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", per_node)
     counts = [int(count) for count, times in runs for _ in range(int(times or 1))]
-    cores = dict(zip(_hosts(env["SLURM_JOB_NODELIST"]), counts, strict=False))
+    cores = dict(zip(_hosts(env.get(f"SLURM_JOB_NODELIST{suffix}", "")), counts, strict=False))
     here = env.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     nodes = []
     for hosts, ids, memory, gres in re.findall(r" Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+)(.*)", text):
         gpus = sum(map(int, re.findall(r"[=,]gpu(?::[^:(,]+)??(?::|\(CNT:)(\d+)(?![\w:.-])", gres)))
         for name in _hosts(hosts):
             count = cores.get(name) or len(indices(ids))
-            nodes.append(Node(name, count, int(memory) * units.MiB or None, gpus, name == here))
+            size = int(memory) * units.MiB or None
+            nodes.append(Node(name, count, size, gpus, name == here, component=job_id))
     started = int(job["StartTime"])
     # EndTime also follows suspensions and preemption.
     walltime = read_time(job["TimeLimit"]) and int(job["EndTime"]) - started
@@ -60,7 +69,7 @@ def read_allocation(env: Mapping[str, str]) -> Allocation:
 
 def _hosts(compressed: str) -> list[str]:
     """Expand a host list such as ``n[1-3]``."""
-    return check_output("scontrol", "show", "hostnames", compressed).split()
+    return check_output("scontrol", "show", "hostnames", compressed).split() if compressed else []
 
 
 #: Options of sbatch that take a value and have no keyword.
@@ -76,9 +85,9 @@ SYSTEM = BatchSystem(
     library=SlurmDrmaa(),
     variables=Variables(
         in_job="SLURM_JOB_ID",
-        in_allocation="SLURM_JOB_CPUS_PER_NODE",
+        in_allocation="SLURM_JOB_ID",
         site=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SBATCH_CLUSTERS"),
-        not_for_jobs=r"SLURMD_.*|SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$).*",
+        not_for_jobs=r"SLURMD_.*|SRUN_.*|SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$).*",
     ),
     read_allocation=read_allocation,
     keyword_hints={

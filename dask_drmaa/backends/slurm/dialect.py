@@ -1,15 +1,17 @@
 """Slurm's options and launcher. sbatch and slurm-drmaa read our options alike."""
 
 import math
+import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...utils import units
-from ..dialect import Dialect, Option, Options, read_clock, unquoted, value
+from ..dialect import Dialect
 from ..jobs import IdFormat
 from ..launchers import Launcher
+from ..options import Option, Options, by_key, read_clock, unquoted, value
 from ..requests import DRMAA_INDEX, JobRequest, Submission
 
 _SBATCH_BYTES = 4 * units.MiB
@@ -26,13 +28,25 @@ class Srun(Launcher):
     hosts = 'scontrol show hostnames "$SLURM_JOB_NODELIST"'
     # A site's defaults could otherwise end all nodes when one ends, or bind each to one core.
     prefix = "srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL --cpu-bind=none --mpi=none"
+    # The srun of a task would take those options from these variables.
+    _inherited = "SLURM_CPU_BIND SLURM_MPI_TYPE SLURM_DISTRIBUTION SLURM_OVERLAP"
+    _save = f'export DRMAA_RESTORE="$(declare -p {_inherited} 2>/dev/null)"'
+    node_opening = (f'unset {_inherited} ${{!SLURM_CPU_BIND_*}}; eval "${{DRMAA_RESTORE-}}"',)
+
+    def on_this_node(self, python: Sequence[str]) -> str:
+        if os.path.basename(python[0]) != "srun":
+            return shlex.join(python)
+        here = '--overlap --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME"'
+        return f"{shlex.quote(python[0])} {here} {shlex.join(python[1:])}"
 
     def on_every_node(self, log_ending: str) -> list[str]:
         return [
             "# srun refuses two of these variables, and not every release takes the job's cores.",
             '[ -z "$SLURM_MEM_PER_NODE" ] || unset SLURM_MEM_PER_CPU SLURM_MEM_PER_GPU',
             "drmaa_cores=$(( ${SLURM_CPUS_PER_TASK:-0} * ${SLURM_NTASKS_PER_NODE:-1} ))",
-            f"{self.prefix} \\",
+            self._save,
+            "# Leave room for the tasks' own steps. Before 20.11, srun would refuse --overlap.",
+            f"SLURM_OVERLAP=1 {self.prefix} \\",
             "    --nodes=${#drmaa_hosts[@]} --ntasks=${#drmaa_hosts[@]} --ntasks-per-node=1 \\",
             "    --cpus-per-task=$(( drmaa_cores ? drmaa_cores : SLURM_CPUS_ON_NODE )) \\",
             '    "${drmaa_command[@]}" < /dev/null &',
@@ -61,7 +75,7 @@ class Slurm(Dialect):
     log_index = "%a"
     array_placeholders, index_placeholders = ("%A",), (log_index,)
     directive = "#SBATCH"
-    cancel_command = "scancel"
+    submit_command, cancel_command = "sbatch", "scancel"
     launcher = Srun()
     granted_memory = (
         "${SLURM_MEM_PER_NODE:-$(( ${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-0}"
@@ -99,10 +113,12 @@ class Slurm(Dialect):
         "-p": "--partition",
         "-t": "--time",
         "--requeue": "--no-requeue",
+        "--tasks-per-node": "--ntasks-per-node",
         # Slurm refuses a job that has two from one of these groups.
         "--cpus-per-gpu": "--cpus-per-task",
         **dict.fromkeys(["--mem-per-cpu", "--mem-per-gpu"], "--mem"),
-        **dict.fromkeys(["-G", "--gpus", "--gpus-per-node", "--gpus-per-task"], "--gres gpu"),
+        **dict.fromkeys(["-G", "--gpus", "--gpus-per-node"], "--gres gpu"),
+        **dict.fromkeys(["--gpus-per-socket", "--gpus-per-task"], "--gres gpu"),
     }
     attributes = {
         "--job-name": "jobName",
@@ -111,6 +127,11 @@ class Slurm(Dialect):
         "--chdir": "workingDirectory",
     }
     lists = {"--gres": ","}
+    single_lists = ("--gres",)
+    repeatable = ("--mail-type",)
+    extras = {"--no-requeue": "requeue", "--no-kill": "no.kill", "--comment": "comment"}
+    tag_flag = "--comment"
+    attached = r"(--[\w-]+)=(.*)|(-[AaBbCcDdeFGiJLMmNnopqStwx])(.+)"
 
     def generate(self, job: JobRequest, given: Options) -> Iterator[str]:
         yield "--no-requeue"
@@ -131,6 +152,14 @@ class Slurm(Dialect):
             yield f"--mem={units.mebibytes(job.memory)}"
         if job.gpus:
             yield f"--gres=gpu:{job.gpus}"
+
+    def complete(self, option: Option, job: JobRequest) -> Option:
+        lacks_count = option.flag == "--gres" and re.fullmatch(
+            r"gpu(:(?!\d+$)[^:]+)?", option.value
+        )
+        if lacks_count and job.gpus:
+            return replace(option, values=(f"{option.value}:{job.gpus}",))
+        return option
 
     def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:
         if submission.is_array:
@@ -158,7 +187,7 @@ class Slurm(Dialect):
             "--mem-per-cpu": int(cpus) if cpus.isdigit() else 1,
             "--mem-per-gpu": job.gpus or 1,
         }
-        return size * times.get(given["--mem"].flag, 1)
+        return size * times.get(self._in_full(given["--mem"].flag), 1)
 
     def spans_nodes(self, options: Options) -> bool:
         return value(options, "--nodes") not in ("", "1", "1-1")
@@ -177,12 +206,25 @@ class Slurm(Dialect):
         # The user's own comment replaces our tag, and only sbatch's jobs also show their script.
         return self.site.searchable and (self.site.backend != "drmaa" or "--comment" not in native)
 
-    def split(self, line: str) -> list[str]:
-        words: list[str] = []
-        for word in shlex.split(line):
-            joined = re.fullmatch(r"(--[\w-]+)=(.*)|(-[A-Za-z])(.+)", word, re.DOTALL)
-            words += [part for part in joined.groups() if part is not None] if joined else [word]
-        return words
+    def read(self, lines: Sequence[str]) -> list[Option]:
+        # sbatch would keep only the last --gres. Here a later one replaces only the same resource.
+        options: list[Option] = []
+        for line in lines:
+            later = super().read([line])
+            replaced = by_key(option for option in later if option.flag == "--gres")
+            options = [
+                it for it in options if it.flag != "--gres" or it.key not in replaced
+            ] + later
+        return options
+
+    def key(self, flag: str, text: str) -> str:
+        return super().key(self._in_full(flag), text)
+
+    def _in_full(self, flag: str) -> str:
+        """Expand a flag that abbreviates one that we know, since sbatch takes those too."""
+        known = {*self.aliases, *self.aliases.values()}
+        longer = [it for it in known if it.startswith(flag) and " " not in it]
+        return longer[0] if flag.startswith("--") and len(longer) == 1 else flag
 
     def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
         return super().items(flag, re.sub(r"\bgres[:/]", "", text))

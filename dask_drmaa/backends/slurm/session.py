@@ -12,14 +12,15 @@ from typing import NamedTuple
 
 from ... import causes
 from ...errors import UnreachableError
-from ..jobs import PollResult, Reason, Report, State, indices, unschedulable
+from ..commands import Output, check_output, run, user
+from ..jobs import PollResult, Reason, Report, State, indices, unknown_state, unschedulable
 from ..requests import ClusterTag, Site, Submission
-from ..session import CommandSession, Output, check_output, listed_ranges, run, task_ids, user
+from ..session import CommandSession, listed_ranges, task_ids
 from .dialect import Slurm, read_time
 
 #: The signal that Slurm reports for a job whose log it could not open.
 _NOT_LAUNCHED = 53
-#: The states of an ended job, per_node with the reason that it implies.
+#: The states of an ended job, each with the reason that it implies.
 _ENDINGS = {
     "COMPLETED": None,
     "FAILED": None,
@@ -32,7 +33,8 @@ _ENDINGS = {
     "DEADLINE": Reason.WALLTIME,
     "TIMEOUT": Reason.WALLTIME,
 }
-_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING")
+_QUEUED = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "EXPEDITING", "POWER_UP_NODE")
+_RUNNING = ("RUNNING", "RESIZING", "SIGNALING")
 #: Reasons for waiting that no end of another job or of a downtime can lift.
 _NEVER = (
     r"Partition(Config|TimeLimit)|BadConstraints|MaxMemPerLimit|DependencyNeverSatisfied"
@@ -70,6 +72,7 @@ class SlurmSession(CommandSession):
     )
     refused = "Batch job submission failed|sbatch: .*(option|[Ii]nvalid)"
     already_ended = "Invalid job id|already complet"
+    kill_command = "scancel --full --signal=KILL"
 
     def __init__(self) -> None:
         # These would hide our jobs from us, or keep sbatch from answering.
@@ -104,7 +107,7 @@ class SlurmSession(CommandSession):
         return run(
             "sbatch",
             "--parsable",
-            self.tag_option(submission),
+            *([self.tag_option(submission)] if submission.shows_tag else []),
             *self.options(submission),
             *options,
             submission.script,
@@ -140,14 +143,17 @@ class SlurmSession(CommandSession):
         for array, tasks, row in _squeue(known):
             # A comment of the user's or the site's may have replaced our tag.
             our_script = row.Command.startswith(f"{tag.private_directory}/")
-            if found_tag := tag.find(row.Comment) or (row.Command if our_script else ""):
+            found_tag = tag.find(f"{row.Comment} {os.path.basename(row.Command)}")
+            if found_tag := found_tag or (row.Command if our_script else ""):
                 result.tags[array] = found_tag
             elif array not in known:
                 continue
             report = _report(row)
             # Slurm also gives this reason while nodes are down.
             in_doubt = report.detail == "PartitionNodeLimit" and "," not in row.Partition
-            if in_doubt and _with_size(report, row).nodes > most_nodes(row.Partition):
+            if in_doubt and not most_nodes(row.Partition):  # its nodes join as they are needed
+                report = replace(report, lacks_node=True)
+            elif in_doubt and _with_size(report, row).nodes > most_nodes(row.Partition):
                 report = unschedulable(f"{report.detail} in partition {row.Partition}")
             if report.unschedulable:
                 report = unschedulable(with_queues(report.detail))
@@ -229,6 +235,8 @@ def _report(row: _Row) -> Report:
         if re.fullmatch(_NEVER, detail) and "," not in row.Partition:
             return unschedulable(f"{detail} in partition {row.Partition}")
         return Report(State.QUEUED, detail=detail)
+    if state not in _RUNNING:
+        return unknown_state(state)
 
     limit = read_time(row.TimeLimit) or math.inf
     running = _with_size(Report(State.RUNNING, host, walltime=limit), row)

@@ -11,6 +11,7 @@ from distributed import Client
 from helpers import ON_LOOPBACK, names
 
 from dask_drmaa import WorkerStartError, jobqueue
+from dask_drmaa.jobqueue.slurm import SLURMJob
 
 KINDS = {
     "gridengine": jobqueue.SGECluster,
@@ -139,8 +140,10 @@ def made(tmp_path):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"job_cls": object}, "no Job classes.*job_extra_directives="),
-        ({"kind": type("Mine", (jobqueue.SLURMCluster,), {"job_cls": object})}, "no Job classes"),
+        ({"job_cls": object}, "subclass of .*SLURMJob.*job_extra_directives="),
+        ({"kind": type("Mine", (jobqueue.SLURMCluster,), {"job_cls": object})}, "SLURMJob"),
+        ({"job_cls": type("Mine", (SLURMJob,), {"job_script": str})}, "job_script would have no"),
+        ({"job_cls": type("Mine", (SLURMJob,), {"config_name": "big"})}, "no jobqueue.big"),
         ({"memory": None}, "needs the cores and the memory.*jobqueue.slurm"),
         ({"memory": "much", "walltime": "soon"}, "Bad memory=.*\nBad walltime="),
         ({"job_mem": "8 gigs"}, "Bad job_mem=.*--mem"),

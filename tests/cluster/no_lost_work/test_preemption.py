@@ -26,8 +26,8 @@ def no_task_may_be_blamed():
 
 @pytest.fixture
 def noticed_soon(monkeypatch):
-    monkeypatch.setattr("dask_drmaa.control.liveness.SILENT_SECONDS", 3)
-    monkeypatch.setattr("dask_drmaa.control.liveness.NANNY_SECONDS", 3)
+    monkeypatch.setattr("dask_drmaa.control.frozen.SILENT_SECONDS", 3)
+    monkeypatch.setattr("dask_drmaa.control.frozen.NANNY_SECONDS", 3)
 
 
 @pytest.mark.on("gridengine", "slurms", "pbses")

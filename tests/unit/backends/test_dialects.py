@@ -94,10 +94,10 @@ def test_a_job_spells_its_id_as_the_library_does(dialect, env, job_id):
 @pytest.mark.parametrize(
     ("dialect", "given", "present", "absent"),
     [
-        ("gridengine", "-l h_rt=600,ssd=1", "h_rt=600,gpu=1,m_mem_free=2048M,ssd=1", "2:00"),
+        ("gridengine", "-l h_rt=600,ssd=1", "gpu=1,m_mem_free=2048M,h_rt=600,ssd=1", "2:00"),
         ("gridengine", "#$ -pe big 8", "-pe big 8 -l h_rt=2:00:00,gpu=1,m_mem_free=1024M", "smp"),
         ("gridengine", "-l vf=1G", "vf=1G", "m_mem_free"),
-        ("gridengine", "-soft -q fast -hard -p -10", "-p -10 -soft -q fast -hard", "-hard -hard"),
+        ("gridengine", "-soft -q fast -hard -p -10", "-soft -q fast -hard -p -10", "-hard -hard"),
         ("slurm", "-pshort", "-p short", "--partition"),
         ("slurm", "--mem-per-cpu 1G", "--mem-per-cpu=1G", "--mem="),
         ("slurm", "--gpus=2", "--gpus=2", "--gres"),
@@ -105,7 +105,7 @@ def test_a_job_spells_its_id_as_the_library_does(dialect, env, job_id):
         (
             "lsf",
             '-R "rusage[mem=5] select[ssd]"',
-            "select[ssd] rusage[mem=5:ngpus_physical=1]",
+            "select[ssd] span[hosts=1] rusage[ngpus_physical=1:mem=5]",
             "MB",
         ),
         ("pbspro", "-l select=1:ncpus=8", "select=1:ncpus=8", "ncpus=4"),

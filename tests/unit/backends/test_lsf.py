@@ -13,8 +13,8 @@ from helpers import ON_LOOPBACK, states
 from usage_meter import meter_sees_lack_of_memory
 
 from dask_drmaa import DRMAACluster, SubmissionError, UnreachableError
-from dask_drmaa.backends.dialect import read_clock
 from dask_drmaa.backends.lsf.session import LSFSession, memory_unit
+from dask_drmaa.backends.options import read_clock
 from dask_drmaa.backends.requests import ClusterTag
 from dask_drmaa.jobqueue import LSFCluster
 
@@ -94,7 +94,7 @@ def test_lost_jobs_are_found_by_tag_or_script_and_others_are_not():
 @pytest.mark.parametrize(
     "script",
     [
-        "echo 'LSF is down. Please wait ...' >&2; sleep 600",
+        "echo 'LSF is down. Please wait ...' >&2; exit 255",
         "echo 'bjobs: illegal option -- json' >&2; exit 255",
         "echo '{\"RECORDS\": [{'",
     ],

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from pbs_scenes import ANSWERS, route, scenes
 
-from dask_drmaa.backends import session as commands
+from dask_drmaa.backends import commands
 from dask_drmaa.backends.pbs import session as pbs
 
 
