@@ -57,7 +57,7 @@ class Launcher:
             ") & done",
         ]
 
-    def on_one_node(self, host: str, gpus: int, job_id: str) -> list[str]:
+    def on_one_node(self, host: str, gpus: int, job_id: str, component: int | None) -> list[str]:
         """Return lines that start the command on one node of an allocation, in the background."""
         return [
             *self.find_hosts(),

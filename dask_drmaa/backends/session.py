@@ -116,6 +116,10 @@ class CommandSession(Session):
         for output in filter(self.cancel_failed, outputs):
             raise command_error(output)
 
+    def kill(self, job_ids: Sequence[str]) -> None:
+        """End running jobs with ``kill_command``."""
+        self.terminate(job_ids, (), self.kill_command.split())
+
     def cancel_calls(
         self, job_ids: Sequence[str], whole_arrays: Collection[str]
     ) -> list[list[str]]:

@@ -31,8 +31,8 @@ class Node(NamedTuple):
     gpus: int
     #: Whether this process runs on the node.
     has_driver: bool
-    #: The id of the job's component that has the node, where a job can have several.
-    component: str = ""
+    #: In a heterogeneous job, the number of the component that has the node.
+    component: int | None = None
 
 
 class Allocation(NamedTuple):
@@ -66,6 +66,8 @@ class Variables(NamedTuple):
     site: tuple[str, ...] = ()
     #: Matches the variables of an enclosing job, which the jobs that we submit must not inherit.
     not_for_jobs: str = "(?!)"
+    #: Those among them that workers keep if they run in the enclosing job itself.
+    for_allocation: tuple[str, ...] = ()
     #: Matches the variables that describe one host or task, which other nodes must not get.
     not_for_nodes: str = "(?!)"
     #: Given the user's environment, returns defaults for the process that holds the session.

@@ -36,6 +36,8 @@ class Place(NamedTuple):
     gpus: tuple[int, ...]
     #: How many GPUs the whole node has.
     gpus_of_node: int
+    #: In a heterogeneous job, the number of the component that has the node.
+    component: int | None = None
 
 
 def divide(allocation: Allocation, asked: Mapping[str, Any]) -> tuple[list[Place], dict[str, Any]]:
@@ -83,13 +85,14 @@ def _places(allocation: Allocation, node: Node, asked: Mapping[str, Any]) -> lis
     return [
         Place(
             allocation.launcher,
-            node.component or allocation.job_id,
+            allocation.job_id,
             node.name,
             number,
             min(cores, asked.get("cores", cores)),
             memory and memory // count,
             tuple(share_of(list(range(node.gpus)), number, count)),
             node.gpus,
+            node.component,
         )
         for number in range(count)
     ]

@@ -94,6 +94,8 @@ class _Unsupported:
 class JobQueueCluster(DRMAACluster):
     """A cluster that takes the keywords of dask-jobqueue 0.9, and the others of DRMAACluster."""
 
+    #: The class's section under ``jobqueue:`` in Dask's configuration.
+    config_name: ClassVar[str]
     _usual_job_cls: ClassVar[type[job_classes.Job]]
     #: The check of each keyword that only this batch system has.
     _checks: ClassVar[Mapping[str, checks.Check]]
@@ -124,8 +126,11 @@ class JobQueueCluster(DRMAACluster):
     def _options(self, keywords: dict[str, Any]) -> tuple[ClusterOptions, JobOptions]:
         scheduler_class = keywords.pop("scheduler_cls", None) or distributed.Scheduler
         checks.apply_one("scheduler_cls", scheduler_class, _scheduler_class)
-        section = keywords.pop("config_name", None) or self.job_cls.config_name
-        if section != self._usual_job_cls.config_name:
+        usual = self._usual_job_cls.config_name
+        of_class = (
+            self.config_name if self.job_cls.config_name == usual else self.job_cls.config_name
+        )
+        if (section := keywords.pop("config_name", None) or of_class) != usual:
             check_section(section)
         settings = Settings(keywords, section, self._checks, self._defaults, self._quoted)
         ours = self._translate(settings)
@@ -195,8 +200,6 @@ class JobQueueCluster(DRMAACluster):
     def adapt(
         self,
         Adaptive: type[distributed.Adaptive] = adaptive.Adaptive,
-        minimum: float | None = None,
-        maximum: float | None = None,
         **keywords: Any,
     ) -> Any:
         """Scale the cluster to its waiting tasks, and return the ``Adaptive``.
@@ -205,7 +208,7 @@ class JobQueueCluster(DRMAACluster):
         keywords but the bounds. If ``wait_count`` or ``interval`` is given, an idle job is kept for
         their product. ``worker_key`` is not needed, since a job's workers always leave together.
         """
-        bounds = self._bounds(minimum, maximum, keywords)
+        bounds = self._bounds(keywords)
         if issubclass(Adaptive, adaptive.Adaptive):
             keywords.pop("worker_key", None)
             self._timing = {
@@ -215,11 +218,11 @@ class JobQueueCluster(DRMAACluster):
             keywords.update(_idle_timeout(self._timing))
         return super().adapt(Adaptive, **bounds, **keywords)
 
-    def _bounds(self, minimum: Any, maximum: Any, keywords: dict[str, Any]) -> dict[str, float]:
+    def _bounds(self, keywords: dict[str, Any]) -> dict[str, float]:
         """Take all bounds out of ``keywords``, and return the tightest, in workers."""
         found: dict[str, list[float]] = {"minimum": [0], "maximum": [math.inf]}
-        for bound, workers in {"minimum": minimum, "maximum": maximum}.items():
-            jobs = keywords.pop(f"{bound}_jobs", None)
+        for bound in found:
+            workers, jobs = keywords.pop(bound, None), keywords.pop(f"{bound}_jobs", None)
             given = {bound: workers} if jobs is None else {f"{bound}_jobs": jobs}
             given |= {it: keywords.pop(it, None) for it in (f"{bound}_cores", f"{bound}_memory")}
             for name, amount in given.items():

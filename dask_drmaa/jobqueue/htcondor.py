@@ -46,6 +46,7 @@ class HTCondorCluster(JobQueueCluster):
     """
 
     job_cls = _usual_job_cls = HTCondorJob
+    config_name = HTCondorJob.config_name
     _fixed = {"backend": "htcondor"}
     _directive = "\0"  # matches no line, since the prologue is not in the submit description
     _defaults = {}

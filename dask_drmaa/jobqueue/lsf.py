@@ -58,6 +58,7 @@ class LSFCluster(JobQueueCluster):
     """
 
     job_cls = _usual_job_cls = LSFJob
+    config_name = LSFJob.config_name
     _fixed = {"backend": "lsf"}
     _directive = "#BSUB"
     _defaults = {"walltime": "00:30"}

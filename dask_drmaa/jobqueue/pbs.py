@@ -43,6 +43,7 @@ class PBSCluster(JobQueueCluster):
     """
 
     job_cls = _usual_job_cls = PBSJob
+    config_name = PBSJob.config_name
     _fixed = {"backend": "pbs"}
     _directive = "#PBS"
     _checks = {

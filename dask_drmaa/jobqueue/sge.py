@@ -40,6 +40,7 @@ class SGECluster(JobQueueCluster):
     """
 
     job_cls = _usual_job_cls = SGEJob
+    config_name = SGEJob.config_name
     _fixed = {"backend": "drmaa", "dialect": "gridengine"}
     _directive = "#$"
     _checks = {

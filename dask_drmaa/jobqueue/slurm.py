@@ -43,6 +43,7 @@ class SLURMCluster(JobQueueCluster):
     """
 
     job_cls = _usual_job_cls = SLURMJob
+    config_name = SLURMJob.config_name
     _fixed = {"backend": "slurm"}
     _directive = "#SBATCH"
     # YAML turns an unquoted 30:00 into seconds, which Slurm would read as minutes.

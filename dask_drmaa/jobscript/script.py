@@ -335,7 +335,9 @@ def on_every_node(launcher: Launcher, nodes: int, node_script: str, log: str) ->
 
 def on_one_node(place: Place, node_script: str, log: str) -> list[str]:
     """Return the lines that run ``node_script`` on one node of an allocation, and wait for it."""
-    start = place.launcher.on_one_node(place.host, place.gpus_of_node, place.allocation_id)
+    start = place.launcher.on_one_node(
+        place.host, place.gpus_of_node, place.allocation_id, place.component
+    )
     return [f"trap : {SIGNALS}", *_run(node_script, start, log), 'exit "$drmaa_status"']
 
 

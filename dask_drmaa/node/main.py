@@ -78,6 +78,7 @@ def main() -> int:
     # Set these again from the command line, in case a wrapper has dropped the environment.
     os.environ.update(DRMAA_JOB_ID=job_id, DRMAA_JOB_START=started, DRMAA_SIGNAL_FILE=signal_file)
     os.environ.update(DRMAA_NODE=node, DRMAA_HOST=host, DRMAA_SLOTS=slots)
+    signals.ignore()
     signals.keep_job_waiting()
     processes.start_reaper()
     faulthandler.enable()

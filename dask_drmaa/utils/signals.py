@@ -42,6 +42,15 @@ def exit_status() -> int:
     return 128 + signal.Signals[name] if (name := received()) else 0
 
 
+def ignore() -> None:
+    """Ignore the signals, in this process and in all that it forks, such as the fork server.
+
+    The job script has done that already, but a wrapper around Python may have undone it.
+    """
+    for number in SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def keep_job_waiting() -> None:
     """Keep the job script from ending before this process does, even if a wrapper has gone."""
     with contextlib.suppress(OSError):  # not every file system has locks

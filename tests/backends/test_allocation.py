@@ -36,7 +36,8 @@ def workers(cluster):
     def facts(dask_worker):
         limit, gpus = dask_worker.memory_manager.memory_limit, os.getenv("CUDA_VISIBLE_DEVICES")
         return dict(threads=dask_worker.state.nthreads, memory=limit, gpus=gpus, pid=os.getpid(),
-                    scratch=dask_worker.local_directory, greeting=os.getenv("GREETING"))
+                    scratch=dask_worker.local_directory, greeting=os.getenv("GREETING"),
+                    step_cpus=os.getenv("SLURM_CPUS_ON_NODE"))
     found, known = cluster.get_client().run(facts), cluster.scheduler.workers
     return [dict(seen, host=known[at].extra["job_host"]) for at, seen in found.items()]
 """
@@ -246,3 +247,28 @@ def test_a_warning_comes_before_the_time_runs_out(system):
 def test_outside_a_job_it_says_so(system):
     with pytest.raises(BatchSystemError, match="this process is not in a job"):
         DRMAACluster(backend="allocation")
+
+
+@pytest.mark.on("slurm")
+def test_all_components_of_a_heterogeneous_salloc_are_used_and_tasks_can_call_srun(system):
+    Path("analysis.py").write_text(
+        PREAMBLE
+        + textwrap.dedent("""
+        import subprocess
+        with DRMAACluster(backend="Allocation", nanny=False) as cluster:
+            cluster.wait_for_workers(2, timeout=90)
+            tell("workers", workers(cluster))
+            command = ["srun", "-N1", "-n1", "echo", "ran"]
+            said = cluster.get_client().run(subprocess.check_output, command, text=True, timeout=30)
+            tell("said", list(said.values()))
+        """)
+    )
+    request = "-pwide.q -wnode2 -c2 --mem=2G : -pwide.q -wnode3 -c4 --mem=3G"
+    command = "salloc", *request.split(), "env", "SRUN_CPUS_PER_TASK=1", sys.executable
+    driver = system.spawn(*command, "analysis.py")
+    output = driver.communicate(timeout=180)
+    assert driver.returncode == 0, output
+    workers = json.loads(Path("workers").read_text())
+    assert {(it["host"], it["threads"]) for it in workers} == {("node2", 2), ("node3", 4)}
+    assert {it["step_cpus"] for it in workers} == {"2", "4"}
+    assert json.loads(Path("said").read_text()) == ["ran\n"] * 2

@@ -1,6 +1,8 @@
 """Finding libdrmaa, and what happens when it does not load or cannot connect."""
 
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -54,3 +56,36 @@ def test_a_library_that_no_longer_loads_gives_way_to_commands(
     _, client = system.running(1, backend="auto")
     assert client.submit(abs, -1).result() == 1
     assert len(warned()) == len(warned("Using the commands of")) == 1
+
+
+@pytest.fixture
+def crashing_library(tmp_path, monkeypatch):
+    """Each of its functions crashes."""
+    names = set(re.findall(rb"\bdrmaa_\w+", Path(DEBIAN).read_bytes()))
+    source = "".join(f"int {name.decode()}() {{ __builtin_trap(); }}\n" for name in names)
+    library = tmp_path / "libdrmaa.so"
+    subprocess.run(
+        ["cc", "-shared", "-xc", "-", "-o", library], input=source, text=True, check=True
+    )
+    monkeypatch.setenv("DRMAA_LIBRARY_PATH", str(library))
+    return library
+
+
+@pytest.mark.on("slurm")
+def test_a_library_that_crashes_is_named_even_if_the_commands_serve(
+    system, crashing_library, warned
+):
+    words = f"{crashing_library} crashed .* Rebuild it"
+    with pytest.raises(LibraryLoadError, match=words):
+        DRMAACluster(backend="drmaa")
+    system.cluster(backend="AUTO")
+    [warning] = warned()
+    assert re.match(f"Using the commands of Slurm .*{words}", warning)
+
+
+@pytest.mark.on("slurm")
+def test_a_library_or_dialect_that_was_asked_for_in_vain_is_named(system, monkeypatch, warned):
+    system.cluster(backend="SLURM", dialect="LSF").close()
+    monkeypatch.setenv("DRMAA_LIBRARY_PATH", "/no/libdrmaa.so")
+    system.cluster(backend="auto")
+    assert [len(warned(it)) for it in ("", "dialect='lsf' has no", "/no/libdrmaa.so")] == [2, 1, 1]

@@ -128,17 +128,22 @@ def test_a_job_outlives_a_node_that_slurm_marks_as_down(system, node):
 
 @pytest.mark.on("slurm")
 def test_the_others_work_on_beside_a_frozen_node_while_the_successor_waits(system, monkeypatch):
+    def note_any_thaw():
+        subprocess.Popen(["bash", "-c", "trap '' TERM; trap ': > thawed' CONT; sleep 600 & wait"])
+
     monkeypatch.setattr("dask_drmaa.control.frozen.SILENT_SECONDS", 3)
     monkeypatch.setattr("dask_drmaa.control.frozen.NANNY_SECONDS", 3)
+    monkeypatch.setattr("dask_drmaa.state.workers.EXIT_SECONDS", 2)
     cluster, client = system.running(2, nodes=2, queue="wide.q")
     [job] = cluster.workers.values()
-    with stopped(processes_of(cluster, client, f"{job.job_id}-1")):
+    client.run(note_any_thaw, workers=[address_of(cluster, f"{job.job_id}-1")])
+    with stopped(processes := processes_of(cluster, client, f"{job.job_id}-1")):
         with system.cell.partition("wide.q", State="DOWN"):
             wait_until(lambda: sorted(system.queue().values()) == ["queued", "running"])
             results = client.map(abs, ITEMS)
             assert (client.gather(results), job.state) == (ITEMS, "running")
-        wait_until(lambda: not job.status.addresses)
-    assert client.gather(results) == ITEMS
+        wait_until(lambda: not any(map(is_alive, processes)))
+    assert (client.gather(results), Path("thawed").exists()) == (ITEMS, False)
 
 
 def test_a_node_that_fails_to_start_is_named_with_its_log(system, warned):

@@ -288,3 +288,20 @@ def test_default_options_of_qstat_hide_no_job(system, warned, options, hides):
         wait_until(lambda: cluster.jobs[held].state == "held")
         assert (len(arrays(cluster.jobs)), len(names(cluster))) == (2, 1)
         assert len(warned()) == len(warned("sge_qstat")) == hides
+
+
+@pytest.mark.on("gridengine", "slurm", "pbs", "htcondor")
+def test_a_listing_that_hangs_holds_up_no_cancellation(system, commands):
+    for name in EMPTY:
+        commands(
+            name, '[ -e hang ] && touch hung; while [ -e hang ]; do sleep 0.1; done; $real "$@"'
+        )
+    cluster = system.cluster(template=HOLD, batch_timeout="10m")
+    Path("hang").touch()
+    try:
+        cluster.start_workers(2)
+        wait_until(Path("hung").exists)
+        cluster.scale(0)
+        wait_until(lambda: not system.queue(), 30)
+    finally:
+        Path("hang").unlink()

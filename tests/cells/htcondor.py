@@ -48,14 +48,20 @@ class HTCondor(Cell):
         wait_until(lambda: "slot1" in self.run("condor_status", check=False))
         wait_until(lambda: self.run("condor_q", check=False))
 
-    @contextlib.contextmanager
     def full(self):
         """Make the pool accept jobs and start none."""
+        return self.configured(MAX_JOBS_RUNNING="0")
+
+    @contextlib.contextmanager
+    def configured(self, **settings):
+        """Other settings of the schedd, for a while."""
         config = self.root / "config"
         before = config.read_text()
         try:
-            self._reconfigure(config, before + "\nMAX_JOBS_RUNNING = 0\n")
-            wait_until(lambda: self._running_limit() == "0")
+            self._reconfigure(
+                config, before + "".join(f"\n{k} = {v}\n" for k, v in settings.items())
+            )
+            wait_until(lambda: all(self._setting(name) == settings[name] for name in settings))
             yield
         finally:
             self._reconfigure(config, before)
@@ -64,8 +70,8 @@ class HTCondor(Cell):
         config.write_text(text)
         self.run("condor_reconfig", "-schedd")
 
-    def _running_limit(self):
-        return self.run("condor_config_val", "-schedd", "MAX_JOBS_RUNNING").strip()
+    def _setting(self, name):
+        return self.run("condor_config_val", "-schedd", name, check=False).strip()
 
     def queue(self):
         rows = (line.split() for line in self.run("condor_q", "-af:j", "JobStatus").splitlines())

@@ -65,7 +65,7 @@ class Slurm(Cell):
             SelectTypeParameters=CR_Core_Memory
             DefMemPerCPU=1000
             SlurmdParameters=config_overrides
-            SchedulerParameters=batch_sched_delay=0,sched_interval=1
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=2
             {settings}
             ReturnToService=2
             GresTypes=gpu

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -229,21 +229,19 @@ class GridEngine(Dialect):
     def quote(self, word: str) -> str:
         return quote_without_escapes(word)
 
-    def read(self, lines: Sequence[str]) -> list[Option]:
-        # A -soft holds until the next -hard, even on later lines. Each soft request gets a pair of
-        # its own, so that it replaces nothing and our options stay hard.
-        options, is_soft = [], False
-        for option in super().read(lines):
+    def parse(self, line: str) -> Iterator[Option]:
+        # A -soft holds until the next -hard or the end of its line. Each soft request gets a pair
+        # of its own, so that it replaces nothing and our options stay hard.
+        is_soft = False
+        for option in super().parse(line):
             if option.flag in ("-soft", "-hard"):
                 is_soft = option.flag == "-soft"
             elif is_soft and option.flag in _MAY_BE_SOFT:
-                values = (option.flag, *option.values, "-hard")
-                options.append(Option(f"-soft {option.key}", "-soft", values))
+                yield Option(f"-soft {option.key}", "-soft", (option.flag, *option.values, "-hard"))
             elif option.flag == "-wd":  # Grid Engine knows $HOME and $USER there
-                options.append(replace(option, values=(os.path.expandvars(option.value),)))
+                yield replace(option, values=(os.path.expandvars(option.value),))
             elif (option.flag, option.value) != ("-w", "e"):  # the default must not replace -w n
-                options.append(option)
-        return options
+                yield option
 
     def items(self, flag: str, text: str) -> Iterator[tuple[str, str]]:
         return super().items(flag, re.sub(r",?\s+(?=\w+=)", ",", text) if flag == "-l" else text)

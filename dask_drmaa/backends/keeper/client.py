@@ -226,9 +226,10 @@ def _keeper_environment(environ: Mapping[str, str], ledger: Ledger) -> dict[str,
         # What describes our own job is wrong for the jobs that we submit. In an allocation, it
         # would shape the workers' steps like our own, but the scratch and the GPUs are shared.
         patterns = [system.variables.not_for_jobs for system in systems]
+        kept = [name for system in systems for name in system.variables.for_allocation]
         if not in_allocation:
-            patterns += ["TMPDIR", "CUDA_VISIBLE_DEVICES"]
-        for variable in filter(re.compile("|".join(patterns)).fullmatch, environ):
+            patterns, kept = [*patterns, "TMPDIR", "CUDA_VISIBLE_DEVICES"], []
+        for variable in filter(re.compile("|".join(patterns)).fullmatch, environ.keys() - kept):
             del result[variable]
     result["GLIBC_TUNABLES"] = ":".join(filter(None, [_TUNABLES, environ.get("GLIBC_TUNABLES")]))
     for system in systems:

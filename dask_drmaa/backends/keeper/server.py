@@ -138,7 +138,7 @@ class Keeper:
         usual = list(job_ids)
         if session and session.kill_command and (first := set(frozen) - self._cancelled):
             with contextlib.suppress(UnreachableError):
-                session.terminate(list(first), (), session.kill_command.split())
+                session.kill(list(first))
                 usual = [job_id for job_id in usual if job_id not in first]
         arrays = self.session.id_format.arrays
         whole_arrays = arrays(usual) - arrays(self.ledger.live.difference(usual))

@@ -33,13 +33,14 @@ class SlurmDrmaa(Library):
 
 def read_allocation(env: Mapping[str, str]) -> Allocation:
     """Read the enclosing job. A heterogeneous one has the nodes of all its components."""
-    suffixes = [f"_HET_GROUP_{number}" for number in range(int(env.get("SLURM_HET_SIZE", 0)))]
-    first, *others = (_read_component(env, suffix) for suffix in suffixes or [""])
+    components = range(int(env.get("SLURM_HET_SIZE", 0))) or [None]
+    first, *others = (_read_component(env, component) for component in components)
     return first._replace(nodes=[node for it in (first, *others) for node in it.nodes])
 
 
-def _read_component(env: Mapping[str, str], suffix: str) -> Allocation:
-    """Read from ``scontrol show job`` the job whose variables end with ``suffix``."""
+def _read_component(env: Mapping[str, str], component: int | None) -> Allocation:
+    """Read a job, or one component of a heterogeneous job, from ``scontrol show job``."""
+    suffix = "" if component is None else f"_HET_GROUP_{component}"
     job_id = env[f"SLURM_JOB_ID{suffix}"]
     # An array's last task has the array's own id, and is then shown with all the others.
     shown = check_output("scontrol", "--details", "show", "job", job_id, SLURM_TIME_FORMAT="%s")
@@ -60,7 +61,7 @@ def _read_component(env: Mapping[str, str], suffix: str) -> Allocation:
         for name in _hosts(hosts):
             count = cores.get(name) or len(indices(ids))
             size = int(memory) * units.MiB or None
-            nodes.append(Node(name, count, size, gpus, name == here, component=job_id))
+            nodes.append(Node(name, count, size, gpus, name == here, component))
     started = int(job["StartTime"])
     # EndTime also follows suspensions and preemption.
     walltime = read_time(job["TimeLimit"]) and int(job["EndTime"]) - started
@@ -88,6 +89,7 @@ SYSTEM = BatchSystem(
         in_allocation="SLURM_JOB_ID",
         site=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SBATCH_CLUSTERS"),
         not_for_jobs=r"SLURMD_.*|SRUN_.*|SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$).*",
+        for_allocation=("SLURM_HET_SIZE", "SLURM_MPI_TYPE"),  # for the srun of a task
     ),
     read_allocation=read_allocation,
     keyword_hints={

@@ -52,13 +52,15 @@ class Srun(Launcher):
             '    "${drmaa_command[@]}" < /dev/null &',
         ]
 
-    def on_one_node(self, host: str, gpus: int, job_id: str) -> list[str]:
+    def on_one_node(self, host: str, gpus: int, job_id: str, component: int | None) -> list[str]:
         """Start a step that shares the whole node with other steps, such as the driver's."""
         # The step would otherwise ask for the GPUs of the whole job, or for those of only one task.
         # With --gpus, Slurm 24.11 leaves the steps on some nodes pending.
         devices = f"--gpus-per-node={gpus}" if gpus else "--gres=none"
+        group = "" if component is None else f" --het-group={component}"
         return [
-            f"{self.prefix} --overlap --mem=0 {devices} \\",
+            self._save,
+            f"{self.prefix} --overlap --mem=0 {devices}{group} \\",
             f"    --jobid={shlex.quote(job_id)} --nodelist={shlex.quote(host)} \\",
             '    --nodes=1 --ntasks=1 --job-name=dask "${drmaa_command[@]}" 0 < /dev/null &',
         ]

@@ -72,7 +72,8 @@ class SlurmSession(CommandSession):
     )
     refused = "Batch job submission failed|sbatch: .*(option|[Ii]nvalid)"
     already_ended = "Invalid job id|already complet"
-    kill_command = "scancel --full --signal=KILL"
+    # With only --full, Slurm sends SIGCONT first. With only --batch, it kills only the shell.
+    kill_command = "scancel --batch --full --signal=KILL"
 
     def __init__(self) -> None:
         # These would hide our jobs from us, or keep sbatch from answering.
@@ -128,6 +129,13 @@ class SlurmSession(CommandSession):
 
     def cancel_targets(self, job_ids: Sequence[str], whole_arrays: Collection[str]) -> list[str]:
         return listed_ranges(self.id_format.spans(job_ids), whole_arrays, "{}_[{}]")
+
+    def kill(self, job_ids: Sequence[str]) -> None:
+        # The steps go first, since Slurm sends them SIGCONT when their batch script ends.
+        steps = run("squeue", "--steps", "-ho%i", f"--jobs={','.join(job_ids)}").stdout.split()
+        if numbered := [step for step in steps if step.rpartition(".")[2].isdigit()]:
+            run("scancel", "--signal=KILL", *numbered)
+        super().kill(job_ids)
 
     def cancel_failed(self, output: Output) -> bool:
         # scancel can exit with 0 after a timeout, and with an error for a job that has ended.

@@ -256,3 +256,24 @@ def test_a_task_that_holds_the_gil_is_not_a_frozen_job(system, warned, noticed_s
     cluster, client = system.running(1)
     assert client.submit(hold).result(60) == 0
     assert (len(cluster.jobs), warned()) == (1, [])
+
+
+@pytest.mark.on("gridengine", "slurm", "pbs", "htcondor")
+def test_a_frozen_job_is_killed_before_its_task_starts_again(system, noticed_soon, tmp_path):
+    def task():
+        if (first := tmp_path / "first").exists():
+            return os.path.exists(f"/proc/{first.read_text()}/fd/0")
+        first.write_text(str(os.getpid()))
+        while True:
+            (tmp_path / "running").touch()
+            time.sleep(0.001)
+
+    _, client = system.running(2)
+    future = client.submit(task)
+    wait_until((tmp_path / "running").exists)
+    [address] = [address for address, keys in client.processing().items() if keys]
+    with stopped(processes := job_processes(client, address)):
+        wait_until(lambda: {it.status() for it in processes} == {psutil.STATUS_STOPPED})
+        (tmp_path / "running").unlink()
+        first_was_alive = future.result(90)
+        assert (first_was_alive, (tmp_path / "running").exists()) == (False, False)

@@ -1,5 +1,6 @@
 """Native options as text. For lsf-drmaa and Torque, this is all the testing there is."""
 
+import contextlib
 import subprocess
 
 import pytest
@@ -246,3 +247,91 @@ def test_ids_and_ranges():
     ids = ["7[10]", "7[9]", "7[2]", "8.server"]
     assert DIALECTS["lsf"].id_format.spans(ids) == {"7": [(2, 2), (9, 10)], "8.server": []}
     assert indices("1-3:1,7,10-14:2") == [1, 2, 3, 7, 10, 12, 14]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "given", "keywords", "expected"),
+    [
+        ("pbspro", ["-l mem=32gb"], {"cores": 8, "gpus": 1}, "-l ncpus=8,ngpus=1,mem=32gb"),
+        ("pbspro", ["-l jobfs=1gb,mem=9gb"], {"cores": 8, "nodes": 2}, "ncpus=16,jobfs"),
+        ("pbspro", ["-W umask=022"], {"nodes": 2}, "-W tolerate_node_failures=all -W umask=022"),
+        ("pbspro", ["-l place=excl"], {"nodes": 2}, "place=scatter:excl"),
+        ("pbspro", ["-l select=model=a"], {"nodes": 2, "cores": 4}, "select=2:model=a:ncpus=4"),
+        ("pbspro", ["-l select=1:ncpus=1+2"], {"cores": 4}, "select=1:ncpus=1+2:ncpus=4"),
+        (
+            "pbspro",
+            ["-l select=1"],
+            {"memory": "1GiB", "job_directives_skip": "mem="},
+            "1:ncpus=1$",
+        ),
+        ("pbspro", [], {"account": "a", "project": "p"}, "-A a -P p"),
+        ("lsf", ["-R select[a]", "-R b"], {}, "-R select[(a) && (b)] span[hosts=1]"),
+        ("lsf", ["-R 'rusage[a=1||b=1]'"], {"gpus": 1}, "physical=1:a=1||ngpus_physical=1:b=1]"),
+        ("lsf", ["-gpu mode=shared"], {"gpus": 2}, "-gpu num=2:mode=shared"),
+        ("lsf", ["-R '1*{a} + 2*{span[ptile=1]}'"], {}, "-n 1 -R 1*{a} + 2*{span[ptile=1]}$"),
+        ("slurm", ["--gres=gpu:1,tmp:1", "--gres=gpu:2"], {}, "--gres=tmp:1,gpu:2"),
+        ("htcondor", [], {"memory": "4GiB"}, "request_memory = 4096MB"),
+        ("htcondor", [], {"walltime": "2h"}, "MY.MaxRuntime = 7200"),
+    ],
+)
+def test_keywords_and_options_are_joined_in_the_users_style(dialect, given, keywords, expected):
+    made = request(dialect, *given, backend="commands", **keywords)
+    assert expected in " ".join(made.arguments) + "$"
+
+
+def test_a_keyword_that_has_no_place_in_lsfs_braces_is_refused():
+    with pytest.raises(ValueError, match=r"ngpus_physical=1.*inside the braces"):
+        request("lsf", "-R '{a} || {b}'", gpus=1)
+
+
+def test_pbs_takes_the_first_of_two_requests_as_in_a_script_and_names_the_other():
+    made = request("pbspro", "-l walltime=60", "-l walltime=90", "-l walltime=60")
+    assert (made.walltime, made.native.count("walltime")) == (60, 1)
+    [warning] = made.warnings
+    assert warning.startswith("-l walltime=90 has no effect")
+
+
+@pytest.mark.parametrize(("dialect", "flag"), [("gridengine", "-q"), ("pbspro", "-l host=")])
+def test_a_later_source_of_options_replaces_an_earlier_one(dialect, flag):
+    first, second, third = (f"{flag} {it}".replace("= ", "=") for it in ("one", "two", "three"))
+    job = options.parse({"job_extra_directives": first})[1].changed({"nativeSpecification": third})
+    speaker = DIALECTS[dialect](Site("drmaa", dialect))
+    made = speaker.translate(resolve(job, {"nativeSpecification": second}).request)
+    assert [it in made.native for it in ("one", "two", "three")] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [('+JobFlavour = "espresso"', 1200), ("+MaxRuntime = 600", 600), ("+MaxRuntime = X", 7200)],
+)
+def test_the_time_limit_at_cern_is_that_of_its_own_attributes(given, seconds):
+    assert request("htcondor", given, walltime="2h").walltime == seconds
+
+
+def test_a_refusal_of_eos_paths_says_what_to_move():
+    error = DIALECTS["htcondor"].refusal("ERROR: Standard batch schedds cannot use /eos paths")
+    assert "log_directory=" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("words", "passes"),
+    [("The server is busy. Please wait ...", True), ("Please wait ...\nNo such queue.", False)],
+)
+def test_please_wait_is_no_final_refusal_unless_one_follows(words, passes):
+    assert {it.refusal(words).retryable for it in DIALECTS.values()} == {passes}
+
+
+@pytest.mark.parametrize(
+    ("dialect", "command", "is_refused"),
+    [
+        ("slurm", "ssh -W a login /usr/bin/sbatch --nice=7", False),
+        ("slurm", "sbatch -M other", True),
+        ("slurm", "ssh login sbatch --arr=1-9", True),
+        ("pbspro", "qsub -W block=true", True),
+        ("htcondor", "condor_submit -spool", True),
+    ],
+)
+def test_a_submit_command_may_not_hide_its_jobs(dialect, command, is_refused):
+    speaker = DIALECTS[dialect](Site("", dialect))
+    with pytest.raises(ValueError, match="cluster") if is_refused else contextlib.nullcontext():
+        speaker.check_submit_command(command.split())

@@ -7,7 +7,7 @@ import pytest
 from usage_meter import meter_sees_lack_of_memory
 
 from dask_drmaa.backends.htcondor import session as htcondor
-from dask_drmaa.backends.jobs import VANISHED, Report, State
+from dask_drmaa.backends.jobs import VANISHED, Report, State, unknown_state
 from dask_drmaa.backends.requests import ClusterTag
 
 TAG = ClusterTag("dask-ab-", Path())
@@ -105,3 +105,22 @@ def test_an_event_log_in_another_format_is_left_to_condor_history(session):
     ads = [{"ProcId": 0, "JobStatus": 4, "ExitCode": 3}, {"ProcId": 1, "JobStatus": 2}]
     Path("history").write_text(json.dumps([{"ClusterId": 34, **ad} for ad in ads]))
     assert statuses(session, "34.0", "34.1") == {"34.0": 3}
+
+
+@pytest.mark.parametrize(
+    ("facts", "expected"),
+    [
+        ({"JobStatus": 9}, Report(State.QUEUED, detail="blocked")),
+        ({"JobStatus": 10}, Report(State.QUEUED, detail="preparing")),
+        ({"JobStatus": 11}, unknown_state("JobStatus 11")),
+        ({"MaxRuntime": 60, "AllowedExecuteDuration": 90}, Report(State.RUNNING, walltime=60)),
+        (
+            {"MaxRuntime": "/Expr(X)/", "JobFlavour": "espresso"},
+            Report(State.RUNNING, walltime=1200),
+        ),
+    ],
+)
+def test_states_and_time_limits_of_other_pools(session, facts, expected):
+    ad = {"ClusterId": 34, "ProcId": 0, "DaskTag": "dask-ab-1", "JobStatus": 2, **facts}
+    Path("queue").write_text(json.dumps([ad]))
+    assert session.poll(["34.0"], TAG).reports["34.0"] == expected

@@ -52,6 +52,7 @@ def submitted():
         ({"STAT": "RUN", "EXEC_HOST": "4*n1", "RUNTIMELIMIT": "48:10:00"}, {"walltime": 173400}),
         ({"STAT": "RUN", "EXEC_HOST": "4*n1"}, {"host": "n1", "walltime": math.inf}),
         ({"STAT": "UNKWN"}, {"alive": True}),
+        ({"STAT": "NEWER"}, {"state": "held", "detail": "in the unknown state NEWER"}),
         ({"STAT": "ZOMBI"}, {"alive": False}),
         ({"STAT": "DONE", "EXIT_CODE": ""}, {"state": "ended", "exit_status": 0}),
         ({"STAT": "EXIT", "EXIT_CODE": "127"}, {"exit_status": 127, "reason": None}),
@@ -182,3 +183,45 @@ def test_lsfcluster_asks_what_dask_jobqueue_writes(tmp_path, keywords):
         }
 
     assert asked(ours) == asked(theirs)
+
+
+PLEASE_WAIT = "echo 'LSF is processing your request. Please wait ...' >&2"
+
+
+def test_commands_that_say_please_wait_are_waited_for(commands, tmp_path, warned):
+    silent = "echo 'batch system daemon not responding ... still trying' >&2"
+    commands("bjobs", f"{silent}; sleep 0.6; cat {tmp_path}/listing")
+    commands("bsub", f"echo >> calls; {PLEASE_WAIT}; sleep 1; echo 'Job <34> is submitted.'")
+    with DRMAACluster(backend="lsf", scheduler_options=ON_LOOPBACK) as cluster:
+        assert cluster.start_workers() == ["34[1]"]
+    assert (Path("calls").read_text(), warned()) == ("\n", [])
+
+
+def test_a_submission_that_we_have_killed_is_tried_again_for_long(commands, warned):
+    commands("bsub", f"{PLEASE_WAIT}; exec sleep 600")
+    with DRMAACluster(backend="lsf", batch_timeout=1, scheduler_options=ON_LOOPBACK) as cluster:
+        cluster.scale(1)
+        [warning] = wait_until(warned)
+        assert "bsub said: LSF is processing your request" in warning
+        assert "Trying again for up to 0:30:00" in warning
+        commands("bsub", "echo 'Job <34> is submitted.'")
+        wait_until(lambda: list(cluster.workers) == ["34[1]"])
+
+
+def test_a_job_in_an_unknown_state_is_shown_so_and_replaced_in_time():
+    listed({"STAT": "NEWER"})
+    with DRMAACluster(backend="lsf", start_timeout=2, scheduler_options=ON_LOOPBACK) as cluster:
+        cluster.start_workers()
+        [job] = cluster.jobs.values()
+        wait_until(lambda: "unknown state NEWER" in job.detail)
+        assert job.state == "held"
+        wait_until(Path("bkill").exists)
+        assert job.reason == "never connected"
+
+
+def test_a_submit_command_of_the_users_gets_the_script_on_its_input(commands):
+    commands("my-bsub", "cat > script; echo 'Job <34> is submitted.'")
+    template = {"submitCommand": "my-bsub"}
+    with DRMAACluster(template, backend="lsf", cores=2, scheduler_options=ON_LOOPBACK) as cluster:
+        assert cluster.start_workers(2) == ["34[1]", "34[2]"]
+    assert "\n#BSUB -n 2\n" in Path("script").read_text()

@@ -117,8 +117,8 @@ JobId=7 ArrayJobId=7 JobName=scan StartTime=noon
     }.items():
         monkeypatch.setenv(name, value)
     granted = registry.read_allocation()
-    wide = [("a", 8, 4 * GIB, 3, False), ("b", 8, 4 * GIB, 3, True)]
-    assert (granted.nodes, granted.ends) == ([*wide, ("c", 3, None, 0, False)], 700)
+    wide = [("a", 8, 4 * GIB, 3, False, None), ("b", 8, 4 * GIB, 3, True, None)]
+    assert (granted.nodes, granted.ends) == ([*wide, ("c", 3, None, 0, False, None)], 700)
     Path("shown").write_text(shown.replace("RUNNING", "TIMEOUT"))
     with pytest.raises(BatchSystemError, match="job 7, has ended"):
         registry.read_allocation()

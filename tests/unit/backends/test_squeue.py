@@ -37,6 +37,8 @@ def listed(commands):
         ("REQUEUE_FED", "queued", True),
         ("SUSPENDED", "held", True),
         ("RESIZING", "running", True),
+        ("POWER_UP_NODE", "queued", True),
+        ("NEWER", "held", True),
     ],
 )
 def test_slurms_rarer_states(listed, state, ours, alive):
