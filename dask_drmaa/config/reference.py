@@ -40,7 +40,7 @@ queue : str, optional
 account : str, optional
     Account to charge.
 project : str, optional
-    Grid Engine's project. On other systems it is the account, unless ``account`` is given.
+    Grid Engine's project, and PBS Pro's beside an ``account``. Otherwise it is the account.
 job_name : str, default "dask-<cluster>"
     Name of the jobs in the queue.
 resource_spec : str, optional
@@ -50,8 +50,8 @@ job_cpu : int, default ``cores``
 job_mem : str or int, default ``memory``
     Memory to request on each node, if that differs from what the workers use.
 job_extra_directives : list of str, optional
-    Options in the batch system's own words, such as ``["--qos=high"]``. They win over the
-    generated options.
+    Options in the batch system's own words, such as ``["--qos=high"]``. Each replaces the
+    generated option that asks for the same thing.
 job_directives_skip : list of str, optional
     Leave out each generated option that contains one of these texts.
 job_arrays : bool, default True

@@ -34,7 +34,7 @@ SCRIPTS = {
         [
             ({}, [], ["-q all.q", "-q a*", "-m b", "-m e", "-M a@x", "-M b@x"]),
             ({"walltime": "1h"}, ["-l h_rt=1:00:00"], ["-soft -l h_rss=1G", "-q a*"]),
-            ({"cores": 2}, ["-pe smp 2"], ["-l 'h_rt=60 h_rss=1G'  # enough", "-l h_rt=90"]),
+            ({"cores": 2}, ["-pe smp 2"], ["-l 'h_rss=1G h_rt=60'  # enough", "-l h_rt=90"]),
             ({"account": "a"}, ["-A a"], ["-hold_jid one", "-hold_jid two"]),
         ],
     ),
@@ -46,7 +46,7 @@ SCRIPTS = {
             ({"cores": 8, "gpus": 1}, ["-l ncpus=8,ngpus=1"], ["-l mem=32gb"]),
             ({"memory": "1GiB"}, ["-l ncpus=1,mem=1024mb"], ["-lngpus=1", "-qother"]),
             ({"gpus": 1}, ["-l ngpus=1"], ["-l nodes=1:ppn=2", "-l walltime=60", "-l walltime=90"]),
-            ({"account": "a", "project": "p"}, ["-A a -P p"], ["-l select=1:ncpus=3  # three"]),
+            ({"account": "a", "project": "p"}, ["-A a -P p"], ["-l select=1:ncpus=3"]),
         ],
     ),
 }
@@ -179,3 +179,16 @@ def test_a_relative_working_directory_stays_where_it_was_meant(system, tmp_path,
     cluster.template["workingDirectory"] = "later"
     monkeypatch.chdir(sys.prefix)
     assert directory() == f"{tmp_path}/elsewhere/later"
+
+
+@pytest.mark.on("gridengine")
+def test_a_job_waits_for_the_first_host_of_a_site_in_a_cloud(system, warned, monkeypatch):
+    with type(system.cell)() as cell:
+        for name, value in cell.env.items():
+            monkeypatch.setenv(name, value)
+        cell.run("qconf", "-rattr", "queue", "hostlist", "NONE", "all.q")
+        cell.kill("execd")
+        cell.run("qconf", "-de", cell.host)
+        with system.cluster(n_workers=1) as cluster:
+            wait_until(lambda: warned("no queue has a host"))
+            assert cell.queue() == dict.fromkeys(cluster.jobs, "queued")

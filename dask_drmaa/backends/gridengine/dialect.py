@@ -32,6 +32,8 @@ class SiteConfig(NamedTuple):
     wide_environments: Mapping[str, str] = {}
     #: The requestable resources, and whether each is consumable: YES, JOB or NO.
     resources: Mapping[str, str] = {}
+    #: False at a site in a cloud that has yet to start its first execution host.
+    has_hosts: bool = True
 
 
 class Qrsh(Launcher):
@@ -110,10 +112,9 @@ class GridEngine(Dialect):
             spare = spare_address_space(job.processes) if name in _ADDRESS_SPACE else 0
             yield f"-l {name}={units.mebibytes((job.memory + spare) / self._shares(name, slots))}M"
             memory = [name]
-        if any(
-            name.endswith("_free") and self.config.resources.get(name) == "NO" for name in memory
-        ):
-            # DRMAA's default, -w e, ignores measured values and so finds no queue for these.
+        measured = [name for name in memory if self.config.resources.get(name) == "NO"]
+        if any(name.endswith("_free") for name in measured) or not self.config.has_hosts:
+            # DRMAA's default, -w e, finds no queue for a measured value, or while there is no host.
             yield "-w n"
 
     def template_options(self, submission: Submission) -> Iterator[tuple[str, ...]]:

@@ -59,6 +59,7 @@ class GridEngineSession(CommandSession):
         self.site = Site("drmaa", "gridengine", warning=warning, searchable=not warning)
         try:
             rows = [line.split() for line in check_output("qconf", "-sc").splitlines()]
+            has_hosts = "no execution host" not in run("qconf", "-sel").stderr
             names = run("qconf", "-spl").stdout.split()
             shown = run("qconf", *(word for name in names for word in ("-sp", name))).stdout
         except UnreachableError:
@@ -69,7 +70,7 @@ class GridEngineSession(CommandSession):
         resources = {row[0]: row[5] for row in rows if row[4] != "NO"}
         narrow = tuple(name for name, rule, _ in rules if rule == "$pe_slots")
         wide = {name: rule for name, rule, tasks in rules if tasks == "TRUE" and name not in narrow}
-        self.site = replace(self.site, config=SiteConfig(narrow, wide, resources))
+        self.site = replace(self.site, config=SiteConfig(narrow, wide, resources, has_hosts))
 
     def tag_option(self, submission: Submission) -> str:
         return f"-ac dask_drmaa={submission.tag}"
@@ -168,6 +169,8 @@ class GridEngineSession(CommandSession):
 
     def _explain(self, array: str) -> Report:
         """Ask why an array is queued. This costs the batch system a trial scheduling run."""
+        if not (GridEngine(self.site).config.has_hosts or self._queues_on_hosts()):
+            return Report(State.QUEUED, detail="no queue has a host", lacks_node=True)
         if objection := self._check(self._unchecked.pop(array, ())):
             return unschedulable(self.with_queues(objection))
         return Report(State.QUEUED, detail=_reasons(run("qalter", "-w", "p", array).stdout))
