@@ -187,7 +187,7 @@ def test_a_job_waits_for_the_first_host_of_a_site_in_a_cloud(system, warned, mon
         for name, value in cell.env.items():
             monkeypatch.setenv(name, value)
         cell.run("qconf", "-rattr", "queue", "hostlist", "NONE", "all.q")
-        cell.kill("execd")
+        cell.kill("node")
         cell.run("qconf", "-de", cell.host)
         with system.cluster(n_workers=1) as cluster:
             wait_until(lambda: warned("no queue has a host"))
