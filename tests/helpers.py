@@ -117,7 +117,7 @@ def is_alive(process):
 def job_processes(client, address):
     """Of the job with this worker, its shell first."""
     worker = psutil.Process(client.run(os.getpid, workers=[address])[address])
-    shell = [each for each in worker.parents() if each.name() in ("bash", "slurm_script")]
+    shell = [each for each in worker.parents() if re.match(r"bash|slurm_script|.*job", each.name())]
     ours = [each for each in shell if re.search(r"job\.sh|slurm_script", str(each.cmdline()))]
     return [ours[-1], *ours[-1].children(recursive=True)]
 

@@ -20,11 +20,11 @@ SCRIPTS = {
         r"\b(?:Partition|Account|NumCPUs|NumTasks|MinMemory\w+|TimeLimit|Nice|Tres\w+|Mail\w+"
         r"|OverSubscribe|ExcNodeList)=\S+",
         [
-            ({}, [], ["--mail-type=END", "--mail-type FAIL", "--mail-user=me", "--nice=3"]),
-            ({"queue": "all.q"}, [], ["--part=other.q  # it's faster", "-t 9", "-t5", "# -A old"]),
+            ({}, ["-c1"], ["--mail-type=END", "--mail-type FAIL", "--mail-user=me", "--nice=3"]),
+            ({"queue": "all.q"}, ["-c1"], ["--part=other.q  # it's faster", "-t 9", "-t5", "# -A old"]),
             ({"cores": 4, "gpus": 2}, ["-n1", "-c4"], ["--gpus=1", "--gpus-per-task=1"]),
             ({"cores": 2, "memory": "1GiB"}, ["-c2"], ["--mem-per-c=300", "--tasks-per-node=2"]),
-            ({"gpus": 2, "account": "a"}, ["-A a", "--gres=gpu:2"], ["--exclusive", "-xnode2"]),
+            ({"gpus": 2, "account": "a"}, ["-c1 -A a", "--gres=gpu:2"], ["--exclusive", "-xnode2"]),
         ],
     ),
     "gridengine": (

@@ -31,7 +31,11 @@ class Srun(Launcher):
     # The srun of a task would take those options from these variables.
     _inherited = "SLURM_CPU_BIND SLURM_MPI_TYPE SLURM_DISTRIBUTION SLURM_OVERLAP"
     _save = f'export DRMAA_RESTORE="$(declare -p {_inherited} 2>/dev/null)"'
-    node_opening = (f'unset {_inherited} ${{!SLURM_CPU_BIND_*}}; eval "${{DRMAA_RESTORE-}}"',)
+    node_opening = (
+        f'unset {_inherited} ${{!SLURM_CPU_BIND_*}}; eval "${{DRMAA_RESTORE-}}"',
+        # In a heterogeneous job it runs in the first component, which may have less memory.
+        '[ -z "${SLURM_HET_SIZE-}" ] || unset ${!SLURM_MEM_PER_*}',
+    )
 
     def on_this_node(self, python: Sequence[str]) -> str:
         if os.path.basename(python[0]) != "srun":
