@@ -7,6 +7,7 @@ import pwd
 import re
 import subprocess
 import time
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,22 @@ deadline: ContextVar[float] = ContextVar("deadline", default=math.inf)
 
 class CommandTimeoutError(Exception):
     """A command was killed at the ``deadline``. What it had printed so far is no answer."""
+
+
+@contextlib.contextmanager
+def within(seconds: float) -> Iterator[None]:
+    """Kill commands after so many seconds, or half of the time left, to leave time for others.
+
+    That raises ``UnreachableError``.
+    """
+    now = time.monotonic()
+    earlier = deadline.set(now + min(seconds, (deadline.get() - now) / 2))
+    try:
+        yield
+    except CommandTimeoutError as error:
+        raise UnreachableError(str(error)) from None
+    finally:
+        deadline.reset(earlier)
 
 
 def user() -> str:

@@ -13,13 +13,15 @@ from distributed.scheduler import WorkerState
 
 from ..backends.jobs import Reason, State
 from ..dask_ext import retirement, shuffles
-from ..dask_ext.scheduler import replica_lock
+from ..dask_ext.nanny import end_worker
+from ..dask_ext.scheduler import replica_lock, run_on
 from ..state import walltime, workers
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from . import backlog
 from .handover import HandOver, Recipients
 from .interruptions import Interruptions
+from .placement import Placement
 
 #: How long an explicit stop waits for tasks and results that have nowhere to go.
 PATIENCE_SECONDS = 30
@@ -27,6 +29,8 @@ PATIENCE_SECONDS = 30
 _ROOM_SECONDS = 5
 #: A stop that is undone within this time, as by ``scale(0)`` and ``scale(1)``, brings no warning.
 _UNDO_SECONDS = 3
+#: How long an interrupted task waits for word that its old worker has exited.
+_EXIT_SECONDS = 5
 _STIMULUS = "drmaa-drain"
 
 
@@ -34,12 +38,17 @@ class Drain:
     """The drain of one job. It ends when the job has no workers left, or is wanted again."""
 
     def __init__(
-        self, job: Job, state: ClusterState, recipients: Recipients, interruptions: Interruptions
+        self,
+        job: Job,
+        state: ClusterState,
+        recipients: Recipients,
+        interruptions: Interruptions,
+        rules: Placement,
     ) -> None:
         self._job, self._state, self._interruptions = job, state, interruptions
         self._recipients, self._hand_over = recipients, HandOver(recipients)
         self._scheduler, self._store = recipients.scheduler, recipients.store
-        self._began = monotonic()
+        self._rules, self._began = rules, monotonic()
         self._tasks_counted = False
 
     @property
@@ -118,7 +127,17 @@ class Drain:
                     retirement.stop_assigning(self._scheduler, worker)
                 if not self._store.at_risk(self._workers):
                     workers.retiring(self._job)
-                    await retirement.remove(self._scheduler, self._workers, retirement.STIMULUS)
+                    await self._remove_workers()
+
+    async def _remove_workers(self) -> None:
+        """Remove the workers. Running tasks start again only once the workers have exited."""
+        running = [task for worker in self._workers for task in worker.processing]
+        nannies = [it.nanny for it in self._workers if it.nanny and it.processing]
+        calls = (run_on(self._scheduler, nanny, end_worker, _EXIT_SECONDS) for nanny in nannies)
+        self._rules.hold(running)
+        exits = asyncio.gather(*calls, return_exceptions=True)  # no answer: the nanny has gone too
+        exits.add_done_callback(lambda _: self._rules.release(running))
+        await retirement.remove(self._scheduler, self._workers, retirement.STIMULUS)
 
     def _take_back(self) -> None:
         if self._job.reason and (found := self._state.find(self._job.job_id)):

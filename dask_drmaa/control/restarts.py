@@ -23,6 +23,7 @@ from ..utils import annotations
 from .frozen import SILENT_SECONDS
 from .handover import HandOver, Recipients
 from .liveness import host_of, job_of
+from .placement import Placement
 
 #: How long a worker drains before it gives up and takes tasks again. This doubles at each try.
 PATIENCE_SECONDS = 10
@@ -32,10 +33,13 @@ _STIMULUS = "drmaa-restart"
 class Restarts(SchedulerPlugin):
     """Drains and restarts each worker that asks for it."""
 
-    def __init__(self, scheduler: Scheduler, state: ClusterState, recipients: Recipients) -> None:
+    def __init__(
+        self, scheduler: Scheduler, state: ClusterState, recipients: Recipients, rules: Placement
+    ) -> None:
         self._scheduler, self._state, self._recipients = scheduler, state, recipients
-        self._store = recipients.store
-        self._restarting: set[WorkerState] = set()
+        self._store, self._rules = recipients.store, rules
+        #: The workers that need a restart, each with the tasks whose retry waits for that.
+        self._restarting: dict[WorkerState, list[TaskState]] = {}
         self._broken: set[WorkerState] = set()
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -60,8 +64,16 @@ class Restarts(SchedulerPlugin):
                 topic=(topic, error),
             )
         if worker not in self._restarting:
-            self._restarting.add(worker)
+            self._restarting[worker] = []
             run_soon(self._scheduler, self._restart_when_safe, worker)
+        if (task := self._scheduler.tasks.get(msg.get("stuck"))) and task.retries:
+            self._restarting[worker].append(task)
+            self._rules.hold([task])
+            self._state.events.warn(
+                f"The task {task.key!r} is stuck in {_job_and_host(worker)}. It is tried again "
+                "when that worker has been restarted, so that it does not run twice at once.",
+                topic=(topic, task.prefix.name),
+            )
 
     async def _restart_when_safe(self, worker: WorkerState) -> None:
         patience = PATIENCE_SECONDS
@@ -79,7 +91,7 @@ class Restarts(SchedulerPlugin):
                     await asyncio.sleep(0.5)
                 patience *= 2
         finally:
-            self._restarting.discard(worker)
+            self._rules.release(self._restarting.pop(worker))
             self._broken.discard(worker)
 
     async def _replace_job(self, worker: WorkerState) -> None:

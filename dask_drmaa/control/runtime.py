@@ -149,7 +149,7 @@ class Runtime:
         self._requirements = requirements = Requirements(scheduler, state, rules)
         self.code = CodeVersion(scheduler, state.events)
         self._interruptions = Interruptions(scheduler, state)
-        self._restarts = Restarts(scheduler, state, self._recipients)
+        self._restarts = Restarts(scheduler, state, self._recipients, rules)
         deaths, self.outcomes = Deaths(scheduler, state), Outcomes(scheduler, state)
         blame = Blame(scheduler, state, deaths, rules, requirements, store)
         for plugin in (
@@ -272,7 +272,7 @@ class Runtime:
         for job_set in state.sets:
             for job in [] if state.closed or state.over_budget else job_set.to_drain():
                 if job not in self._drains:
-                    drain = Drain(job, state, self._recipients, self._interruptions)
+                    drain = Drain(job, state, self._recipients, self._interruptions, self._rules)
                     self._drains[job] = asyncio.ensure_future(drain.run())
         for loop in (self._submitting, self._cancelling, self._polling):
             loop.wake()

@@ -15,6 +15,7 @@ from .reports import DIED
 
 #: Starts of a first worker. A task that was waiting may kill it before it has answered its nanny.
 _TRIES = 5
+_EXIT_CHECKS = 100
 _WATCHING = (Status.init, Status.starting, Status.running)
 
 
@@ -86,6 +87,15 @@ class JobNanny(distributed.Nanny):
 def worker_is_stopped(dask_worker: distributed.Nanny) -> bool:
     """Return whether a signal such as SIGSTOP has stopped this nanny's worker."""
     return psutil.Process(dask_worker.pid).status() == psutil.STATUS_STOPPED
+
+
+async def end_worker(dask_worker: distributed.Nanny) -> None:
+    """Return once this nanny's worker, which is being retired, has exited or been killed."""
+    for _ in range(_EXIT_CHECKS):
+        if not dask_worker.is_alive():
+            return
+        await asyncio.sleep(0.02)
+    await dask_worker.close(timeout=0.1)  # a task holds the GIL
 
 
 def running_in_worker(dask_worker: JobNanny) -> list[int]:

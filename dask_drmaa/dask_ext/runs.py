@@ -133,7 +133,7 @@ class Runs:
             self._set_error(run, _format(_awaited_frames(run.waiter.get_coro())))
             run.waiter.cancel()
             if not (run.task.run_spec and run.task.run_spec.is_coro):
-                self.ask_for_restart()
+                self.ask_for_restart(stuck=run.task.key)
 
     async def _interrupt_thread(self, run: Run, thread: threading.Thread) -> None:
         # These are found first, since the task may orphan some of them as it unwinds.
@@ -149,7 +149,7 @@ class Runs:
         if not run.has_returned:
             run.waiter.cancel()
             self._add_thread(run)
-            self.ask_for_restart()
+            self.ask_for_restart(stuck=run.task.key)
         elif await asyncio.to_thread(processes.has_unclaimed, run.began, self._task_threads()):
             self.ask_for_restart()  # there is no telling whose they are, and a restart ends all
 

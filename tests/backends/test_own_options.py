@@ -21,7 +21,11 @@ SCRIPTS = {
         r"|OverSubscribe|ExcNodeList)=\S+",
         [
             ({}, ["-c1"], ["--mail-type=END", "--mail-type FAIL", "--mail-user=me", "--nice=3"]),
-            ({"queue": "all.q"}, ["-c1"], ["--part=other.q  # it's faster", "-t 9", "-t5", "# -A old"]),
+            (
+                {"queue": "all.q"},
+                ["-c1"],
+                ["--part=other.q  # it's faster", "-t 9", "-t5", "# -A old"],
+            ),
             ({"cores": 4, "gpus": 2}, ["-n1", "-c4"], ["--gpus=1", "--gpus-per-task=1"]),
             ({"cores": 2, "memory": "1GiB"}, ["-c2"], ["--mem-per-c=300", "--tasks-per-node=2"]),
             ({"gpus": 2, "account": "a"}, ["-c1 -A a", "--gres=gpu:2"], ["--exclusive", "-xnode2"]),
@@ -146,12 +150,15 @@ def test_the_users_own_commands_submit_and_cancel(system, commands, warned):
 
 
 @pytest.mark.on("slurm")
-@pytest.mark.parametrize(("command", "warnings"), [("no-such-command", 1), ("true", 0)])
-def test_a_cancel_command_that_does_not_work_leaves_no_job(system, warned, command, warnings):
-    cluster = system.cluster(template={**HOLD, "cancelCommand": command})
+@pytest.mark.parametrize(("command", "warnings"), [("no-such", 1), ("hangs", 1), ("true", 0)])
+def test_a_cancel_command_that_does_not_work_leaves_no_job(
+    system, commands, warned, command, warnings
+):
+    commands("hangs", "exec sleep 600")
+    cluster = system.cluster(template={**HOLD, "cancelCommand": command}, batch_timeout=6)
     cluster.stop_workers(cluster.start_workers(2), sync=True)
     assert not system.queue()
-    assert len(warned()) == len(warned("no-such-command")) == warnings
+    assert len(warned()) == len(warned(command)) == warnings
 
 
 @pytest.mark.on("slurm")

@@ -32,6 +32,8 @@ from .ledger import LATE_ARRIVAL_SECONDS, Ledger
 
 #: Once the driver has gone, a session that answers no poll for this long is taken to be stuck.
 _STUCK_SECONDS = 4
+#: How long the user's cancel command may take, before the usual one is run instead.
+_OWN_COMMAND_SECONDS = 20
 _GIVE_UP_SECONDS = 3600
 #: The polls in a row that must show none of the cluster's jobs before the keeper exits.
 _CLEAN_POLLS = 3
@@ -144,7 +146,8 @@ class Keeper:
         whole_arrays = arrays(usual) - arrays(self.ledger.live.difference(usual))
         if usual and session and (command := self.ledger.cancel_command):
             try:
-                session.terminate(usual, whole_arrays, command)
+                with commands.within(_OWN_COMMAND_SECONDS):
+                    session.terminate(usual, whole_arrays, command)
                 usual = [job_id for job_id in usual if job_id in self._cancelled]
             except UnreachableError as error:
                 warning = f"{error} The jobs were cancelled without your cancel command."

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ... import causes
 from ...errors import UnreachableError
-from ..commands import Output, check_output, run, user
+from ..commands import Output, check_output, run, user, within
 from ..jobs import PollResult, Reason, Report, State, indices, unknown_state, unschedulable
 from ..requests import ClusterTag, Site, Submission
 from ..session import CommandSession, listed_ranges, task_ids
@@ -20,6 +20,8 @@ from .dialect import Slurm, read_time
 
 #: The signal that Slurm reports for a job whose log it could not open.
 _NOT_LAUNCHED = 53
+#: How long a kill waits for the list of its jobs' steps.
+_STEPS_SECONDS = 5
 #: The states of an ended job, each with the reason that it implies.
 _ENDINGS = {
     "COMPLETED": None,
@@ -132,9 +134,10 @@ class SlurmSession(CommandSession):
 
     def kill(self, job_ids: Sequence[str]) -> None:
         # The steps go first, since Slurm sends them SIGCONT when their batch script ends.
-        steps = run("squeue", "--steps", "-ho%i", f"--jobs={','.join(job_ids)}").stdout.split()
-        if numbered := [step for step in steps if step.rpartition(".")[2].isdigit()]:
-            run("scancel", "--signal=KILL", *numbered)
+        with contextlib.suppress(UnreachableError), within(_STEPS_SECONDS):
+            steps = run("squeue", "--steps", "-ho%i", f"--jobs={','.join(job_ids)}").stdout.split()
+            if numbered := [step for step in steps if step.rpartition(".")[2].isdigit()]:
+                run("scancel", "--signal=KILL", *numbered)
         super().kill(job_ids)
 
     def cancel_failed(self, output: Output) -> bool:

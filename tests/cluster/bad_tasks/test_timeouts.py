@@ -203,3 +203,15 @@ def test_a_program_that_a_helper_thread_has_started_ends_too(system):
 
     timeout_of(client.submit(task))
     wait_until(lambda: not psutil.pid_exists(int(Path("pid").read_text())))
+
+
+def test_a_retry_waits_until_the_stuck_run_has_ended(system, tmp_path, warned):
+    def task():
+        if (first := tmp_path / "first").exists():
+            return os.path.exists(f"/proc/{first.read_text()}/fd/0")
+        first.write_text(str(os.getpid()))
+        return time.sleep(600)
+
+    _, client = system.running(2, cores=2, processes=2, task_timeout=1)
+    first_was_alive = client.submit(task, retries=1).result(60)
+    assert (first_was_alive, len(warned("does not run twice at once"))) == (False, 1)

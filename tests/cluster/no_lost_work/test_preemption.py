@@ -277,3 +277,22 @@ def test_a_frozen_job_is_killed_before_its_task_starts_again(system, noticed_soo
         (tmp_path / "running").unlink()
         first_was_alive = future.result(90)
         assert (first_was_alive, (tmp_path / "running").exists()) == (False, False)
+
+
+@pytest.mark.on("slurm")
+def test_an_interrupted_task_starts_again_only_when_its_worker_has_exited(system, tmp_path):
+    def task():
+        import ctypes
+
+        if (first := tmp_path / "first").exists():
+            return os.path.exists(f"/proc/{first.read_text()}/fd/0")
+        first.write_text(str(os.getpid()))
+        return ctypes.PyDLL(None).system(b"touch started; exec sleep 600")  # this holds the GIL
+
+    cluster, client = system.running(2)
+    future = client.submit(task)
+    wait_until(Path("started").exists)
+    [busy] = [it.name for it in cluster.scheduler.workers.values() if it.processing]
+    system.cell.run("scancel", "--batch", "--signal=TERM", busy)
+    first_was_alive = future.result(90)
+    assert not first_was_alive
