@@ -13,7 +13,7 @@ import dask.config
 
 from ..errors import suggestion
 from ..utils import checks
-from . import hints, options, places, template
+from . import hints, options, places, registration, template
 
 #: Dask settings that would be meaningless or harmful on a worker.
 _DRIVER_ONLY = {"drmaa", "scheduler", "scheduler-address", "tls", "require-encryption"}
@@ -21,6 +21,8 @@ _DRIVER_ONLY = {"drmaa", "scheduler", "scheduler-address", "tls", "require-encry
 _TEXT_KEYS = {"walltime", "queue", "account", "project", "job_name", "name"}
 #: Keys in which ``$NAME`` expands, so that a site's file can give each user a path of their own.
 _PATH_KEYS = {"log_directory", "store_directory", "connection_file", "python", "script"}
+
+registration.register_defaults()
 
 
 def parse(keywords: Mapping[str, Any]) -> tuple[options.ClusterOptions, options.JobOptions]:
@@ -74,8 +76,11 @@ def read_section(path: str, read: Callable[[str, Any], Any]) -> dict[str, Any]:
 
 
 def _read_default(name: str, value: Any) -> Any:
-    """Check one value under ``drmaa:``, and return it as a user would give the keyword."""
-    if value is None:
+    """Check one value under ``drmaa:``, and return it as a user would give the keyword.
+
+    A value that is the registered default counts as not set.
+    """
+    if value is None or repr(value) == repr(registration.DEFAULTS.get(name.replace("_", "-"))):
         return None
     value = _as_written(name, value)
     checks.apply(options.CHECKS, {name: value})

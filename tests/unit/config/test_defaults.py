@@ -1,11 +1,12 @@
 """Defaults from Dask's configuration, in files as people save them."""
 
 import math
+from dataclasses import replace
 
 import dask.config
 import pytest
 
-from dask_drmaa.config import defaults, options
+from dask_drmaa.config import defaults, options, registration
 
 pytestmark = pytest.mark.core
 
@@ -128,3 +129,12 @@ def test_workers_get_changed_settings_and_none_of_the_drivers_keys():
     assert passed["array"] == {"chunk-size": "7MiB"}
     assert not passed.keys() & {"scheduler", "odd"}
     assert "secret" not in str(passed)
+
+
+def test_each_keyword_has_its_true_default_in_dasks_configuration():
+    registered = {key.replace("-", "_"): value for key, value in registration.DEFAULTS.items()}
+    dicts = {"env", "resources", "scheduler_job", "scheduler_options", "template"}
+    assert registered.keys() == options.CHECKS.keys() - dicts
+    cluster, job = options.parse(registered)
+    plain, _ = options.parse({"log_directory": options.ClusterOptions.log_directory})
+    assert (cluster, job) == (replace(plain, token=cluster.token), options.JobOptions())
