@@ -6,6 +6,7 @@ system's commands are at hand they do those two things, and the library does the
 
 import contextlib
 import ctypes
+import functools
 import glob
 import importlib
 import itertools
@@ -43,8 +44,12 @@ LOADING = "Loading "
 _STATES = {"queued_active": State.QUEUED, "running": State.RUNNING}
 
 
-def connect() -> tuple[Any, Any]:
-    """Return the ``drmaa`` package and its one session, initialized."""
+@functools.cache
+def connect() -> tuple[Any, Any, str]:
+    """Return the ``drmaa`` package, its one session, and what that calls the batch system.
+
+    A process can initialize only once, even if its first ``DrmaaSession`` fails after that.
+    """
     drmaa = load()
     session = drmaa.Session()
     try:
@@ -54,17 +59,18 @@ def connect() -> tuple[Any, Any]:
             f"libdrmaa cannot reach the batch system ({str(error).strip()}). Check that this is a "
             "submit host with the site's settings loaded: does qstat, squeue or bjobs work here?"
         ) from None
-    return drmaa, session
+    return drmaa, session, session.drmsInfo
 
 
 class DrmaaSession(Session):
     """Submits through libdrmaa, and polls through the system's commands where it can."""
 
-    def __init__(self, dialect: str | None) -> None:
+    def __init__(self, dialect: str | None, needs_commands: bool = False) -> None:
+        """With ``needs_commands``, raise rather than go on without the commands."""
         named = registry.find(dialect) if dialect else None  # a plug-in may know where to look
-        drmaa, self._session = connect()
+        drmaa, self._session, drms_info = connect()
         self._errors = drmaa.errors
-        drms_info, path = self._session.drmsInfo, drmaa.wrappers.libpath
+        path = drmaa.wrappers.libpath
         system = named or registry.recognise(drms_info)
         self.dialect_class, self._quirks = system.dialect, system.library or Library()
         self._quirks.check()
@@ -72,7 +78,7 @@ class DrmaaSession(Session):
         self._commands: CommandSession | None = None
         if self._quirks.commands and shutil.which(self._quirks.command):
             os.environ.update(self._quirks.environment)
-            self._borrow(self._quirks.commands)
+            self._borrow(self._quirks.commands, needs_commands)
         #: The same commands, if they can also list and cancel jobs.
         self._lister = self._commands if self.site.searchable else None
         #: Held during calls to the library, where a blocked submission would hold up all others.
@@ -90,12 +96,14 @@ class DrmaaSession(Session):
     def commands(self) -> CommandSession | None:
         return self._commands
 
-    def _borrow(self, commands: type[CommandSession]) -> None:
+    def _borrow(self, commands: type[CommandSession], is_needed: bool) -> None:
         """Open a session of the system's commands, and adopt what it finds out about the site."""
         system, path = self.site.system, self.site.library
         try:
             self._commands = commands()
         except UnreachableError as error:  # the commands may be too old, or another system's
+            if is_needed:
+                raise
             self.site = replace(self.site, warning=f"libdrmaa works without the commands. {error}")
         else:
             self.site = replace(self._commands.site, backend="drmaa", system=system, library=path)

@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import keeper_of
+from cells import wait_until
+from helpers import keeper_of, keepers
 
 from dask_drmaa import DRMAACluster, LibraryLoadError, UnreachableError
 
@@ -89,3 +90,18 @@ def test_a_library_or_dialect_that_was_asked_for_in_vain_is_named(system, monkey
     monkeypatch.setenv("DRMAA_LIBRARY_PATH", "/no/libdrmaa.so")
     system.cluster(backend="auto")
     assert [len(warned(it)) for it in ("", "dialect='lsf' has no", "/no/libdrmaa.so")] == [2, 1, 1]
+
+
+@pytest.mark.on("gridengine", "slurm-drmaa")
+def test_a_new_session_recovers_if_a_command_fails_as_it_opens(system, commands, tmp_path):
+    for name, fault in {"qconf": "sleep 100", "scontrol": "exit 1"}.items():
+        commands(name, f'if rm {tmp_path}/fault 2>/dev/null; then {fault}; fi; exec $real "$@"')
+    cluster = system.cluster(batch_timeout=3, template={"jobSubmissionState": "drmaa_hold"})
+    (tmp_path / "fault").touch()
+    keeper_of().kill()
+    wait_until(lambda: not keepers())
+    cluster.scale(1)
+    [job_id] = wait_until(lambda: cluster.workers)
+    assert not (tmp_path / "fault").exists()
+    # Only the commands can tag a job, so that it is found even if its id is lost.
+    assert cluster.controller.tag.prefix in system.cell.describe(job_id)

@@ -87,6 +87,7 @@ class KeeperClient:
                 errors[backend] = error
                 self.discard()
                 continue
+            self._ledger.is_searchable = site.searchable
             return self._with_warning(site, errors.get("drmaa"))
         raise _no_backend(errors)
 

@@ -33,6 +33,8 @@ class Ledger:
     expects_jobs: bool = False
     #: Whether the jobs and files are another process's, and must outlive this keeper's driver.
     only_looks: bool = False
+    #: Whether the first session could list the queue. Later ones must be able to as well.
+    is_searchable: bool = False
     #: The user's own cancel command, if there is one.
     cancel_command: tuple[str, ...] = ()
 

@@ -87,10 +87,10 @@ class Keeper:
             os.getcwd()
         except FileNotFoundError:  # batch systems then refuse any submission
             os.chdir("/")
-        key = submission.tag, submission.script
+        session, key = self.session, (submission.tag, submission.script)
         self._unanswered[key] = math.inf
         try:
-            self.ledger.live.update(job_ids := self.session.submit(submission))
+            self.ledger.live.update(job_ids := session.submit(submission))
         except BaseException as error:
             answered = isinstance(error, SubmissionError) and not error.may_have_arrived
             self._unanswered[key] = time.monotonic() + (0 if answered else LATE_ARRIVAL_SECONDS)
@@ -211,7 +211,7 @@ class Keeper:
 
 def _open(ledger: Ledger) -> Session:
     if ledger.backend == "drmaa":
-        return DrmaaSession(ledger.dialect)
+        return DrmaaSession(ledger.dialect, needs_commands=ledger.is_searchable)
     if not (session := registry.find(ledger.backend).session):
         raise BatchSystemError(
             f'{ledger.backend} is reached through libdrmaa: use backend="drmaa".'
