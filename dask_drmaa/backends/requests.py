@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-from ..utils import checks, units
+from ..utils import atomic, checks, units
 
 #: The key under which a template holds ``NativeRequest.arguments``. It is not a DRMAA attribute.
 NATIVE_ARGUMENTS = "nativeArguments"
@@ -140,7 +140,7 @@ class Submission:
     def write_file(self, text: str) -> Path:
         """Write a file for the submit command beside the job script, and return its path."""
         path = Path(self.script).with_name(f"{self.tag}.submit")
-        path.write_bytes(os.fsencode(text))
+        atomic.write(path, os.fsencode(text))
         return path
 
     def log_path(self, attribute: str, index: str) -> str:

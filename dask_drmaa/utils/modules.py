@@ -1,6 +1,5 @@
 """Find the user's own modules on the driver and on the nodes."""
 
-import functools
 import os
 import re
 import site
@@ -12,6 +11,16 @@ from collections.abc import Sequence
 _NOT_OWN = re.compile(
     r"/(site-packages|dist-packages|dask-scratch-space[^/]*)/"
     f"|^{re.escape(os.path.dirname(os.path.dirname(__file__)))}/"
+)
+#: This is not left until its first use, which may be in our import hook: sysconfig imports too.
+_LIBRARIES = tuple(
+    f"{directory}/"
+    for directory in (
+        sysconfig.get_path("stdlib"),
+        os.path.dirname(os.__file__),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+    )
 )
 
 
@@ -45,14 +54,7 @@ def extend_path(first: Sequence[str], last: Sequence[str]) -> None:
 
 def is_library(path: str) -> bool:
     """Return whether a path is in the standard library, or among the installed packages."""
-    return f"{path}/".startswith(_libraries())
-
-
-@functools.cache
-def _libraries() -> tuple[str, ...]:
-    standard = [sysconfig.get_path("stdlib"), os.path.dirname(os.__file__)]
-    directories = [*standard, *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(f"{directory}/" for directory in directories)
+    return f"{path}/".startswith(_LIBRARIES)
 
 
 def is_own_source(path: str) -> bool:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -120,3 +121,16 @@ def test_code_that_a_task_generates_in_a_directory_of_its_own_is_not_pinned(pins
     monkeypatch.syspath_prepend("generated")
     importlib.import_module(name)
     assert pins.sources == {}
+
+
+def test_the_import_hook_imports_nothing_itself():
+    # It would be called for that import too, which on Python 3.13 breaks sysconfig.
+    code = """if True:
+        import sys
+        from dask_drmaa.utils.pinning import PinnedImports
+        PinnedImports({})
+        before = set(sys.modules)
+        import colorsys
+        print(*set(sys.modules) - before)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "colorsys\n"
