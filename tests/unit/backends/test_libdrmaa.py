@@ -26,7 +26,7 @@ def library(monkeypatch):
     library = Mock(drmsInfo="SLURM 24.11.5")
     library.wait.side_effect = TimeoutError
     library.jobStatus.return_value = "user_on_hold"
-    monkeypatch.setattr(libdrmaa, "connect", lambda: (drmaa, library))
+    monkeypatch.setattr(libdrmaa, "connect", lambda: (drmaa, library, library.drmsInfo))
     monkeypatch.setenv("PATH", "")
     return library
 
