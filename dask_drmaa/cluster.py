@@ -21,7 +21,7 @@ from .dask_ext.cluster import BaseCluster, called_by_adaptive
 from .detached import launch, records
 from .detached.remote import RemoteController
 from .display.jobs import JobTable
-from .display.overview import add_jobs_page
+from .display.jobs_page import add_jobs_page
 from .display.progress import Wait
 from .display.usage import Usage
 from .display.view import ClusterView
@@ -206,15 +206,9 @@ class DRMAACluster(BaseCluster):
         for call in self._calls_at_start:
             call()
         if isinstance(self.controller, Controller):
-            add_jobs_page(self.scheduler, self._repr_html_)
-            for other in [cluster for cluster in _local_clusters if cluster.history.live]:
-                self.controller.events.warn(
-                    f"The cluster {other.name!r} in this process still has "
-                    f"{len(other.history.live)} job(s).",
-                    topic=other.controller.snapshot().address,
-                    remedy=" If you have lost it, as by running its cell again, call "
-                    "close_others() on the new one.",
-                )
+            add_jobs_page(self.scheduler, self._view.sections)
+            for other in list(_local_clusters):
+                _warn_of_other_cluster(self.controller, other)
             _local_clusters.add(self)
 
     def close_others(self) -> Any:
@@ -530,6 +524,24 @@ class SGECluster(DRMAACluster):
 def attach_without_resuming(name: str) -> DRMAACluster:
     """Return a handle as ``from_name`` does, but raise for a cluster that is not running."""
     return DRMAACluster._make_handle(_HandleRequest(name, None, False, None, may_resume=False))  # noqa: SLF001
+
+
+def _warn_of_other_cluster(controller: Controller, other: DRMAACluster) -> None:
+    """Warn a new cluster's user of an earlier cluster that has jobs, or may yet submit some."""
+    snapshot = other.controller.snapshot()
+    if other.history.live:
+        activity = f"still has {output.counted(len(other.history.live), 'job')}"
+    elif any(pool.adapts or pool.wanted for pool in snapshot.pools.values()):
+        activity = "is still open, and will submit jobs for any task that it gets"
+    else:
+        return
+    controller.events.warn(
+        f"The cluster {other.name!r} in this process {activity}.",
+        topic=snapshot.address,
+        remedy=" If you have lost it, as by running its cell again, call close_others() on the "
+        "new one.",
+        condition=lambda: other.status is not Status.closed,
+    )
 
 
 def _accepts(signature: inspect.Signature, /, *arguments: Any, **keywords: Any) -> bool:

@@ -17,6 +17,7 @@ from .control.interface import DEFAULT_POOL, AdaptiveSettings, Control
 from .dask_ext.cluster import BaseCluster, called_by_adaptive
 from .display.jobs import JobTable
 from .utils import checks, units
+from .utils.output import counted
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -70,7 +71,7 @@ class Pool:
         self._adaptive_keywords: dict[str, Any] = {}
 
     def __repr__(self) -> str:
-        return f"<pool {self.name!r}: {len(self.workers)} job(s)>"
+        return f"<pool {self.name!r}: {counted(len(self.workers), 'job')}>"
 
     @property
     def workers(self) -> JobTable:

@@ -88,6 +88,7 @@ def pytest_addoption(parser):
     known = ", ".join(SYSTEMS | TWO_HOSTS)
     parser.addoption("--systems", default=usual, help=f"of {known}; default: {usual}")
     parser.addoption("--gpu", action="store_true", help="run the tests that need a real GPU too")
+    parser.addoption("--browser", action="store_true", help="run the tests in Chromium too")
 
 
 def pytest_configure(config):
@@ -113,7 +114,9 @@ def pytest_collection_modifyitems(config, items):
         raise pytest.UsageError(f"--systems has no {unknown}")
 
     def is_chosen(item):
-        if item.get_closest_marker("gpu") and not config.getoption("gpu"):
+        if any(
+            item.get_closest_marker(it) and not config.getoption(it) for it in ("gpu", "browser")
+        ):
             return False
         if "system" not in item.fixturenames:
             return chosen[0] not in TWO_HOSTS

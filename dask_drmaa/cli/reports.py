@@ -123,7 +123,10 @@ def status_of(handle: DRMAACluster) -> dict[str, Any]:
         "seconds_left": seconds_left,
         "workers": len(handle.observed),
         "dashboard": handle.dashboard_link,
-        "pools": {name: _pool_size(pool) for name, pool in snapshot.pools.items()},
+        "pools": {
+            name: _pool_size(pool, handle.history.workers(name))
+            for name, pool in snapshot.pools.items()
+        },
         "jobs": [{key: getattr(job, key) for key in _JOB_FIELDS} for job in handle.jobs.values()],
         "usage": handle.usage().to_dict(),
         "max_core_hours": handle.max_core_hours,
@@ -131,18 +134,18 @@ def status_of(handle: DRMAACluster) -> dict[str, Any]:
     }
 
 
-def _pool_size(pool: PoolStatus) -> dict[str, Any]:
+def _pool_size(pool: PoolStatus, connected: int) -> dict[str, Any]:
     size: dict[str, Any] = {"wanted": pool.wanted, "adapts": pool.adapts, "idle": pool.idle}
     if bounds := pool.settings:
         maximum = bounds.maximum if bounds.maximum < math.inf else None  # JSON has no infinity
         size |= {"minimum": bounds.minimum, "maximum": maximum}
-    return {**size, "description": overview.size(pool)}
+    return {**size, "description": overview.size(pool, connected)}
 
 
 def heading(report: dict[str, Any]) -> Iterator[str]:
     """Yield the lines that say where a running cluster is, and what size it has."""
     yield f"The cluster {report['name']!r} is {report['state']} in {report['scheduler']}."
-    yield f"Scheduler at {report['address']}, with {report['workers']} worker(s)"
+    yield f"Scheduler at {report['address']}, with {counted(report['workers'], 'worker')}"
     yield f"Log at {report['log']}"
     yield f"Dashboard at {report['dashboard']}"
     dashboard = urlsplit(report["dashboard"])
@@ -151,4 +154,4 @@ def heading(report: dict[str, Any]) -> Iterator[str]:
         tunnel = f"{port}:{dashboard.hostname}:{port}"
         yield f"    from your computer: ssh -N -L {tunnel} {jump}{report['host']}"
     for name, size in report["pools"].items():
-        yield f"Pool {name!r} {size['description']}"
+        yield f"Pool {name!r}: {size['description']}"

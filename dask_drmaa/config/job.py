@@ -10,6 +10,7 @@ from typing import Any
 from ..backends.jobs import Size
 from ..backends.requests import JobRequest
 from ..utils import annotations, checks, units
+from ..utils.output import counted
 from . import template, worker_args
 from .options import JobOptions
 from .places import Place
@@ -72,8 +73,9 @@ class JobSpec(JobOptions):
         if threads > self.request.cores:
             fewer = "Raise cores=, or leave out --nthreads."
             yield (
-                f"Each job runs {threads} threads on the {self.request.cores} core(s) that it "
-                f"reserves. {fewer if threads > self.cores else 'Reserve more, or run fewer.'}"
+                f"Each job runs {threads} threads on the {counted(self.request.cores, 'core')} "
+                "that it reserves. "
+                f"{fewer if threads > self.cores else 'Reserve more, or run fewer.'}"
             )
         elif self.cores % self.processes and self.threads == self.cores // self.processes:
             yield (

@@ -7,16 +7,11 @@ from ..backends.launchers import Launcher
 from ..backends.requests import share_of
 from ..backends.system import Allocation, Node
 from ..utils import units
+from ..utils.output import counted
 
 #: The keywords that default to what the allocation was granted.
 GRANTED = ("nodes", "cores", "memory", "gpus")
-_UNITS = {
-    "nodes": "node(s)",
-    "cores": "core(s) on a node",
-    "processes": "core(s) on a node",
-    "memory": "MiB on a node",
-    "gpus": "GPU(s) on a node",
-}
+_NOUNS = {"nodes": "node", "cores": "core", "processes": "core", "gpus": "GPU"}
 #: Memory kept for the driver and its scheduler. They get one core's share if that is more, and
 #: never more than half of the node's memory.
 _DRIVER_MEMORY = 2048 * units.MiB
@@ -67,10 +62,12 @@ def check(asked: Mapping[str, Any], most: Mapping[str, int], whose: str) -> None
     """
     for name, limit in most.items():
         if (asked.get(name) or 0) > limit and (limit or name != "memory"):
-            wanted, has = asked[name], limit
             if name == "memory":
-                wanted, has = f"{units.mebibytes(wanted)}MiB", units.mebibytes(has)
-            raise ValueError(f"Bad {name}={wanted}: {whose} {has} {_UNITS[name]}.")
+                wanted, has = f"{units.mebibytes(asked[name])}MiB", f"{units.mebibytes(limit)} MiB"
+            else:
+                wanted, has = asked[name], counted(limit, _NOUNS[name])
+            where = "" if name == "nodes" else " on a node"
+            raise ValueError(f"Bad {name}={wanted}: {whose} {has}{where}.")
 
 
 def _places(allocation: Allocation, node: Node, asked: Mapping[str, Any]) -> list[Place]:

@@ -150,6 +150,9 @@ class Controller:
             max_jobs=state.job_limit,
             max_core_hours=state.max_core_hours,
             over_budget=state.over_budget,
+            failed_jobs=state.meter.failed_jobs(),
+            warnings=() if state.closed else state.events.displayed,
+            time=time.monotonic(),
         )
         if (runtime := self._runtime) is None:
             return snapshot

@@ -18,6 +18,7 @@ from ..dask_ext.scheduler import replica_lock, run_on
 from ..state import walltime, workers
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
+from ..utils.output import counted
 from . import backlog
 from .handover import HandOver, Recipients
 from .interruptions import Interruptions
@@ -176,7 +177,7 @@ class Drain:
         job, actors = self._job, len(backlog.actors(self._scheduler, self._job))
         if not (actors and job.departure) or self._may_stay():
             return bool(actors)
-        text = f"Job {job.job_id} has {actors} actor(s), which cannot move to another job"
+        text = f"Job {job.job_id} has {counted(actors, 'actor')}, which cannot move to another job"
         stays = job.reason is not Reason.STOPPED or (
             job.departure.surplus and self._has_recipient()
         )
@@ -246,7 +247,7 @@ class Drain:
         """Warn of the job's ``situation``, and of what is lost under the ``condition``."""
         results, tasks = len(self._store.at_risk(self._workers)), self._count_tasks()
         self._state.events.warn(
-            f"Job {self._job.job_id} {situation}. {condition}, {results} result(s) and {tasks} "
-            "running task(s) will be lost.",
+            f"Job {self._job.job_id} {situation}. {condition}, {counted(results, 'result')} and "
+            f"{counted(tasks, 'running task')} will be lost.",
             topic=(self._job.job_id, situation),
         )

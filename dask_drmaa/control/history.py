@@ -84,9 +84,10 @@ class History:
             for job_id in job_ids:
                 del self.live[job_id]
 
-    def workers(self) -> int:
-        """Return the number of connected workers."""
-        return sum(len(job.status.addresses) for job in self.live.copy().values())
+    def workers(self, pool: str | None = None) -> int:
+        """Return the number of connected workers, in one pool or in all."""
+        jobs = self.live.copy().values()
+        return sum(len(job.status.addresses) for job in jobs if pool in (None, job.pool))
 
     def replay(self) -> list[Event]:
         """Return events that give a new history the same jobs and decisions."""

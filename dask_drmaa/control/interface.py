@@ -8,14 +8,22 @@ from typing import Any, NamedTuple, Protocol
 
 from ..backends.jobs import Reason, State
 from ..backends.requests import Site
-from ..state.events import Change, Event, JobEvent, Listener, ScalingEvent, WarningEvent
+from ..state.events import (
+    Change,
+    Event,
+    JobEvent,
+    Listener,
+    ScalingEvent,
+    TimedWarning,
+    WarningEvent,
+)
 from ..state.jobs import JobStatus
 from ..state.pool import DEFAULT_POOL, AdaptiveSettings, PoolStatus
 from .outcomes import Failure, TaskCounts
 
 __all__ = ["DEFAULT_POOL", "AdaptiveSettings", "Change", "Control", "Event", "Failure", "JobEvent",
            "JobStatus", "Listener", "PoolStatus", "Reason", "Snapshot", "State", "TaskCounts",
-           "WarningEvent"]  # fmt: skip
+           "TimedWarning", "WarningEvent"]  # fmt: skip
 
 
 class Snapshot(NamedTuple):
@@ -31,6 +39,16 @@ class Snapshot(NamedTuple):
     #: Once the core-hours are used up: the sentence that says so.
     over_budget: str = ""
     tasks: TaskCounts = TaskCounts()
+    failed_jobs: int = 0
+    #: The warnings that are not over yet, the oldest first.
+    warnings: Sequence[TimedWarning] = ()
+    #: When all this was last known to be true. Like the warnings' times, it is a monotonic time.
+    time: float = 0
+
+    def shifted(self, seconds: float) -> "Snapshot":
+        """Return a copy with the times on a clock that is ``seconds`` ahead."""
+        warnings = [TimedWarning(time + seconds, event) for time, event in self.warnings]
+        return self._replace(warnings=warnings, time=self.time + seconds)
 
 
 class Control(Protocol):

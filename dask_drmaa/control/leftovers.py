@@ -19,7 +19,7 @@ def not_cancelled(left: Ledger, dialect: Dialect) -> str:
     ):
         # PBS must be given one array at a time.
         ids = (f"; {cancel_command} " if "[]" in "".join(arrays) else " ").join(arrays)
-        lines += [f"To cancel these {len(left.live)} job(s), run: {cancel_command} {ids}"]
+        lines += [f"To cancel the {counted(len(left.live), 'job')}, run: {cancel_command} {ids}"]
     else:
         lines += [f"Look for jobs named {', '.join(sorted(left.tag.job_names))}."]
     return "\n".join([*lines, "A background process keeps trying to cancel them for an hour."])

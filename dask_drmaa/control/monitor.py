@@ -29,6 +29,7 @@ from ..state.events import (
 from ..state.job_set import JobSet
 from ..state.pool import DEFAULT_POOL
 from ..utils import units
+from ..utils.output import counted
 from . import backlog, failures
 from .backlog import TaskCounter, fail_unrunnable
 from .deaths import spill_failure
@@ -85,7 +86,7 @@ class Monitor:
             raise (await failures.why_paused(paused[0].retries, self._builder)).error()
         if wanted < awaited and waited > _HINT_SECONDS:
             self._warn(
-                f"Waiting for {awaited} worker(s), but only {wanted} have been asked for.",
+                f"Waiting for {counted(awaited, 'worker')}, but the cluster is scaled to {wanted}.",
                 remedy=f" Call scale({awaited}) or adapt(minimum={awaited}) first.",
                 quiet_seconds=_HINT_SECONDS - 1,  # so that the next wait has its own warning
             )
@@ -151,7 +152,7 @@ class Monitor:
         failed, self._failed = self._failed, {}
         for topic, (job, next_step, condition) in failed.items():
             ran = job.status.started_at is not None or job.exit_status is not None
-            log = f" Its log is {await failures.log_of(job)}" if ran else ""
+            log = f"\nIts log is {await failures.log_of(job)}" if ran else ""
             self._warn(
                 f"{failures.summary(job)}{log}{next_step}",
                 topic,
@@ -173,7 +174,7 @@ class Monitor:
                     f"In pool {job_set.pool!r}: {pause.text}",
                     paused_by,
                     pause.remedy,
-                    condition=job_set.is_paused,
+                    condition=partial(_is_paused_by, job_set, paused_by),
                     quiet_seconds=math.inf,  # each pause has a topic of its own
                     is_pause=True,
                 )
@@ -259,9 +260,9 @@ class Monitor:
             if expiring and (actors := backlog.actors(self._scheduler, job)):
                 left = units.hms(max(0, walltime.evacuation_time(job) - monotonic()))
                 self._warn_while_found(
-                    f"The walltime of job {job.job_id} will end {len(actors)} actor(s), such as "
-                    f"{actors[0]!r}, in {left}. An actor cannot move: save its state, and make a "
-                    "new one.",
+                    f"The walltime of job {job.job_id} will end {counted(len(actors), 'actor')}, "
+                    f"such as {actors[0]!r}, in {left}. An actor cannot move: save its state, and "
+                    "make a new one.",
                     topic=(job.job_id, "actors"),
                 )
 
@@ -284,8 +285,8 @@ class Monitor:
             )
         elif not (asked_for or self._state.room):
             self._warn_while_found(
-                f"{tasks} are waiting, but the cluster has room for {self._state.job_limit:,} "
-                "job(s), and that many of other kinds are asked for.",
+                f"{tasks} are waiting, but the cluster has room for only "
+                f"{counted(self._state.job_limit, 'job')}, and other kinds of job take all of it.",
                 remedy=" Scale those down first, or have their pool adapt().",
             )
         elif not asked_for and monotonic() > self._full_at + _HINT_SECONDS:  # adapting takes time
@@ -304,6 +305,10 @@ class Monitor:
                 "joblib waits for a worker, by default for only 10 s, and the job is still in the "
                 'queue. Give parallel_config("dask", wait_for_workers_timeout=3600).'
             )
+
+
+def _is_paused_by(job_set: JobSet, cause: object) -> bool:
+    return job_set.is_paused() and job_set.retries.paused_by is cause
 
 
 class Notifier:

@@ -130,7 +130,7 @@ class Connection:
         return True
 
     def _apply(self, update: Update) -> None:
-        self._silence, self.snapshot = 0, update.snapshot
+        self._silence, self.snapshot = 0, update.snapshot.shifted(self._clock_offset)
         if not self.template_has_changed:
             self._adopt_template(update.template)
         workers = {**self.workers, **update.added_workers}  # other threads may read the old dict

@@ -23,6 +23,7 @@ from ..backends.requests import ClusterTag
 from ..errors import BatchSystemError, UnreachableError
 from ..jobscript import logs
 from ..utils.backoff import Backoff
+from ..utils.output import counted
 from . import records, saved
 from .records import HEARTBEAT_SECONDS, Record
 
@@ -65,7 +66,7 @@ def clean_up(record: Record, cause: str, spare_schedulers: bool = False) -> Reco
             f"{record.directory.parent}."
         ) from None
     if cancelled:
-        ending += f"\nThe {cancelled} job(s) that it had left have been cancelled."
+        ending += f"\nIt had left {counted(cancelled, 'job')}, now cancelled."
     record = replace(record, ending=ending, cleaned_up=True, keys={}, key_files={})
     saved.discard_unless_owed(record)
     with contextlib.suppress(OSError):  # it has been removed, or the next call cleans up again

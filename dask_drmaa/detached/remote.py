@@ -30,6 +30,7 @@ from ..control.interface import (
     Listener,
     Snapshot,
     State,
+    TimedWarning,
     WarningEvent,
 )
 from ..dask_ext import connection_files, credentials, threads
@@ -251,7 +252,10 @@ class RemoteController:
     def snapshot(self) -> Snapshot:
         if (snapshot := self._connection.snapshot) is None:
             raise RuntimeError("The handle has not attached. Await the cluster first.")
-        return snapshot._replace(dashboard_link="") if self._closed else snapshot
+        if not self._closed:
+            return snapshot
+        why_closed = TimedWarning(snapshot.time, WarningEvent(self._closed))
+        return snapshot._replace(dashboard_link="", warnings=[why_closed])
 
     def workers(self) -> dict[str, dict[str, Any]]:
         """Return the connected workers, each as the scheduler described it when we first saw it."""

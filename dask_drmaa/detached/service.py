@@ -19,8 +19,9 @@ from ..control.controller import Controller
 from ..control.interface import Event, WarningEvent
 from ..dask_ext.log_filter import LogFilter
 from ..dask_ext.scheduler import user_clients
+from ..display import overview
 from ..display.jobs import Changes
-from ..display.overview import add_jobs_page, overview
+from ..display.jobs_page import add_jobs_page
 from ..errors import BatchSystemError, printable
 from ..utils import background, units
 from ..utils.periodic import PeriodicTask
@@ -150,8 +151,10 @@ class Service:
         # This is the request of shutdown() and of dask-drmaa stop.
         scheduler.handlers["terminate"] = lambda **_: self._end(SHUT_DOWN)
         controller.notifier.advice = f"With cluster = DRMAACluster.from_name({controller.name!r}):"
-        content = partial(overview, f"DRMAACluster {controller.name}", controller, server.history)
-        add_jobs_page(scheduler, content)
+        sections = partial(
+            overview.sections, "DRMAACluster", controller.name, controller, server.history
+        )
+        add_jobs_page(scheduler, sections)
         return local_address, recorder
 
     def _publish(self, controller: Controller, local_address: str) -> None:

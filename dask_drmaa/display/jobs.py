@@ -1,9 +1,8 @@
-"""Show jobs: as a table, as lines that report their changes, and as a timeline."""
+"""Show jobs as a table, and as lines that report their changes."""
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from html import escape
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
@@ -14,54 +13,42 @@ from ..utils.output import aligned
 from . import html
 
 _HEADINGS = ("job", "pool", "state", "host", "queued for", "time left", "note")
+_HTML_HEADINGS = ("job", "pool", "state", "host", "since", "time limit", "note")
 _ORDER = [State.DRAINING, State.STARTING, State.HELD, State.QUEUED, State.RUNNING, State.ENDED]
 #: The table has at most this many rows for each state, and as many again for failed jobs.
 _ROWS = 8
-#: The timeline's colours stand out on white and on black, and differ for colour-blind readers too.
-_COLOURS = {
-    "queued": "#9a9a9a",
-    "starting": "#9bd0f0",
-    "running": "#2b8cc9",
-    "draining": "#e69f00",
-    "ended": "#009e73",
-    "failed": "#e0401a",
-}
-#: The timeline has at most this many bars.
-_BARS = 60
-#: The bars have labels only if there are at most this many.
-_LABELLED = 12
 
 
 class JobTable(dict[str, JobRecord]):
     """A dict of jobs by id that prints as a table. Jobs submitted later are not added to it."""
 
     def __repr__(self) -> str:
-        return aligned([_HEADINGS, *self._rows()]) if self else "no jobs"
+        return aligned([_HEADINGS, *self._rows(_durations)]) if self else "no jobs"
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         printer.text(repr(self))  # IPython would print a dict
 
     def _repr_html_(self) -> str:
-        return html.table(_HEADINGS, self._rows()) if self else "<p>No jobs.</p>"
+        return html.table(_HTML_HEADINGS, self._rows(_times_of_day)) if self else "<p>No jobs.</p>"
 
-    def _rows(self) -> list[tuple[str, ...]]:
-        """Return the rows by state, with failed jobs first and the surplus summed up."""
+    def _rows(self, times: Callable[[JobStatus], tuple[str, str]]) -> list[tuple[str, ...]]:
+        """Return a few rows for each state, with failed jobs first, and a count of the rest."""
         groups: dict[tuple[int, bool], list[JobRecord]] = {}
         for job in self.values():
             groups.setdefault((_ORDER.index(job.state), not job.status.failed), []).append(job)
         rows = []
         for _, jobs in sorted(groups.items()):
             state = jobs[0].state
-            runs = _runs(jobs)
+            runs = group_alike(jobs)
             if state is State.ENDED:
                 runs.reverse()  # the latest first
-            rows += [_row(run) for run in runs[:_ROWS]]
+            rows += [_row(run, times(run[0].status)) for run in runs[:_ROWS]]
             if rest := sum(map(len, runs[_ROWS:])):
-                rows.append((f"{rest} more", "", str(state), "", "", "", ""))
+                rows.append((f"{rest:,} more", "", str(state), "", "", "", ""))
         return rows
 
 
-def _runs(jobs: Iterable[JobRecord]) -> list[list[JobRecord]]:
+def group_alike(jobs: Iterable[JobRecord]) -> list[list[JobRecord]]:
     """Group jobs that can share a row: neighbours in an array that are alike and never started."""
 
     def likeness(job: JobRecord) -> object:
@@ -72,13 +59,34 @@ def _runs(jobs: Iterable[JobRecord]) -> list[list[JobRecord]]:
     return [list(run) for _, run in itertools.groupby(jobs, likeness)]
 
 
-def _row(jobs: list[JobRecord]) -> tuple[str, ...]:
-    job, status, now = jobs[0], jobs[0].status, monotonic()
-    waited = (status.started_at or status.ended_at or now) - status.array.submitted_at
-    left = status.limit_at - now if status.limit_at and job.state is not State.ENDED else None
-    label = job.job_id if len(jobs) == 1 else f"{job.job_id} to {jobs[-1].job_id} ({len(jobs)})"
-    times = units.short_time(waited), "" if left is None else units.short_time(left)
-    return label, job.pool, str(job.state), job.host or "", *times, note(status)
+def _row(jobs: list[JobRecord], times: tuple[str, str]) -> tuple[str, ...]:
+    job = jobs[0]
+    label = _label([each.job_id for each in jobs], job.status)
+    return label, job.pool, str(job.state), job.host or "", *times, note(job.status)
+
+
+def _label(job_ids: Sequence[str], status: JobStatus) -> str:
+    """Name some jobs of one array, as a range only if it holds no other job."""
+    if len(job_ids) == 1:
+        return job_ids[0]
+    first, *_, last = sorted(job_ids, key=status.array.parse_id)
+    spans = status.array.id_format.spans(job_ids).values()
+    if [len(runs) for runs in spans] == [1]:
+        return f"{first} to {last} ({len(job_ids):,} jobs)"
+    return f"{first} and {len(job_ids) - 1:,} more"
+
+
+def _durations(job: JobStatus) -> tuple[str, str]:
+    """Return how long a job has been in the queue, and how much time it has left."""
+    now = monotonic()
+    waited = units.short_time((job.started_at or job.ended_at or now) - job.array.submitted_at)
+    return waited, units.short_time(job.limit_at - now) if job.limit_at and not job.ended_at else ""
+
+
+def _times_of_day(job: JobStatus) -> tuple[str, str]:
+    """Return when a job was submitted, started or ended, and when it reaches its time limit."""
+    since = html.clock(job.ended_at or job.started_at or job.array.submitted_at, "%H:%M")
+    return since, html.clock(job.limit_at, "%H:%M") if job.limit_at and not job.ended_at else ""
 
 
 def note(job: JobStatus) -> str:
@@ -89,13 +97,15 @@ def note(job: JobStatus) -> str:
     )
 
 
-def counts(jobs: Collection[JobRecord]) -> str:
-    """Return a summary such as "2 queued, 5 running, 0 failed"."""
+def counts(jobs: Collection[JobRecord], failed: int) -> str:
+    """Return a summary such as "2 queued, 5 running, 0 failed".
+
+    ``jobs`` need not hold all that have ended, so the caller counts the failed ones.
+    """
     states = Counter(job.state for job in jobs)
     queued = states[State.QUEUED] + states[State.HELD]
     running = len(jobs) - queued - states[State.ENDED]
-    failed = sum(job.status.failed for job in jobs if job.state is State.ENDED)
-    return f"{queued} queued, {running} running, {failed} failed"
+    return f"{queued:,} queued, {running:,} running, {failed:,} failed"
 
 
 class Changes:
@@ -116,78 +126,9 @@ class Changes:
             del self._shown[job_id]
         runs = itertools.groupby(changed, lambda job_id: (lines[job_id], latest[job_id].array))
         for (line, _), (first, *others) in runs:
-            label = f"{first} to {others[-1]} ({1 + len(others)} jobs)" if others else first
-            yield f"{label}  {line}"
+            yield f"{_label([first, *others], latest[first])}  {line}"
 
 
 def _describe(job: JobStatus) -> str:
     where = f" on {job.host}" if job.host else ""
     return ": ".join(filter(None, [f"{job.shown_state}{where}", note(job)]))
-
-
-def timeline(jobs: Collection[JobRecord]) -> str:
-    """Return HTML that shows the phases of each job as a bar, on one axis of time."""
-    if not jobs:
-        return ""
-    sizes = {run[0]: len(run) for run in _runs(jobs)}
-    shown, now = _sample(sizes), monotonic()
-    first = min(job.status.array.submitted_at for job in shown)
-    span = max(1, max(job.status.ended_at or now for job in shown) - first)
-    height = 16 if len(shown) <= _LABELLED else max(3, 180 // len(shown))
-    bars = "".join(_bar(job, sizes[job], first, span, now, height) for job in shown)
-    number = sum(sizes[job] for job in shown)
-    sample = f"{number:,} of {len(jobs):,} jobs" if number < len(jobs) else ""
-    axis = ", ".join(filter(None, [sample, f"{units.short_time(span)} from left to right"]))
-    legend = "".join(
-        f'<span style="color: {colour}">&#9632;</span> {html.text(name)} &ensp;'
-        for name, colour in _COLOURS.items()
-    )
-    foot = f'<div style="line-height: 1.8; font-size: 85%">{legend}{html.text(axis)}</div>'
-    return f'<div style="max-width: 760px">{bars}{foot}</div>'
-
-
-def _sample(jobs: Collection[JobRecord]) -> list[JobRecord]:
-    """Choose the latest failures and an even sample of the other jobs, in order of submission."""
-    failed = [job for job in jobs if job.status.failed][-_BARS // 2 :]
-    others = sorted(set(jobs) - set(failed), key=_age)
-    room = min(_BARS - len(failed), len(others))
-    return sorted(failed + [others[n * len(others) // room] for n in range(room)], key=_age)
-
-
-def _age(job: JobRecord) -> tuple[float, float, str]:
-    return job.status.array.submitted_at, job.status.started_at or float("inf"), job.job_id
-
-
-def _phases(job: JobRecord, now: float) -> Iterator[tuple[str, float, float]]:
-    """Yield the name, beginning and end of each phase of a job, the latest first."""
-    status = job.status
-    begins = {
-        "draining": status.draining_at,
-        "running": status.connected_at,
-        "starting": status.started_at,
-        "queued": status.array.submitted_at,
-    }
-    end = status.ended_at or now
-    for phase, begin in begins.items():
-        if begin is not None and begin < end:
-            yield phase, begin, end
-            end = begin
-
-
-def _bar(job: JobRecord, count: int, first: float, span: float, now: float, height: int) -> str:
-    """Return the bar for ``count`` jobs like ``job``. The axis runs ``span`` s from ``first``."""
-
-    def box(colour: str, begin: float, width: str) -> str:
-        where = f"left: {100 * max(0, begin - first) / span:.2f}%; width: {width}"
-        style = f"position: absolute; top: 0; bottom: 1px; {where}; background: {_COLOURS[colour]}"
-        return f'<div style="{style}"></div>'
-
-    boxes = [box(phase, a, f"{100 * (b - a) / span:.2f}%") for phase, a, b in _phases(job, now)]
-    if ended := job.status.ended_at:
-        boxes.append(box("failed" if job.status.failed else "ended", ended, "6px"))
-    style = f"flex: none; width: 9em; overflow: hidden; font-size: 85%; line-height: {height}px"
-    name = f"{job.job_id} +{count - 1:,}" if count > 1 else job.job_id
-    label = html.text(name, "div", style) if height == 16 else ""
-    title = escape(" ".join(filter(None, [name, str(job.state), note(job.status)])))
-    track = f'<div style="position: relative; flex: 1; margin-right: 6px">{"".join(boxes)}</div>'
-    return f'<div title="{title}" style="display: flex; height: {height}px">{label}{track}</div>'

@@ -1,76 +1,163 @@
-"""A whole cluster as HTML, for the notebook and the dashboard alike."""
+"""A whole cluster as HTML, for the notebook and the dashboard alike.
+
+The overview comes in sections. A live view replaces only the sections that have changed, so text
+that is selected in the others stays selected. That is why sections with text worth copying give
+times of day, and no times that count up or down.
+"""
 
 import math
-import textwrap
-from collections.abc import Callable
-
-from tornado.web import RequestHandler
+from collections.abc import Mapping, Sequence
 
 from ..control.history import History
-from ..control.interface import Control, PoolStatus, Snapshot
-from ..dask_ext import dashboard
-from ..dask_ext.scheduler import Scheduler
+from ..control.interface import Control, PoolStatus, Snapshot, TimedWarning
 from ..utils import units
+from ..utils.output import counted
 from . import html, tasks
-from .jobs import JobTable, counts, timeline
+from .jobs import JobTable, counts
+from .timeline import timeline
 from .usage import Usage, amount
 
-#: How many of the latest warnings are shown.
-_WARNINGS = 3
+#: A live view says that it is out of date after this long without an update.
+STALE_SECONDS = 10
+#: Warnings beyond the latest few are folded away. Those of paused pools never are.
+_UNFOLDED_WARNINGS = 3
 
 
-def overview(title: str, control: Control, history: History, closed: bool = False) -> str:
-    """Return HTML that shows a cluster's tasks, pools, usage, latest warnings and jobs."""
+def sections(
+    kind: str, name: str, control: Control, history: History, is_closed: bool = False
+) -> dict[str, str]:
+    """Return the HTML of each section by its name, the most urgent first. Some may be empty."""
     snapshot, jobs = control.snapshot(), JobTable(history.jobs())
     usage = Usage(control.usage(fresh=False))
+    contents = {
+        "title": _title(kind, name, snapshot, is_closed),
+        "staleness": "" if is_closed else _staleness(snapshot.time),
+        "warnings": _warnings(snapshot.warnings),
+        "tasks": tasks.progress_bar(snapshot.tasks),
+        "counts": "" if is_closed else _counts(snapshot, history, jobs),
+        "addresses": "" if is_closed else _addresses(snapshot),
+        "pools": _pools(snapshot, history, is_closed),
+        "timeline": html.heading("Jobs") + timeline(jobs.values(), usage.jobs) if jobs else "",
+        "jobs": _jobs(jobs, usage.jobs) if jobs else "",
+        "usage": _usage(usage, snapshot.max_core_hours, is_closed) if usage.jobs else "",
+    }
+    style = f"margin-left: {html.INDENT}; max-width: 900px; line-height: 1.5"
+    return {key: it and f'<div style="{style}">{it}</div>' for key, it in contents.items()}
+
+
+def as_static(parts: Mapping[str, str], time: float) -> str:
+    """Join the sections for an output that is never updated, and say when it was true."""
+    moment = html.clock(time, "%H:%M:%S %Z")
+    note = html.line(f"As of {moment}.", f"margin-left: {html.INDENT}; color: {html.GREY}")
+    return "".join({**parts, "staleness": parts["staleness"] and note}.values())
+
+
+def _title(kind: str, name: str, snapshot: Snapshot, is_closed: bool) -> str:
+    icon = (
+        f"float: left; margin-left: -{html.INDENT}; width: 24px; height: 24px; "
+        "background: #e1e1e1; border: 3px solid #9d9d9d; border-radius: 5px"
+    )
     badge = "border: 1px solid; border-radius: 4px; padding: 0 6px; margin-left: 8px"
-    parts = [
-        html.text(title, style="font-size: 130%; font-weight: bold"),
-        html.text("Closed", style=badge) if closed else "",
-        html.line(_summary(snapshot, history, jobs, closed)),
-    ]
-    if snapshot.dashboard_link:
-        parts += [html.text("Dashboard: "), html.link(snapshot.dashboard_link)]
-    parts.append(tasks.progress_bar(snapshot.tasks))
-    pools = [
-        (name, "" if closed else size(pool), _describe_job(pool))
+    return "".join(
+        [
+            f'<div style="{icon}"></div>',
+            html.text(kind, style="font-size: 130%; font-weight: bold"),
+            html.text("Closed", style=badge) if is_closed else "",
+            html.line(
+                f"{name}, on {snapshot.site.system}" if snapshot.site.system else name,
+                f"color: {html.GREY}",
+            ),
+        ]
+    )
+
+
+def _staleness(time: float) -> str:
+    """Return a notice that the browser reveals unless a newer one replaces it in time.
+
+    A kernel that has died or been restarted can no longer say so itself.
+    """
+    notice = html.alert(
+        f"Out of date: last updated at {html.clock(time)}",
+        "The process that updates this view has ended or is not answering. "
+        "Jobs that are shown as running may have ended.",
+        html.RED,
+    )
+    animation = f"animation: drmaa-stale {STALE_SECONDS}s step-end"
+    return (
+        "<style>@keyframes drmaa-stale { from { height: 0; visibility: hidden } }</style>"
+        f'<div style="overflow: hidden; {animation}">{notice}</div>'
+    )
+
+
+def _warnings(warnings: Sequence[TimedWarning]) -> str:
+    """Return the warnings whole: those of paused pools, and then the latest first."""
+    pauses: list[str] = []
+    others: list[str] = []
+    for time, event in reversed(warnings):
+        if event.is_pause:
+            title = f"Paused at {html.clock(time)}: no more jobs are submitted"
+            pauses.append(html.alert(title, str(event), html.RED))
+        else:
+            others.append(html.alert(f"Warning at {html.clock(time)}", str(event), html.AMBER))
+    shown, folded = others[:_UNFOLDED_WARNINGS], others[_UNFOLDED_WARNINGS:]
+    if folded:
+        shown.append(f"<details><summary>Earlier warnings</summary>{''.join(folded)}</details>")
+    return "".join([*pauses, *shown])
+
+
+def _facts(facts: Mapping[str, str]) -> str:
+    """Return labelled pieces of HTML, side by side if there is room."""
+    cells = (
+        f'<div style="flex: 1 1 20em"><strong>{label}:</strong> {value}</div>'
+        for label, value in facts.items()
+    )
+    return f'<div style="display: flex; flex-wrap: wrap; margin-top: 4px">{"".join(cells)}</div>'
+
+
+def _counts(snapshot: Snapshot, history: History, jobs: JobTable) -> str:
+    job_counts = counts(jobs.values(), snapshot.failed_jobs)
+    return _facts({"Workers": f"{history.workers():,}", "Jobs": job_counts})
+
+
+def _addresses(snapshot: Snapshot) -> str:
+    if not snapshot.address:
+        return ""
+    link, address = html.link(snapshot.dashboard_link), html.text(snapshot.address)
+    return _facts({"Dashboard": link, "Scheduler": address})
+
+
+def _pools(snapshot: Snapshot, history: History, is_closed: bool) -> str:
+    rows = [
+        (name, "" if is_closed else size(pool, history.workers(name)), _describe_job(pool))
         for name, pool in snapshot.pools.items()
     ]
-    parts += [html.heading("Pools"), html.table(("pool", "size", "each job"), pools)]
-    if usage.jobs:
-        limit = snapshot.max_core_hours
-        of_limit = f": {amount(usage.core_hours)} of max_core_hours={limit:g}" if limit else ""
-        parts += [html.heading(f"Usage{of_limit}"), usage._repr_html_(with_advice=closed)]
-    if warnings := [*history.warnings.copy()][-_WARNINGS:]:
-        style = "border-left: 3px solid #e69f00; padding-left: 8px; margin: 3px 0"
-        lines = (html.line(textwrap.shorten(warning, 400), style) for warning in warnings)
-        parts += [html.heading("Latest warnings"), *lines]
-    if jobs:
-        parts += [html.heading("Jobs"), timeline(jobs.values()), jobs._repr_html_()]
-    return f'<div style="opacity: {0.7 if closed else 1}">{"".join(parts)}</div>'
+    return html.heading("Pools") + html.table(("pool", "size", "each job"), rows)
 
 
-def _summary(snapshot: Snapshot, history: History, jobs: JobTable, closed: bool) -> str:
-    system = snapshot.site.system or "Not started"
-    if closed:
-        return system
-    scheduler = f" Scheduler at {snapshot.address}" if snapshot.address else ""
-    return f"{system}. Workers: {history.workers()}. Jobs: {counts(jobs.values())}.{scheduler}"
+def _jobs(jobs: JobTable, submitted: int) -> str:
+    older = submitted - len(jobs)
+    note = f"Not listed: {counted(older, 'job')} that ended earlier." if older > 0 else ""
+    return jobs._repr_html_() + html.line(note, f"color: {html.GREY}")
 
 
-def size(pool: PoolStatus) -> str:
-    """Describe the size that a pool aims for, in words that can follow the pool's name."""
-    words = f"wants {pool.wanted} worker(s)"
-    if bounds := pool.settings:
-        most = "any number" if bounds.maximum == math.inf else bounds.maximum
-        words += f", and adapts from {bounds.minimum} to {most}"
+def _usage(usage: Usage, limit: float | None, with_advice: bool) -> str:
+    of_limit = f": {amount(usage.core_hours)} of max_core_hours={limit:g}" if limit else ""
+    return html.heading(f"Usage{of_limit}") + usage._repr_html_(with_advice)
+
+
+def size(pool: PoolStatus, connected: int) -> str:
+    """Describe a pool's size, as in "Paused. 0 of 2 workers."."""
+    sentences = ["Paused."] if pool.paused else []
+    sentences.append(f"{connected:,} of {counted(pool.wanted, 'worker')}.")
+    if (bounds := pool.settings) and bounds.maximum < math.inf:
+        sentences.append(f"Adapts from {bounds.minimum:,} to {bounds.maximum:,}.")
+    elif bounds:
+        sentences.append(f"Adapts from {bounds.minimum:,} up.")
     elif pool.adapts:
-        words += ", and adapts"
+        sentences.append("Adapts.")
     if pool.idle:
-        words += "; idle until its next task"
-    if pool.paused:
-        words += "; paused, because jobs fail to start"
-    return words
+        sentences.append("Idle until its next task.")
+    return " ".join(sentences)
 
 
 def _describe_job(pool: PoolStatus) -> str:
@@ -78,52 +165,13 @@ def _describe_job(pool: PoolStatus) -> str:
     spec = pool.spec
     nodes = f"{spec.nodes} nodes, each with " if spec.nodes > 1 else ""
     facts = [
-        f"{nodes}{spec.cores} core(s)",
+        nodes + counted(spec.cores, "core"),
         spec.processes > 1 and f"{spec.processes} workers",
         spec.memory and units.short_size(spec.memory),
-        spec.gpus and f"{spec.gpus} GPU(s)",
+        spec.gpus and counted(spec.gpus, "GPU"),
         spec.queue and f"queue {spec.queue}",
         spec.account_or_project and f"account {spec.account_or_project}",
         spec.walltime and f"walltime {units.hms(spec.walltime)}",
         " ".join(word for lines in spec.option_sources for word in " ".join(lines).split()),
     ]
     return ", ".join(str(fact) for fact in facts if fact)
-
-
-_PAGE = """<!DOCTYPE html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="color-scheme" content="light dark">
-<title>Dask: Jobs</title>
-<body style="font: 14px sans-serif; margin: 24px">
-<p><a href="status">Dask's dashboard</a></p>
-<main>{}</main>
-<script>
-const main = document.querySelector("main");
-async function refresh() {{
-  try {{
-    const page = await (await fetch(location.href)).text();
-    const fresh = new DOMParser().parseFromString(page, "text/html").querySelector("main");
-    if (getSelection().isCollapsed) main.innerHTML = fresh.innerHTML;
-    document.title = "Dask: Jobs";
-    main.style.opacity = 1;
-  }} catch {{
-    document.title = "Dask: Jobs (the cluster does not answer)";
-    main.style.opacity = 0.4;
-  }}
-  setTimeout(refresh, 2000);
-}}
-setTimeout(refresh, 2000);
-</script>
-</html>
-"""
-
-
-def add_jobs_page(scheduler: Scheduler, content: Callable[[], str]) -> None:
-    """Add the page ``/jobs`` to the dashboard. It shows ``content()``, and reloads every 2 s."""
-
-    class Jobs(RequestHandler):
-        def get(self) -> None:
-            self.write(_PAGE.format(content()).encode(errors="replace"))
-
-    dashboard.add_page(scheduler, "jobs", Jobs)

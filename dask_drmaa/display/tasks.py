@@ -30,7 +30,7 @@ def progress_bar(counts: TaskCounts) -> str:
         for name, colour in _COLOURS.items()
         if (n := getattr(counts, name))
     )
-    style = "display: flex; height: 12px; max-width: 720px; background: rgba(128, 128, 128, 0.25)"
+    style = "display: flex; height: 12px; background: rgba(128, 128, 128, 0.25)"
     values = f'aria-valuemax="{total}" aria-valuenow="{counts.done + counts.failed}"'
     bar = f'<div role="progressbar" {values} style="{style}">{parts}</div>'
     return html.line(summary(counts), "margin-top: 8px") + bar

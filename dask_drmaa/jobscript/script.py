@@ -312,7 +312,7 @@ def on_every_node(launcher: Launcher, nodes: int, node_script: str, log: str) ->
         *launcher.on_every_node(logs.NODE_ENDED.echo(number="$drmaa_node")),
     ]
     here = shutil.which(launcher.program)  # the nodes are likely to have it in the same place
-    granted = "The job has ${#drmaa_hosts[@]} node(s), and not nodes=$drmaa_nodes. See its request."
+    granted = "You gave nodes=$drmaa_nodes, but the job has ${#drmaa_hosts[@]}. See its request."
     return [
         f"drmaa_nodes={nodes}",
         *([f"PATH=$PATH:{quote(os.path.dirname(here))}"] if here else []),

@@ -13,6 +13,7 @@ from ..config.options import JobOptions
 from ..config.places import Place
 from ..errors import RAISE_BUDGET, BatchSystemError
 from ..utils import annotations
+from ..utils.output import counted
 from .events import Change, EventStream
 from .job_set import JobSet, Load
 from .jobs import Job
@@ -142,8 +143,9 @@ class ClusterState:
         """Return a message that says how many jobs fit in the allocation, and why no more do."""
         spec, jobs = next(iter(self.pools.values())).base.spec, len(self.places or ())
         room = (
-            f"The allocation has room for {jobs:,} job(s), which is {jobs * spec.workers:,} "
-            f"worker(s) with cores={spec.cores} and processes={spec.processes}."
+            f"The allocation has room for {counted(jobs, 'job')}, which is "
+            f"{counted(jobs * spec.workers, 'worker')} with cores={spec.cores} and "
+            f"processes={spec.processes}."
         )
         advice = "For more workers, make the cluster with more processes= or fewer cores=."
         return "\n".join([room, *(self.unused_hosts.values() or [advice])])

@@ -13,6 +13,8 @@ from .jobs import JobStatus
 QUIET_SECONDS = 600
 #: With more active warnings than this, the oldest is forgotten.
 _TOPICS_KEPT = 1000
+#: A display gets this many of the latest warnings, and all those of paused pools.
+_DISPLAYED = 20
 
 
 class Change(str, Enum):
@@ -53,6 +55,13 @@ class WarningEvent(NamedTuple):
         return self.text + self.remedy
 
 
+class TimedWarning(NamedTuple):
+    """A warning that is not over yet, and when it was first raised."""
+
+    time: float
+    event: WarningEvent
+
+
 class ScalingEvent(NamedTuple):
     """Adaptive scaling has changed a pool's size."""
 
@@ -75,6 +84,8 @@ class _ActiveWarning:
     event: WarningEvent
     condition: Condition | None
     quiet_seconds: float
+    #: The first review of this occasion.
+    raised_at: float
     #: The last review at which the condition held, or the first one after ``warn``.
     active_at: float = math.inf
     #: Whether ``warn`` was called for this topic since the last review.
@@ -91,6 +102,8 @@ class EventStream:
         self._listeners: list[Listener] = []
         self._warnings: dict[Hashable, _ActiveWarning] = {}
         self._numbers = itertools.count()
+        #: The warnings to display, as of the last review. Any thread may read this.
+        self.displayed: Sequence[TimedWarning] = ()
 
     def subscribe(self, listener: Listener) -> None:
         self._listeners.append(listener)
@@ -121,7 +134,8 @@ class EventStream:
             quiet_seconds = 0 if condition else QUIET_SECONDS
         earlier = self._warnings.get(topic)
         number = earlier.number if earlier else next(self._numbers)
-        self._warnings[topic] = _ActiveWarning(number, event, condition, quiet_seconds)
+        raised_at = earlier.raised_at if earlier else math.inf
+        self._warnings[topic] = _ActiveWarning(number, event, condition, quiet_seconds, raised_at)
         if len(self._warnings) > _TOPICS_KEPT:
             del self._warnings[next(iter(self._warnings))]
         if not earlier:
@@ -131,14 +145,22 @@ class EventStream:
         """Clear the warnings that are over, and return the current ones by their numbers.
 
         A warning is current if its condition holds, or if it was raised since the last review.
+        One without a condition is also displayed for up to ``QUIET_SECONDS`` after that.
         """
-        current = {}
+        current, displayed = {}, []
         for topic, warning in list(self._warnings.items()):
             if warning.occurred or warning.holds():
                 current[warning.number] = warning.event
                 warning.active_at, warning.occurred = now, False
+                warning.raised_at = min(warning.raised_at, now)
             elif now >= warning.active_at + warning.quiet_seconds:
                 del self._warnings[topic]
+                continue
+            elif warning.condition or now >= warning.active_at + QUIET_SECONDS:
+                continue
+            displayed.append(TimedWarning(warning.raised_at, warning.event))
+        pauses = [warning for warning in displayed[:-_DISPLAYED] if warning.event.is_pause]
+        self.displayed = [*pauses, *displayed[-_DISPLAYED:]]
         return current
 
     def ongoing_warnings(self) -> list[WarningEvent]:

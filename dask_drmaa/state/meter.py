@@ -25,6 +25,8 @@ class Totals:
     jobs: int = 0
     #: The number of jobs that have ended, by reason.
     endings: Counter[str] = field(default_factory=Counter)
+    #: How many of those have failed.
+    failed_jobs: int = 0
     core_seconds: float = 0
     gpu_seconds: float = 0
     task_seconds: float = 0
@@ -99,6 +101,7 @@ class Meter:
             totals.requests.add((job.array.size, job.array.memory))
         elif change is Change.ENDED:
             totals.endings[str(job.reason or Reason.EXITED)] += len(job_ids)
+            totals.failed_jobs += len(job_ids) if job.failed else 0
             totals.add_run(job, job.ended_at or 0, len(job_ids))
             for job_id in job_ids:
                 self._running.pop(job_id, None)
@@ -141,6 +144,10 @@ class Meter:
     def core_hours(self, now: float) -> float:
         """Return the core-hours that the whole cluster has used so far."""
         return sum(totals.core_seconds for totals in self.totals(now).values()) / 3600
+
+    def failed_jobs(self) -> int:
+        """Return how many jobs have failed in all pools. Any thread may call this."""
+        return sum(totals.failed_jobs for totals in self._pools.copy().values())
 
     def cores_running(self) -> int:
         """Return the number of cores that are being charged for."""

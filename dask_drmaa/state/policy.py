@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..utils.output import counted
+
 #: The most jobs for unseen tasks, until those have run for long enough to justify more.
 _FIRST_STEP_WITH_MAXIMUM = 64
 #: The same if there is no maximum. Each later step at most doubles the jobs that have connected.
@@ -161,7 +163,7 @@ class Policy:
         tasks = sum(work.tasks for work, _ in inputs.work)
         need, reason = max(
             (inputs.minimum, "the minimum"),
-            (for_tasks, f"{tasks} task(s) can run now"),
+            (for_tasks, f"{counted(tasks, 'task')} can run now"),
             (for_data, "the workers' memory is filling up"),
             key=lambda option: option[0],
         )

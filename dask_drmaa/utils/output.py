@@ -18,12 +18,17 @@ def show_warning(text: str, **extra: Any) -> None:
     """
 
     def under_the_current_cell() -> None:
-        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        shell = ipython_shell()
         if hasattr(shell, "get_parent") and hasattr(sys.stderr, "set_parent"):
-            sys.stderr.set_parent(shell.get_parent())  # type: ignore[union-attr]
+            sys.stderr.set_parent(shell.get_parent())
         logger.warning(printable(text), extra=extra)
 
     contextvars.Context().run(under_the_current_cell)
+
+
+def ipython_shell() -> Any:
+    """Return the shell of the notebook or the IPython that this process is, or else None."""
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def echo(text: object, is_error: bool = False) -> None:

@@ -155,7 +155,7 @@ def test_a_node_that_fails_to_start_is_named_with_its_log(system, warned):
     host, log = re.search(r"(?s)The node (\S+) failed.*End of (\S+):", str(error.value)).groups()
     assert f"started on {host}\nno licence here" in Path(log).read_text()
     assert "no licence here" in str(error.value)
-    assert re.search(r"failed to start.*Its log is \S+node1.err", warned("without all")[0])
+    assert re.search(r"failed to start.*\nIts log is \S+node1.err", warned("without all")[0])
     wait_until(lambda: len(system.queue()) == 1)
     assert system.client(cluster).submit(abs, -1).result() == 1
 
@@ -251,7 +251,7 @@ def test_the_doctor_shows_the_words_of_a_launcher_that_fails(system, commands):
 def test_native_options_that_grant_other_nodes_than_asked_are_named(system):
     cluster = system.cluster(nodes=2, queue="wide.q", job_extra_directives="-N 3")
     cluster.scale(1)
-    with pytest.raises(WorkerStartError, match=r"The job has 3 node\(s\), and not nodes=2"):
+    with pytest.raises(WorkerStartError, match="You gave nodes=2, but the job has 3"):
         cluster.wait_for_workers(1, timeout=120)
 
 

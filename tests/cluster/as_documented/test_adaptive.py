@@ -35,7 +35,7 @@ def test_unseen_tasks_get_one_array_and_all_run_at_once(system):
 
     assert len(cluster.jobs) == 4
     decisions = [(each["jobs"], each["reason"]) for _, each in cluster.decisions]
-    assert (decisions[0], decisions[-1]) == ((4, "4 task(s) can run now"), (0, "idle for 1 s"))
+    assert (decisions[0], decisions[-1]) == ((4, "4 tasks can run now"), (0, "idle for 1 s"))
 
 
 def test_queued_jobs_stay_while_work_waits_and_go_with_it(system):

@@ -9,6 +9,7 @@ import sys
 import urllib.request
 
 import dask
+import ipywidgets
 import nbclient
 import nbformat
 import pytest
@@ -17,7 +18,8 @@ from helpers import ON_LOOPBACK, ROOT, job_processes
 from IPython.utils.capture import capture_output
 
 from dask_drmaa.control.history import JobRecord
-from dask_drmaa.display.jobs import JobTable, timeline
+from dask_drmaa.display.jobs import JobTable
+from dask_drmaa.display.timeline import timeline
 from dask_drmaa.state.jobs import JobArray, JobStatus
 
 HOLD = {"jobSubmissionState": "drmaa_hold"}
@@ -27,41 +29,95 @@ def record(job_id, pool, *status, **more):
     return JobRecord(job_id, JobStatus(JobArray(pool=pool), *status, **more))
 
 
-def widget_of(cluster):
-    """Its controls by their labels, its line for errors, and its overview."""
-    row, error, overview = cluster._widget().children
-    return {each.description: each for each in row.children}, error, overview
+def descendants(widget):
+    for child in getattr(widget, "children", ()):
+        if child.layout.display != "none":
+            yield child
+            yield from descendants(child)
+
+
+class View:
+    """A cluster's widget as a user sees it: controls by their labels, and all its HTML."""
+
+    def __init__(self, cluster):
+        self._box = cluster._widget()
+
+    def controls(self):
+        return {
+            it.description: it for it in descendants(self._box) if getattr(it, "description", "")
+        }
+
+    def __getitem__(self, label):
+        return self.controls()[label]
+
+    def __str__(self):
+        return "".join(it.value for it in descendants(self._box) if isinstance(it, ipywidgets.HTML))
+
+    def __contains__(self, text):
+        return text in str(self)
+
+    def boxes(self):
+        return [self[label].value for label in ("Workers", "Minimum", "Maximum")]
 
 
 @pytest.mark.on("gridengine", "gridengine+process")
 def test_the_controls_show_the_real_settings_and_close_the_cluster(system):
     cluster = system.cluster(template=HOLD, cores=2, memory="3GiB", account="lab", walltime="2h")
-    controls, error, overview = widget_of(cluster)
-
-    def boxes():
-        return [controls[name].value for name in ("Workers", "Minimum", "Maximum")]
-
-    controls["Adapt"].click()
-    assert "maximum of 0" in error.value
-    controls["Workers"].value = 3
-    controls["Scale"].click()
-    wait_until(lambda: "(3)</td>" in overview.value and ">held<" in overview.value)
-    assert "2 core(s), 3 GiB, account lab, walltime 2:00:00" in overview.value
+    view = View(cluster)
+    view["Adapt"].click()
+    wait_until(lambda: "0 of 0 workers. Adapts from 0 to 10." in view)
+    view["Workers"].value = "three"
+    view["Scale"].click()
+    assert "Workers must be a whole number" in view
+    view["Workers"].value = "3"
+    view["Scale"].click()
+    wait_until(lambda: "(3 jobs)</td>" in view and ">held<" in view)
+    assert "2 cores, 3 GiB, account lab, walltime 2:00:00" in view
     assert "workers=0, jobs: 3 queued, 0 running, 0 failed" in repr(cluster)
-    assert (boxes(), error.value) == ([3, 3, 3], "")
-    controls["Adapt"].click()
-    wait_until(lambda: "wants 3 worker(s), and adapts from 3 to 3" in overview.value)
+    assert (view.boxes(), "whole number" in view) == (["3", "0", "3"], False)
+    view["Minimum"].value, view["Maximum"].value = "3", ""
+    view["Adapt"].click()
+    wait_until(lambda: "0 of 3 workers. Adapts from 3 up." in view)
     cluster.adapt(minimum=1, maximum=7)
-    wait_until(lambda: boxes() == [1, 1, 7])
+    wait_until(lambda: view.boxes() == ["1", "1", "7"])
 
     cluster.add_pool("other").scale(2)
-    wait_until(lambda: "other" in controls["Pool"].options)
-    controls["Pool"].value = "other"
-    assert boxes() == [2, 2, 2]
-    controls["Close"].click()
-    assert all(each.disabled for each in controls.values())
-    assert (">Closed<" in overview.value, repr(cluster)[-7:]) == (True, "closed)")
+    wait_until(lambda: "Pool" in view.controls())
+    view["Pool"].value = "other"
+    assert view.boxes() == ["2", "0", "2"]
+    view["Detach" if system.detached else "Close"].click()
+    assert all(each.disabled for each in view.controls().values())
+    assert (">Closed<" in view, repr(cluster)[-7:]) == (True, "closed)")
     assert bool(system.queue()) == bool(system.detached)
+
+
+@pytest.mark.on("slurm", "slurm+process")
+def test_a_paused_pool_comes_first_with_its_whole_cause_until_it_is_resumed(system, tmp_path):
+    check = f"test -e {tmp_path}/fixed"
+    cluster = system.cluster(job_script_prologue=["seq 5 >&2", check], n_workers=1)
+    view = View(cluster)
+    wait_until(lambda: "Paused at" in view)
+    places = [str(view).index(text) for text in ("Paused at", "Warning at", "Workers:")]
+    assert places == sorted(places)
+    pause = str(view)[: places[1]]
+    assert re.search(rf"(?s){check}.*4\n *5\n.*then call scale\(\) or adapt\(\) again", pause)
+    assert "Paused. 0 of 1 worker." in view
+
+    (tmp_path / "fixed").touch()
+    view["Scale"].click()
+    wait_until(lambda: "Paused" not in view and "1 of 1 worker." in view)
+
+
+@pytest.mark.on("slurm", "slurm+process")
+def test_counts_are_true_beyond_the_jobs_that_are_remembered(system):
+    cluster = system.cluster(template=HOLD)
+    job_ids = cluster.start_workers(500)
+    system.cell.cancel(job_ids[0].partition("_")[0])
+    wait_until(lambda: "500 failed" in repr(cluster))
+    cluster.scale(0)
+    view = View(cluster)
+    wait_until(lambda: "500 failed" in view and "500 killed from outside" in view)
+    assert "Not listed: " in view
 
 
 @pytest.mark.on("local")
@@ -71,14 +127,15 @@ def test_the_notebook_and_the_dashboard_show_the_same_and_escape_all_text(system
     cluster = system.cluster(name=bad, scheduler_options=options)
     cluster.add_pool("pool", job_extra_directives=f"-l {bad}")
     cluster.controller.events.warn(bad)
+    wait_until(lambda: "Warning at" in cluster._repr_html_())
     address = f"http://127.0.0.1:{cluster.scheduler.http_server.port}/proxy/jobs"
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address) as answer:
         page = answer.read().decode()
-    assert cluster._repr_html_() in page
+    assert all(cluster._view.sections()[name] in page for name in ("title", "warnings", "pools"))
     assert page.count("&lt;script&gt;x") == 3
     job = record('"><script>x', bad, host=bad, detail=bad)
     table, client = JobTable({"": job})._repr_html_(), system.client(cluster)._repr_html_()
-    for text in (page, table, timeline([job]), client, widget_of(cluster)[2].value):
+    for text in (page, table, timeline([job], 1), client, str(View(cluster))):
         assert (bad in text, "&lt;script&gt;x" in text) == (False, True)
 
 
@@ -104,11 +161,20 @@ def test_a_second_cluster_names_the_first_and_can_close_it(system, warned):
     first, old_client = system.running(1, name="same")
     second = system.cluster(name="same")
     [warning] = warned()
+    wait_until(lambda: "close_others" in second._repr_html_())
     assert re.match(r"The cluster 'same' in this process still has 1 job.*close_others", warning)
     assert system.client(second) is not old_client
     old_client.close()
     second.close_others()
     assert (first.status.name, second.status.name, system.queue()) == ("closed", "running", {})
+    wait_until(lambda: "close_others" not in second._repr_html_())
+
+
+@pytest.mark.on("local")
+def test_a_second_cluster_names_a_first_that_adapts_and_has_no_job_yet(system, warned):
+    system.cluster(name="first").adapt()
+    system.cluster()
+    assert warned("The cluster 'first' in this process is still open")
 
 
 def test_without_ipywidgets_the_display_is_static(system, monkeypatch):

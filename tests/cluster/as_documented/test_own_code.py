@@ -133,7 +133,7 @@ def test_stopping_the_very_job_of_an_actor_ends_it_with_a_warning(system, warned
     data = client.scatter(7, workers=[first])
     cluster.stop_workers(first, sync=True)
     assert (names(cluster), data.result(), len(warned())) == ({second}, 7, 1)
-    assert "1 actor(s)" in warned()[0]
+    assert "1 actor," in warned()[0]
     with pytest.raises(RuntimeError, match="Actor was lost"):
         actor.add().result()
 
@@ -143,7 +143,7 @@ def test_a_walltime_that_will_end_an_actor_is_told_beforehand(system, warned):
     [first] = cluster.workers
     actor = counter(client, first)
     [warning] = wait_until(lambda: warned("actor"))
-    assert f"The walltime of job {first} will end 1 actor(s)" in warning
+    assert f"The walltime of job {first} will end 1 actor," in warning
     assert actor.add().result() == 1
     wait_until(lambda: cluster.jobs[first].state == "ended")
     assert (cluster.jobs[first].exit_status, len(warned("actor"))) == (0, 1)

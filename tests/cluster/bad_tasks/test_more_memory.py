@@ -130,7 +130,7 @@ def test_a_large_job_that_the_site_refuses_fails_only_its_task(system):
 def test_large_jobs_count_towards_the_limits(system, warned):
     cluster, client = system.running(1, memory="300MiB", max_memory="1GiB", max_jobs=1)
     future = client.submit(using(0), resources={"memory": "400MiB"})
-    wait_until(lambda: warned("has room for 1 job"))
+    wait_until(lambda: warned("has room for only 1 job"))
     cluster.scale(0)
     wait_until(lambda: not system.queue())
     stays(lambda: len(cluster.jobs) == 1, 2)

@@ -66,7 +66,7 @@ def test_after_the_keeper_has_died_too_the_next_list_cancels_by_tag(system):
     done = run("list", "--json")
     assert json.loads(done.stdout) == []
     assert "'night' has ended" in done.stderr
-    assert "job(s) that it had left have been cancelled" in done.stderr
+    assert ", now cancelled" in done.stderr
     wait_until(lambda: list(system.cell.queue()) == spared, 20)
     bystander.close()
     assert not key_files()
@@ -88,7 +88,7 @@ def test_any_other_use_of_the_name_cleans_up_too(system, way, warned, monkeypatc
         assert records.names() == []
     else:
         assert not system.cluster(name="night").jobs
-        assert warned("job(s) that it had left have been cancelled.\nA new one is started.")
+        assert warned(", now cancelled.\nA new one is started.")
     wait_until(lambda: not system.cell.queue(), 20)
 
 

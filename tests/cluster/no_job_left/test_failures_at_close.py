@@ -146,7 +146,7 @@ def test_a_close_without_a_controller_says_what_remains(system, warned, monkeypa
     [array] = arrays(cluster.start_workers(3))
     with system.cell.frozen():
         cluster.close()
-        [warning] = warned("3 job(s)")
+        [warning] = warned("3 jobs")
         assert f"{'qdel' if system.name == 'gridengine' else 'scancel'} {array}\n" in warning
         assert not keys()
         assert keepers()
@@ -179,7 +179,7 @@ def test_jobs_go_even_if_a_new_keeper_gets_no_thread_to_talk_through(system):
     """
     driver = started(system, textwrap.dedent(limit))
     keeper_of(driver).kill()
-    assert "4 job(s)" in driver.communicate("\n", timeout=60)[1]
+    assert "4 jobs" in driver.communicate("\n", timeout=60)[1]
     wait_until(lambda: not system.queue() and not keys(), 20)
 
 

@@ -158,7 +158,7 @@ def test_a_signalled_job_ends_even_if_no_successor_comes(system, warned, monkeyp
         wait_until(lambda: any(client.processing().values()))
         job_processes(client, *job.status.addresses)[0].send_signal(signal.SIGUSR1)
         wait_until(lambda: job.state == "ended")
-    assert warned(f"{len(data)} result(s) and 1 running task(s) will be lost")
+    assert warned(f"{len(data)} results and 1 running task will be lost")
     assert future.status == "pending"
 
 

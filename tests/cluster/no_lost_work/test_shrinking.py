@@ -228,7 +228,7 @@ def test_scale_zero_does_not_wait_for_ever_and_says_what_is_lost(system, warned,
     wait_until(starts)
     cluster.scale(0)
     wait_until(lambda: not cluster.workers and not system.queue())
-    assert warned("2 result(s) and 1 running task(s) will be lost")
+    assert warned("2 results and 1 running task will be lost")
     assert future.status == "pending"
     wait_until(lambda: "finished" not in {each.status for each in data})  # the warning was true
 
@@ -277,7 +277,7 @@ def test_a_walltime_with_no_successor_loses_results_only_without_a_store(system,
         Path("open").touch()
         cluster.wait_for_workers(1, timeout=90)
         data = [*client.scatter([1, 2]), client.submit(abs, -3)]
-        wait_until(lambda: first.state == "ended" if max_store else warned("3 result(s)"))
+        wait_until(lambda: first.state == "ended" if max_store else warned("3 results"))
         assert client.gather(data) == [1, 2, 3]  # after a warning, there is still time for that
         wait_until(lambda: first.state == "ended")
         assert (first.reason, first.exit_status) == ("walltime", 0 if max_store else 137)

@@ -127,3 +127,28 @@ def test_a_flood_of_topics_pushes_out_the_oldest_warnings(events):
         events.warn(f"Job {number} failed.")
     texts = list(map(str, events.review(0).values()))
     assert (len(texts), texts[-1]) == (1000, "Job 4999 failed.")
+
+
+def test_a_display_has_each_warning_with_its_first_time_until_it_is_over(events):
+    def displayed(now):
+        events.review(now)
+        return [(time, str(event)) for time, event in events.displayed]
+
+    outage = Trouble()
+    events.warn("Outage.", condition=outage, quiet_seconds=120)
+    assert displayed(1) == [(1, "Outage.")]
+    events.warn("Outage.", condition=outage, quiet_seconds=120)
+    events.warn("A worker died.", quiet_seconds=math.inf)
+    assert displayed(2) == [(1, "Outage."), (2, "A worker died.")]
+    outage.goes_on = False
+    assert displayed(3) == [(2, "A worker died.")]
+    assert displayed(2 + QUIET_SECONDS) == []
+
+
+def test_a_flood_of_warnings_does_not_push_a_pause_off_the_display(events):
+    events.warn("Paused.", condition=Trouble(), is_pause=True)
+    for number in range(100):
+        events.warn(f"Job {number} failed.")
+    events.review(0)
+    texts = [str(event) for _, event in events.displayed]
+    assert (len(texts), texts[0], texts[-1]) == (21, "Paused.", "Job 99 failed.")
