@@ -80,7 +80,7 @@ class Dialect:
 
     # Native options, by their keys
 
-    #: Options that the user may not give, because they would change what a job's id is.
+    #: Options that the user may not give, as they would change what is submitted, or its id.
     reserved: ClassVar[tuple[str, ...]] = ()
     #: Advice for a user who gives one of those.
     instead: ClassVar[Mapping[str, str]] = {}
@@ -148,7 +148,7 @@ class Dialect:
             if option.key in self.reserved:
                 name = option.key if " " in option.key else option.flag
                 advice = self.instead.get(option.key, "Leave it out.")
-                raise ValueError(f"The native option {name} is the cluster's to set. {advice}")
+                raise ValueError(f"The native option {name} cannot be used for workers. {advice}")
 
     @classmethod
     def refusal(cls, words: str, array_limit: int | None = None) -> SubmissionError:
@@ -161,7 +161,9 @@ class Dialect:
         else:
             error.at_limit = bool(re.search(cls.at_limit, words, re.IGNORECASE))
             error.fewer_may_fit = cls.limit_counts_tasks
-            passes = re.search(rf"{cls.retryable}|please wait\W*\Z", words, re.IGNORECASE)
+            # "Please wait" is no longer true if a refusal with another cause follows.
+            asks_to_wait = rf"please wait.*(\n.*({cls.vague_refusal}).*)?\s*\Z"
+            passes = re.search(f"{cls.retryable}|{asks_to_wait}", words, re.IGNORECASE)
             error.retryable = error.at_limit or bool(passes)
             maybe_arrays = re.search(f"array|{cls.vague_refusal}", words, re.IGNORECASE)
             error.blames_arrays = not error.retryable and bool(maybe_arrays)
@@ -258,7 +260,7 @@ class Dialect:
         for word in shlex.split(without_comment(line.lstrip().removeprefix(self.directive))):
             if together := re.fullmatch(self.attached, word, re.DOTALL):
                 groups.append([part for part in together.groups() if part is not None])
-            elif re.match(r"--?[A-Za-z]", word):
+            elif re.match(r"--?[A-Za-z@]", word):
                 groups.append([word])
             elif groups:
                 groups[-1].append(word)

@@ -33,8 +33,11 @@ class Launcher:
     #: Lines with which a node's script undoes what the launcher has changed for its tasks.
     node_opening: ClassVar[tuple[str, ...]] = ()
 
-    def on_this_node(self, python: Sequence[str]) -> str:
-        """Return the user's ``python`` as bash. A launcher in it must start only one copy."""
+    def on_this_node(self, python: Sequence[str], is_launched: bool) -> str:
+        """Return the user's ``python`` as bash. A launcher in it must start only one copy.
+
+        ``is_launched`` says that our own launcher has started the script that runs it.
+        """
         return shlex.join(python)
 
     def find_hosts(self) -> list[str]:

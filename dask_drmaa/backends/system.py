@@ -55,6 +55,10 @@ class Allocation(NamedTuple):
         return self.started + (self.walltime or math.inf)
 
 
+#: Holds lines of bash that export the ``Variables.job_size`` of an allocation.
+JOB_SIZE = "DRMAA_JOB_SIZE"
+
+
 class Variables(NamedTuple):
     """A batch system's environment variables, by what they mean to us."""
 
@@ -68,6 +72,9 @@ class Variables(NamedTuple):
     not_for_jobs: str = "(?!)"
     #: Those among them that workers keep if they run in the enclosing job itself.
     for_allocation: tuple[str, ...] = ()
+    #: Matches those that give the enclosing job's size. Our launcher changes them, and a node's
+    #: script sets them back from ``JOB_SIZE``, so that a task sees the job as the driver does.
+    job_size: str = "(?!)"
     #: Matches the variables that describe one host or task, which other nodes must not get.
     not_for_nodes: str = "(?!)"
     #: Given the user's environment, returns defaults for the process that holds the session.

@@ -214,6 +214,8 @@ class Controller:
         self.require_open()
         if (running := await self.runtime.monitor.running_workers(awaited, waited)) < awaited:
             self.runtime.open_files.check()
+        if self.runtime.submitter.busy:  # a worker can connect before its job's id has reached us
+            return min(running, sum(len(job.addresses) for job in self.state.jobs()))
         return running
 
     # Changes

@@ -1,7 +1,7 @@
 """Tell the user which jobs are still in the queue after a cluster has closed."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ..backends.dialect import Dialect
 from ..backends.keeper.ledger import Ledger
@@ -12,17 +12,21 @@ _IDS_SHOWN = 10
 
 def not_cancelled(left: Ledger, dialect: Dialect) -> str:
     """Return the warning for jobs that may still be in the queue after the close."""
-    cancel_command = dialect.cancel_command
-    lines = ["The batch system has not confirmed that all jobs are gone."]
-    if arrays := sorted(
-        {shlex.quote(dialect.id_format.parse(job_id).array) for job_id in left.live}
-    ):
-        # PBS must be given one array at a time.
-        ids = (f"; {cancel_command} " if "[]" in "".join(arrays) else " ").join(arrays)
-        lines += [f"To cancel the {counted(len(left.live), 'job')}, run: {cancel_command} {ids}"]
-    else:
-        lines += [f"Look for jobs named {', '.join(sorted(left.tag.job_names))}."]
-    return "\n".join([*lines, "A background process keeps trying to cancel them for an hour."])
+    names = ", ".join(sorted(left.tag.job_names))
+    lines = [
+        "The batch system has not confirmed that all jobs are gone.",
+        how_to_cancel(left.live, dialect) if left.live else f"Look for jobs named {names}.",
+        "A background process keeps trying to cancel them for an hour.",
+    ]
+    return "\n".join(lines)
+
+
+def how_to_cancel(job_ids: Collection[str], dialect: Dialect) -> str:
+    """Return a sentence with the command that cancels the arrays of these jobs."""
+    command, arrays = dialect.cancel_command, sorted(dialect.id_format.arrays(job_ids))
+    # PBS must be given one array at a time.
+    ids = (f"; {command} " if "[]" in "".join(arrays) else " ").join(map(shlex.quote, arrays))
+    return f"To cancel the {counted(len(job_ids), 'job')}, run: {command} {ids}"
 
 
 def still_ending(job_ids: Sequence[str]) -> str:

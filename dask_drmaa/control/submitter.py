@@ -343,7 +343,7 @@ class Submitter:
         if job_set in self._waiters:
             self._answer(job_set, error)
         elif refusal and refusal.at_limit:
-            text = f"{error} The rest are submitted as room frees up."
+            text = f"{error}\nThe missing jobs are submitted as room frees up."
             self._warn(text, "job limit", condition=lambda: retries.at_limit and job_set.missing())
         elif retries.refusals.retry_seconds and not retries.paused_by:
             if not refusal and self._call.in_outage:

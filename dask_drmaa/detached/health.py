@@ -252,9 +252,14 @@ async def _cancel_tagged(keeper: "KeeperClient", record: Record) -> int:
     if record.job_id and not record.cleaned_up and not site.searchable:
         await keeper.call("terminate", [record.job_id])  # this site cannot find jobs by their tag
     _, orphans = await keeper.call("poll", [])
+    job_ids = [job_id for found in orphans.values() for job_id in found]
     if not await keeper.close(_BATCH_TIMEOUT):
-        raise UnreachableError("The batch system has not confirmed that they are gone.")
-    return sum(map(len, orphans.values()))
+        from ..backends.registry import dialect_for  # imported late, as the keeper is
+        from ..control.leftovers import how_to_cancel
+
+        advice = how_to_cancel(job_ids, dialect_for(site)) if job_ids else ""
+        raise UnreachableError(f"The batch system has not confirmed that they are gone. {advice}")
+    return len(job_ids)
 
 
 @contextlib.contextmanager

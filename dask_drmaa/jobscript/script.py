@@ -161,6 +161,7 @@ def our_workers(
     own_limit, _ = worker_args.take(spec.worker_extra_args, "--memory-limit")
     every_gpu = ",".join(map(str, range(spec.gpus))) if spec.processes > 1 else ""
     asked_gpus = f"${{CUDA_VISIBLE_DEVICES:-{every_gpu}}}" if spec.gpus else ""
+    python = launcher.on_this_node(spec.python, is_launched=spec.nodes > 1 or bool(spec.place))
     granted = "ulimit" if spec.place else dialect.granted_memory
     return [
         f'drmaa_memory="{"" if own_limit else granted}" drmaa_gpus=',
@@ -172,7 +173,7 @@ def our_workers(
         '    [ -n "$(trap -p $drmaa_name)" ] ||',
         """        trap "echo SIG$drmaa_name > "'"$drmaa_signal"' $drmaa_name""",
         "done",
-        f"(trap '' {SIGNALS}; {launcher.on_this_node(spec.python)} \\",
+        f"(trap '' {SIGNALS}; {python} \\",
         f"    -c {quote(MAIN.format('node'))} \\",
         f'    "$DRMAA_JOB_ID" "$DRMAA_NODE/{spec.nodes}" "$DRMAA_JOB_START" "$DRMAA_HOST" \\',
         f'    "$DRMAA_SLOTS" "$drmaa_signal" "$drmaa_private/{settings}" "$drmaa_memory" \\',

@@ -8,6 +8,7 @@ random number that all its subprocesses inherit. The token tells which worker an
 import contextlib
 import ctypes
 import os
+import re
 import resource
 import secrets
 import signal
@@ -31,6 +32,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MOST_SEARCHES = 20
 #: How long resource trackers get to free shared memory before they are killed too.
 _TRACKER_SECONDS = 1
+#: These programs start processes that are not their descendants. They end those at SIGTERM.
+_LAUNCHERS = re.compile(r"srun|qrsh|pbsdsh|blaunch|mpi(run|exec).*|[op]rterun")
+_LAUNCHER_SECONDS = 3
 #: Linux rounds the start time of a process down to a multiple of this.
 _TICK_SECONDS = 0.01
 
@@ -134,7 +138,8 @@ def _start_time(process: psutil.Process) -> float:
 def _kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
     """Kill the processes that ``find`` returns, and any that they start meanwhile.
 
-    All are stopped before any is killed, so that none can react to the death of another.
+    All are stopped before any is killed, so that none can react to the death of another. Launchers
+    such as srun then get a moment in which to end what they have started elsewhere.
     """
     stopped: set[psutil.Process] = set()
     for _ in range(_MOST_SEARCHES):
@@ -142,7 +147,22 @@ def _kill_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
             break
         _send(new, signal.SIGSTOP)
         stopped |= new
-    _send(stopped, signal.SIGKILL)
+    launchers = set(filter(_is_live_launcher, stopped))
+    _send(stopped - launchers, signal.SIGKILL)
+    for number in (signal.SIGTERM, signal.SIGCONT):
+        _send(launchers, number)
+    deadline = time.monotonic() + _LAUNCHER_SECONDS
+    # psutil.wait_procs would take the exit status away from the task that waits for it.
+    while any(map(_is_live_launcher, launchers)) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    _send(launchers, signal.SIGKILL)
+
+
+def _is_live_launcher(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        is_launcher = _LAUNCHERS.fullmatch(process.name()) is not None
+        return is_launcher and process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _send(processes: Iterable[psutil.Process], number: int) -> None:

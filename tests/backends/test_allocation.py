@@ -233,7 +233,7 @@ def test_a_task_for_a_pool_without_room_says_what_to_scale_down(system):
     )
     assert (script.hear("result"), script.hear("status")) == (1, 0)
     [warning] = script.output().splitlines()
-    assert re.search("need A=1 .* room for 1 job.* Scale those down first", warning)
+    assert re.search("need A=1 .* room for only 1 job.* Scale those down first", warning)
 
 
 def test_a_warning_comes_before_the_time_runs_out(system):
@@ -272,3 +272,21 @@ def test_all_components_of_a_heterogeneous_salloc_are_used_and_tasks_can_call_sr
     assert {(it["host"], it["threads"]) for it in workers} == {("node2", 2), ("node3", 4)}
     assert {it["step_cpus"] for it in workers} == {"2", "4"}
     assert json.loads(Path("said").read_text()) == ["ran\n"] * 2
+
+
+@pytest.mark.on("slurm")
+def test_the_srun_of_a_task_sees_the_whole_allocation_as_the_program_does(system):
+    script = Script(
+        system,
+        """
+        import subprocess
+
+        def hosts():
+            command = ["srun", "printenv", "SLURMD_NODENAME"]
+            return sorted(subprocess.check_output(command, text=True, timeout=60).split())
+
+        with DRMAACluster(backend="allocation", nodes=1, nanny=False) as cluster:
+            tell("hosts", [hosts(), cluster.get_client().submit(hosts).result()])
+        """,
+    )
+    assert script.hear("hosts") == [["node", "node2", "node3"]] * 2

@@ -305,3 +305,16 @@ def test_a_listing_that_hangs_holds_up_no_cancellation(system, commands):
         wait_until(lambda: not system.queue(), 30)
     finally:
         Path("hang").unlink()
+
+
+def test_a_worker_that_connects_before_sbatch_has_answered_is_waited_for_with_its_job(
+    system, commands
+):
+    commands("sbatch", f'$real "$@"; until [ -e {Path.cwd()}/answer ]; do sleep 0.1; done')
+    cluster = system.cluster(n_workers=1)
+    wait_until(lambda: cluster.observed)
+    with pytest.raises(TimeoutError):
+        cluster.wait_for_workers(1, timeout=0.5)
+    Path("answer").touch()
+    cluster.wait_for_workers(1, timeout=60)
+    assert set(cluster.workers) == cluster.observed

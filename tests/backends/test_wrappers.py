@@ -52,13 +52,13 @@ def test_the_settings_pass_a_wrapper_that_hides_our_files_unless_it_drops_input_
 @pytest.mark.parametrize("python", [[], ["srun"]], ids=["plain", "behind srun"])
 def test_a_task_calls_srun_in_a_wide_job_with_the_jobs_own_settings(system, python, monkeypatch):
     def call():
-        command = ["srun", "-N1", "-n1", "printenv", "SLURM_JOB_ID"]
+        command = ["srun", "printenv", "SLURM_JOB_ID"]
         seen = subprocess.run(command, capture_output=True, text=True, timeout=30).stdout
-        return seen.strip(), os.getenv("SLURM_MPI_TYPE"), os.getenv("SLURM_OVERLAP")
+        return seen.split(), os.getenv("SLURM_MPI_TYPE"), os.getenv("SLURM_OVERLAP")
 
     monkeypatch.setenv("SLURM_MPI_TYPE", "pmi2")
     keywords = {"nodes": 2, "queue": "wide.q", "memory": "1GiB", "gpus": 1, "job_arrays": False}
     cluster, client = system.running(2, python=[*python, sys.executable], **keywords)
     [job_id] = cluster.workers
-    assert list(client.run(call).values()) == [(job_id, "pmi2", None)] * 2
+    assert list(client.run(call).values()) == [([job_id] * 2, "pmi2", None)] * 2
     assert len({worker.extra["job_host"] for worker in cluster.scheduler.workers.values()}) == 2

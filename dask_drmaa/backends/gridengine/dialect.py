@@ -73,8 +73,12 @@ class GridEngine(Dialect):
     # An array is one job, so a smaller one would only use up the place that becomes free.
     limit_counts_tasks = False
     too_large = r"more than (\d+) tasks"
-    reserved = ("-t", "-b", "-shell", "-clear")
-    instead = {"-t": "Use scale(jobs=)."}
+    reserved = ("-t", "-b", "-shell", "-clear", "-verify", "-sync y", "-@")
+    instead = {
+        "-t": "Use scale(jobs=).",
+        "-verify": "To check a request, run dask-drmaa doctor.",
+        "-@": "Give the file's lines in job_extra_directives.",
+    }
     aliases = {"-l mf": "-l mem_free", "-l vf": "-l virtual_free"}
     attributes = {"-N": "jobName", "-o": "outputPath", "-e": "errorPath", "-wd": "workingDirectory"}
     lists = {"-l": ",", "-ac": ",", "-v": ","}
@@ -239,6 +243,8 @@ class GridEngine(Dialect):
                 is_soft = option.flag == "-soft"
             elif is_soft and option.flag in _MAY_BE_SOFT:
                 yield Option(f"-soft {option.key}", "-soft", (option.flag, *option.values, "-hard"))
+            elif option.flag == "-sync":
+                yield replace(option, key=f"-sync {option.value[:1].lower()}")
             elif option.flag == "-wd":  # Grid Engine knows $HOME and $USER there
                 yield replace(option, values=(os.path.expandvars(option.value),))
             elif (option.flag, option.value) != ("-w", "e"):  # the default must not replace -w n

@@ -8,6 +8,7 @@ import copy
 import os
 import queue
 import re
+import shlex
 import shutil
 import signal
 import socket
@@ -30,6 +31,7 @@ from .. import registry
 from ..commands import CommandTimeoutError
 from ..libdrmaa import LOADING
 from ..requests import Site, Submission
+from ..system import JOB_SIZE
 from .ledger import Ledger
 
 #: The time allowed for a new keeper's Python to start, which does not count towards a timeout.
@@ -230,6 +232,12 @@ def _keeper_environment(environ: Mapping[str, str], ledger: Ledger) -> dict[str,
         kept = [name for system in systems for name in system.variables.for_allocation]
         if not in_allocation:
             patterns, kept = [*patterns, "TMPDIR", "CUDA_VISIBLE_DEVICES"], []
+        else:
+            is_size = re.compile("|".join(it.variables.job_size for it in systems)).fullmatch
+            exports = (
+                f"export {it}={shlex.quote(environ[it])};" for it in filter(is_size, environ)
+            )
+            result[JOB_SIZE] = " ".join(exports)
         for variable in filter(re.compile("|".join(patterns)).fullmatch, environ.keys() - kept):
             del result[variable]
     result["GLIBC_TUNABLES"] = ":".join(filter(None, [_TUNABLES, environ.get("GLIBC_TUNABLES")]))

@@ -9,7 +9,7 @@ from ...utils import units
 from ..commands import check_output
 from ..jobs import indices
 from ..system import Allocation, AllocationEndedError, BatchSystem, Library, Node, Variables
-from .dialect import Slurm, Srun, read_time
+from .dialect import JOB_SIZE_NAMES, Slurm, Srun, read_time
 from .session import SlurmSession, chosen_cluster
 
 
@@ -90,6 +90,7 @@ SYSTEM = BatchSystem(
         site=("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SBATCH_CLUSTERS"),
         not_for_jobs=r"SLURMD_.*|SRUN_.*|SLURM_(?!(CONF|CONF_SERVER|CLUSTERS|JWT)$).*",
         for_allocation=("SLURM_HET_SIZE", "SLURM_MPI_TYPE"),  # for the srun of a task
+        job_size=f"SLURM_({'|'.join(JOB_SIZE_NAMES)})",
     ),
     read_allocation=read_allocation,
     keyword_hints={

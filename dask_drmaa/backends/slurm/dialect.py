@@ -8,13 +8,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...utils import units
+from ...utils.output import counted
 from ..dialect import Dialect
 from ..jobs import IdFormat
 from ..launchers import Launcher
 from ..options import Option, Options, by_key, read_clock, unquoted, value
 from ..requests import DRMAA_INDEX, JobRequest, Submission
+from ..system import JOB_SIZE
 
 _SBATCH_BYTES = 4 * units.MiB
+#: srun and mpirun take their default size from these variables, each with SLURM_ in front.
+JOB_SIZE_NAMES = ("JOB_NODELIST", "NODELIST", "JOB_NUM_NODES", "NNODES", "NTASKS", "NPROCS",
+                  "NTASKS_PER_NODE", "TASKS_PER_NODE", "JOB_CPUS_PER_NODE",
+                  "CPUS_PER_TASK")  # fmt: skip
 
 
 class Srun(Launcher):
@@ -33,13 +39,17 @@ class Srun(Launcher):
     _save = f'export DRMAA_RESTORE="$(declare -p {_inherited} 2>/dev/null)"'
     node_opening = (
         f'unset {_inherited} ${{!SLURM_CPU_BIND_*}}; eval "${{DRMAA_RESTORE-}}"',
+        f'[ -z "${JOB_SIZE}" ] || unset {" ".join(f"SLURM_{name}" for name in JOB_SIZE_NAMES)}',
+        f'eval "${JOB_SIZE}"',
         # In a heterogeneous job it runs in the first component, which may have less memory.
         '[ -z "${SLURM_HET_SIZE-}" ] || unset ${!SLURM_MEM_PER_*}',
     )
 
-    def on_this_node(self, python: Sequence[str]) -> str:
+    def on_this_node(self, python: Sequence[str], is_launched: bool) -> str:
         if os.path.basename(python[0]) != "srun":
             return shlex.join(python)
+        if is_launched and python[1:] and not python[1].startswith("-"):
+            return shlex.join(python[1:])  # a step of its own would hide the other nodes from tasks
         here = '--overlap --nodes=1 --ntasks=1 --nodelist="$SLURMD_NODENAME"'
         return f"{shlex.quote(python[0])} {here} {shlex.join(python[1:])}"
 
@@ -98,9 +108,10 @@ class Slurm(Dialect):
     )
     too_large = r"Invalid job array specification"
     vague_refusal = r"Access/permission denied|Unspecified error"
-    reserved = ("--array", "--clusters", "--wrap", "--wait")
+    reserved = ("--array", "--clusters", "--wrap", "--wait", "--test-only")
     instead = {
         "--array": "Use scale(jobs=).",
+        "--test-only": "To check a request, run dask-drmaa doctor.",
         "--clusters": "Name the cluster in the variable SLURM_CLUSTERS.",
     }
     aliases = {
@@ -187,13 +198,34 @@ class Slurm(Dialect):
     def memory(self, given: Options, job: JobRequest) -> int | None:
         if not (size := units.read_size(value(given, "--mem"), bare=units.MiB)):
             return None
-        generated = "" if job.skips(f"--cpus-per-task={job.cores}") else str(job.cores)
-        cpus = value(given, "--cpus-per-task") or generated
-        times = {
-            "--mem-per-cpu": int(cpus) if cpus.isdigit() else 1,
-            "--mem-per-gpu": job.gpus or 1,
-        }
+        times = {"--mem-per-cpu": self._cpus(given, job) or 1, "--mem-per-gpu": job.gpus or 1}
         return size * times.get(self._in_full(given["--mem"].flag), 1)
+
+    def _cpus(self, given: Options, job: JobRequest) -> int | None:
+        """Return the CPUs that the request has on each node, or None if that is up to the site."""
+
+        def number(key: str) -> int:
+            return int(text) if (text := value(given, key)).isdigit() else 0
+
+        tasks = number("--ntasks-per-node") or math.ceil(number("--ntasks") / job.nodes) or 1
+        if "--cpus-per-task" not in given:
+            return tasks * (1 if job.skips(f"--cpus-per-task={job.cores}") else job.cores)
+        is_per_gpu = self._in_full(given["--cpus-per-task"].flag) == "--cpus-per-gpu"
+        return number("--cpus-per-task") * (job.gpus if is_per_gpu else tasks) or None
+
+    def warnings(self, given: Options, job: JobRequest) -> Iterator[str]:
+        keys = given.keys() & {"--ntasks", "--ntasks-per-node", "--cpus-per-task"}
+        cpus = self._cpus(given, job)
+        if (
+            keys
+            and cpus not in (None, job.cores)
+            and not (job.nodes == 1 and self.spans_nodes(given))
+        ):
+            options = " ".join(self.spell(given[key]) for key in sorted(keys))
+            yield (
+                f"With {options}, each job books {counted(cpus or 0, 'CPU')} on a node, but "
+                f"you gave cores={job.cores}. Leave that option out, or make the two agree."
+            )
 
     def spans_nodes(self, options: Options) -> bool:
         return value(options, "--nodes") not in ("", "1", "1-1")

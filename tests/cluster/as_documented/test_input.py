@@ -19,7 +19,7 @@ def test_bad_calls_are_refused_and_change_nothing(system):
         (lambda: cluster.scale(memory="1GB"), "with memory="),
         (lambda: cluster.start_workers(nativeSpec="-V"), "Did you mean 'nativeSpecification'"),
         (lambda: cluster.start_workers(job_name="1st"), "Did you mean 'dask-1st'"),
-        (lambda: cluster.start_workers(nativeSpecification="-t 1-5"), "the cluster's to set"),
+        (lambda: cluster.start_workers(nativeSpecification="-t 1-5"), "cannot be used for workers"),
         (lambda: cluster.start_workers(args=["--name", "x"]), "named after their jobs"),
         (lambda: cluster.adapt(maximun=3), "Did you mean 'maximum'"),
         (lambda: cluster.adapt(minimum=3, maximum=2), "above the maximum"),

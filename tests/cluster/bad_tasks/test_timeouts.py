@@ -215,3 +215,22 @@ def test_a_retry_waits_until_the_stuck_run_has_ended(system, tmp_path, warned):
     _, client = system.running(2, cores=2, processes=2, task_timeout=1)
     first_was_alive = client.submit(task, retries=1).result(60)
     assert (first_was_alive, len(warned("does not run twice at once"))) == (False, 1)
+
+
+@pytest.mark.on("slurm")
+@pytest.mark.parametrize("ending", ["timeout", "crash"])
+def test_a_step_that_a_task_has_started_with_srun_ends_before_the_retry(system, ending):
+    _, client = system.running(1, task_timeout=4 if ending == "timeout" else None)
+    lock, started = os.path.abspath("lock"), os.path.abspath("started")
+
+    def run_step():
+        if os.path.exists(started):
+            return subprocess.call(["flock", "--nonblock", lock, "true"])
+        step = subprocess.Popen(["srun", "flock", lock, "sh", "-c", f"touch {started}; sleep 600"])
+        while ending == "crash":
+            if os.path.exists(started):
+                os.kill(os.getpid(), 9)
+            time.sleep(0.1)
+        return step.wait()
+
+    assert client.submit(run_step, retries=1).result(timeout=90) == 0

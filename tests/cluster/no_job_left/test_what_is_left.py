@@ -6,6 +6,9 @@ import pytest
 from cells import wait_until
 from helpers import output
 
+from dask_drmaa import UnreachableError
+from dask_drmaa.detached import records, stopping
+
 pytestmark = pytest.mark.on("slurm")
 
 IGNORES_SIGTERM = "trap '' TERM; touch started; sleep 600"
@@ -40,3 +43,16 @@ def test_shutdown_names_the_jobs_that_are_left(system, commands, monkeypatch, wa
     [job_id] = cluster.start_workers()
     cluster.shutdown()
     assert warned(f"was shut down. The queue still shows 1 cancelled job: {job_id}.")
+
+
+def test_stop_gives_the_command_for_jobs_that_it_could_not_cancel(system, commands, monkeypatch):
+    commands("scancel", f'[ -e {Path.cwd()}/deaf ] || exec $real "$@"')
+    system.detached = "process"
+    cluster = system.cluster(template={"jobSubmissionState": "drmaa_hold"})
+    array = cluster.start_workers(2)[0].partition("_")[0]
+    cluster.close()
+    Path("deaf").touch()
+    monkeypatch.setattr("dask_drmaa.detached.health._BATCH_TIMEOUT", 3)
+    with pytest.raises(UnreachableError, match=f"To cancel the 2 jobs, run: scancel {array}\n"):
+        stopping.kill(records.read(cluster.name), "It was killed.")
+    Path("deaf").unlink()

@@ -214,7 +214,7 @@ def test_a_refusal_is_passing_or_final(dialect, words, kind):
 
 @pytest.mark.parametrize("given", ["max_idle = 5", "MAX_MATERIALIZE = 5"])
 def test_htcondor_may_not_hold_back_the_jobs_of_an_array(given):
-    with pytest.raises(ValueError, match="the cluster's to set"):
+    with pytest.raises(ValueError, match="cannot be used for workers"):
         request("htcondor", given)
 
 
@@ -315,7 +315,11 @@ def test_a_refusal_of_eos_paths_says_what_to_move():
 
 @pytest.mark.parametrize(
     ("words", "passes"),
-    [("The server is busy. Please wait ...", True), ("Please wait ...\nNo such queue.", False)],
+    [
+        ("The server is busy. Please wait ...", True),
+        ("The system is busy, please wait and try again\n", True),
+        ("Please wait ...\nNo such queue.", False),
+    ],
 )
 def test_please_wait_is_no_final_refusal_unless_one_follows(words, passes):
     assert {it.refusal(words).retryable for it in DIALECTS.values()} == {passes}
@@ -333,5 +337,40 @@ def test_please_wait_is_no_final_refusal_unless_one_follows(words, passes):
 )
 def test_a_submit_command_may_not_hide_its_jobs(dialect, command, is_refused):
     speaker = DIALECTS[dialect](Site("", dialect))
-    with pytest.raises(ValueError, match="cluster") if is_refused else contextlib.nullcontext():
+    with (
+        pytest.raises(ValueError, match="cannot be used")
+        if is_refused
+        else contextlib.nullcontext()
+    ):
         speaker.check_submit_command(command.split())
+
+
+def test_please_wait_holds_if_slurm_adds_only_its_vague_refusal():
+    words = (
+        "Too fast. Please wait.\nsbatch: error: Batch job submission failed: Unspecified error\n"
+    )
+    assert DIALECTS["slurm"].refusal(words).retryable
+
+
+@pytest.mark.parametrize(
+    ("given", "cpus"),
+    [
+        ("--ntasks=4 --cpus-per-task=1", 4),
+        ("--ntasks-per-node=2 -c 2", 4),
+        ("-n 4", 16),
+        ("--cpus-per-gpu=2", 2),
+    ],
+)
+def test_memory_per_cpu_counts_all_tasks_and_other_cpus_than_cores_are_named(given, cpus):
+    made = request("slurm", given, "--mem-per-cpu=1G", cores=4, gpus=1)
+    assert made.memory == cpus * GIB
+    assert [f"books {cpus} CPUs" in text for text in made.warnings] == [True] * (cpus != 4)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "given"),
+    [("slurm", "--test-only"), *(("gridengine", it) for it in ("-verify", "-sync yes", "-@ file"))],
+)
+def test_options_that_would_submit_no_job_or_an_unknown_one_are_refused(dialect, given):
+    with pytest.raises(ValueError, match="cannot be used for workers"):
+        request(dialect, given)
