@@ -538,8 +538,8 @@ def _warn_of_other_cluster(controller: Controller, other: DRMAACluster) -> None:
     controller.events.warn(
         f"The cluster {other.name!r} in this process {activity}.",
         topic=snapshot.address,
-        remedy=" If you have lost it, as by running its cell again, call close_others() on the "
-        "new one.",
+        remedy=" If it is left over from an earlier run of this cell, call close_others() on the "
+        "new cluster.",
         condition=lambda: other.status is not Status.closed,
     )
 

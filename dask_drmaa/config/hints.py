@@ -92,8 +92,8 @@ def warnings(keywords: Mapping[str, Any]) -> Iterator[str]:
     for keyword in ("log_directory", "store_directory"):
         if variable := re.search(r"\$\{?[A-Za-z_]\w*\}?", str(keywords.get(keyword))):
             yield (
-                f"{keyword}= is taken as it is, so a directory is named {variable[0]}. To have the "
-                "variable's value, pass the path through os.path.expandvars()."
+                f"{keyword}= does not expand variables, so a directory named {variable[0]} is "
+                "created. To use the variable's value, call os.path.expandvars() on the path."
             )
     sections = dask.config.get("jobqueue", None)
     unread = [

@@ -159,7 +159,7 @@ class Drain:
         elif not (is_expiring or has_peer or self._has_recipient()):
             if self._has_waited_long() or (is_stuck and monotonic() > self._began + _UNDO_SECONDS):
                 condition = f"Unless you scale up within {PATIENCE_SECONDS} s of stopping it"
-                self._warn("is stopped with nowhere to hand over to", condition)
+                self._warn("is stopping, and no worker can take over from it", condition)
             if self._has_waited_long():
                 await retirement.remove(self._scheduler, self._workers, _STIMULUS)
         elif is_stuck and (self._may_be_killed() or (is_expiring and not self._worker_is_coming())):

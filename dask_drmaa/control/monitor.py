@@ -116,8 +116,8 @@ class Monitor:
         self._report_expiring_actors()
         if backlog.joblib_runs_locally(self._scheduler):
             self._warn_while_found(
-                "The cluster has one thread, and with no more than that joblib runs its calls in "
-                "your own process. Have two before it starts: client.wait_for_workers(2)."
+                "The cluster has one thread, so joblib runs its calls in your own process. Wait "
+                "for a second one before you start joblib: client.wait_for_workers(2)."
             )
 
     def _warn_while_found(self, text: str, topic: Hashable = None, remedy: str = "") -> None:
@@ -129,7 +129,7 @@ class Monitor:
         """Queue a warning for a failed job. The next round finds its log and emits it."""
         if isinstance(event, JobEvent) and event.change is Change.NODE_FAILED:
             job = JobRecord(event.job_ids[0], event.status)
-            self._failed.setdefault(job.job_id, (job, "\nA successor is asked for.", None))
+            self._failed.setdefault(job.job_id, (job, "\nA replacement job is submitted.", None))
         elif isinstance(event, JobEvent) and event.change is Change.ENDED and event.status.failed:
             job, array = JobRecord(event.job_ids[0], event.status), event.status.array
             # Warn once for each array whose jobs had connected, and once for all failed starts,
@@ -279,9 +279,9 @@ class Monitor:
         asked_for = any(job_set.wanted or job_set.jobs for job_set in capable)
         if not capable:
             self._warn_while_found(
-                f"{tasks} cannot run: no pool's workers have that.",
+                f"{tasks} cannot run, because no pool has such workers.",
                 topic=("unserved", *sorted(name for name, _ in needs)),
-                remedy=" Give it in resources=, to the cluster or to add_pool().",
+                remedy=" Declare the resource with resources=, for the cluster or in add_pool().",
             )
         elif not (asked_for or self._state.room):
             self._warn_while_found(

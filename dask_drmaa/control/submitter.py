@@ -305,7 +305,7 @@ class Submitter:
             self._answer(job_set, error)
         else:
             job_set.retries.paused_by = SubmissionError(
-                f"{error} There is no telling whether that submission arrived, so it is not "
+                f"{error} The submission may have arrived and cannot be looked for, so it is not "
                 f"repeated. Cancel any jobs named {submission.template['jobName']} that are not "
                 "in cluster.jobs."
             )

@@ -290,7 +290,7 @@ async def wait_until_running(record: Record) -> Record:
     except asyncio.CancelledError:
         if not record.address:
             output.show_warning(
-                f"The cluster {record.name!r} goes on starting. To end it, run: "
+                f"The cluster {record.name!r} is still starting. To end it, run: "
                 f"dask-drmaa stop {record.name}"
             )
         raise

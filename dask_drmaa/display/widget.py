@@ -132,7 +132,7 @@ class _Controls:
             if inspect.iscoroutine(outcome := action()):  # closing an asynchronous cluster
                 self._closing = asyncio.ensure_future(outcome)
         except (BatchSystemError, ConnectionError, RuntimeError, ValueError) as error:
-            _show(self._message, html.alert("That has not worked", str(error), html.RED))
+            _show(self._message, html.alert("Error", str(error), html.RED))
         self._redraw()
 
     def _scale(self) -> None:

@@ -276,5 +276,5 @@ def _add(files: dict[str, bytes], name: str, content: bytes) -> str:
 def refused_extras_warning(extras: Sequence[str], error: SubmissionError) -> str:
     return (
         f"This site refuses {' and '.join(extras)}, which dask_drmaa adds by itself. The jobs are "
-        f"submitted without. {error.summary}"
+        f"submitted without that. {error.summary}"
     )

@@ -122,7 +122,7 @@ class ClusterState:
         if total > self._max_jobs:
             raise ValueError(
                 f"That would be {total:,} jobs, and max_jobs is {self._max_jobs:,}. "
-                "If you mean it, raise max_jobs=."
+                "Ask for fewer, or raise max_jobs=."
             )
 
     def budget_error(self) -> BatchSystemError:

@@ -293,7 +293,10 @@ class JobSet:
             reason, job.absence = job.reason or Reason.STOPPED, None
             job.departure = shared_departure(reason, stage, deadline, cancellations=count)
             if count == _WARN_AFTER_CANCELLATIONS:
-                text = f"Job {job.job_id} is still listed after {count} cancellations, which go on."
+                text = (
+                    f"Job {job.job_id} is still in the queue after {count} cancellations. "
+                    "The cluster keeps trying to cancel it."
+                )
                 self.events.warn(text, ("cancellations", job.array.number))
 
     # Leaving and ending

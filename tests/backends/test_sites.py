@@ -158,7 +158,7 @@ def test_the_shown_script_books_the_same_job_when_submitted_by_hand(system):
     [
         ({"cores": 3, "processes": 2}, "only 2 of its 3 cores"),
         ({"log_directory": "$SCRATCH/logs"}, "a directory is named $SCRATCH"),
-        ({"store_directory": "$SCRATCH"}, "store_directory= is taken as it is"),
+        ({"store_directory": "$SCRATCH"}, "store_directory= does not expand variables"),
     ],
 )
 def test_what_is_hardly_meant_brings_a_warning(system, warned, keywords, warning):

@@ -158,11 +158,11 @@ class GridEngine(Dialect):
         if len(fixed) == 1 and not named:
             return fixed[0]
         found = _listed(f"{name} with {rule}" for name, rule in wide.items())
+        problem = f"{named} does not" if named else "There is not exactly one"
         raise ValueError(
             f"nodes={job.nodes} needs a parallel environment with control_slaves TRUE that gives "
-            f"each host cores={job.cores} slots. {f'{named} is none' if named else 'None is clear'}"
-            f" (for several hosts, qconf shows {found}). Name one with parallel_environment=, or "
-            "choose cores= to match."
+            f"each host cores={job.cores} slots. {problem} (for several hosts, qconf shows "
+            f"{found}). Name one with parallel_environment=, or choose cores= to match."
         )
 
     def _memory_resource(self) -> str:

@@ -269,8 +269,8 @@ def _filter_warning() -> str:
             options = re.sub("#.*", "", path.read_text(errors="replace"))
             if match := re.search(r"(?<!\S)-(q|l|pe|U|qs|j|g\s+c)(?!\S)", options):
                 return (
-                    f"The option {match[0]} in {path} could hide jobs from qstat, so libdrmaa is "
-                    "asked about each. Without it, failures would be noticed sooner."
+                    f"The option {match[0]} in {path} could hide jobs from qstat, so jobs are "
+                    "polled one by one through libdrmaa. Remove it to have failures noticed sooner."
                 )
     return ""
 

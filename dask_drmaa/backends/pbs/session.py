@@ -254,6 +254,6 @@ def _ending(record: _Record, host: str) -> Report:
             State.ENDED, host, detail="over its memory limit", cause=causes.OVER_MEMORY_LIMIT
         )
     if status < 0:
-        return Report(State.ENDED, host, detail=f"PBS gave it up with code {status}")
+        return Report(State.ENDED, host, detail=f"PBS ended it with code {status}")
     # After signal n, PBS gives 256 + n.
     return Report(State.ENDED, host, status - 128 if status > 256 else status)

@@ -186,7 +186,7 @@ def test_a_broken_session_costs_only_a_keeper(system, fault):
     if system.name == "local" and fault == signal.SIGSTOP:
         # A lost submission cannot be looked for here, so it is reported and not repeated.
         cluster.scale(2)
-        with pytest.raises(SubmissionError, match="no telling"):
+        with pytest.raises(SubmissionError, match="may have arrived"):
             cluster.wait_for_workers(2, timeout=90)
     elif fault == signal.SIGSEGV:
         wait_until(lambda: not is_alive(keeper))
