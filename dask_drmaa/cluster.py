@@ -56,7 +56,7 @@ class DRMAACluster(BaseCluster):
 
     Every keyword is optional. Those from ``nodes`` to ``max_memory`` are the job keywords, which
     describe one job. Defaults can be set under ``drmaa:`` in Dask's configuration. A timeout is a
-    number of seconds, or text such as ``"5m"``. The manual's page "Options and API" has more.
+    number of seconds, or text such as ``"5m"``. The manual's page "Options" has the formats.
     """
 
     #: Defaults of a subclass, which win over the configuration but not over the caller's keywords.

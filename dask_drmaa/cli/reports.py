@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from ..cluster import DRMAACluster, attach_without_resuming
 from ..control import usage
-from ..control.interface import PoolStatus, Reason, TaskCounts
+from ..control.interface import PoolStatus, TaskCounts
 from ..detached import health, records, saved
 from ..detached.records import Phase
 from ..display import overview, tasks
@@ -83,8 +83,8 @@ def _read_unless_running(name: str) -> dict[str, Any] | None:
         record = health.check(records.read(name))
     except records.NoRecordError:
         if last := saved.last_report(name):
-            figures = usage.latest(os.path.dirname(last["log"]), last["usage"])
-            return {**_EMPTY, **last, "usage": _without_live_jobs(figures), "state": "stopped"}
+            figures = _last_usage(os.path.dirname(last["log"]), last["usage"])
+            return {**_EMPTY, **last, "usage": figures, "state": "stopped"}
         raise
     if record.phase is Phase.RUNNING:
         return None
@@ -92,18 +92,13 @@ def _read_unless_running(name: str) -> dict[str, Any] | None:
     if record.ending and not report:
         raise ValueError(health.report_ending(record))
     report = {**saved.summary(record), **_EMPTY, "failures": [], **(report or {})}
-    report["usage"] = _without_live_jobs(usage.latest(record.log_directory, report["usage"]))
+    report["usage"] = _last_usage(record.log_directory, report["usage"])
     return {**report, "ending": record.ending and health.report_ending(record)}
 
 
-def _without_live_jobs(figures: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Count as stopped the jobs that were live when a scheduler last noted its usage."""
-    for part in [figures, *figures["pools"].values()] if figures else ():
-        if live := part["jobs"] - sum(part["endings"].values()):
-            part["endings"][str(Reason.STOPPED)] = (
-                part["endings"].get(str(Reason.STOPPED), 0) + live
-            )
-    return figures
+def _last_usage(directory: str, known: dict[str, Any] | None) -> dict[str, Any] | None:
+    figures = usage.latest(directory, known)
+    return figures and usage.after_stop(figures)
 
 
 def _describe_state(report: dict[str, Any]) -> str:

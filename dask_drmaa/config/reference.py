@@ -1,6 +1,7 @@
 """The parameter lists that ``help()`` shows for several public names, in numpydoc's form.
 
-A keyword that is added in ``options`` needs an entry here and in docs/options.md. Tests check both.
+A keyword that is added in ``options`` needs an entry here, which a test checks. The manual's
+reference is generated from these lists.
 """
 
 import inspect
@@ -40,7 +41,8 @@ queue : str, optional
 account : str, optional
     Account to charge.
 project : str, optional
-    Grid Engine's project, and PBS Pro's beside an ``account``. Otherwise it is the account.
+    Grid Engine's project, and PBS Pro's beside an ``account``. Otherwise it is the account, and
+    an ``account`` that differs is an error.
 job_name : str, default "dask-<cluster>"
     Name of the jobs in the queue.
 resource_spec : str, optional
@@ -130,7 +132,8 @@ share_with : str or list of str, optional
     Users, and groups written as "@group", who may read the dashboards and the logs. By default only
     you can. They cannot connect a client.
 connection_file : str or path-like, optional
-    A new file to write for ``dask_drmaa.connect``. It is deleted when the cluster closes.
+    A new file to write for ``dask_drmaa.connect``. It is deleted when the cluster closes. A path
+    that exists is refused.
 scheduler_options : dict, optional
     Keywords of ``distributed.Scheduler``, such as ``host``, ``port`` and ``contact_address``.
 scheduler_port : int, optional
@@ -150,7 +153,8 @@ silence_logs : str, int or bool, default "warning"
 scheduler_job : dict or bool, optional
     Only for ``detached``: run the scheduler in a job with these keywords.
 unused_timeout : str or float, default "1h"
-    Only for ``detached``: end the cluster after this long with no handle, client, task or result.
+    Only for ``detached``: end the cluster after this long with no handle, client or
+    unfinished task. Published results are kept on disk.
 asynchronous : bool, default False
     Whether the cluster is used with ``await``, on the running event loop.
 loop : tornado.ioloop.IOLoop, optional

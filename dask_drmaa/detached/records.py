@@ -33,7 +33,7 @@ from ..utils import atomic, checks, permissions
 FORMAT = 1
 #: A service and its handles must have the same release. Raise the protocol number whenever the
 #: messages between them change.
-RELEASE = f"{__version__} (protocol 4)"
+RELEASE = f"{__version__} (protocol 5)"
 #: How often a service touches its record, and rewrites it if it has been damaged.
 HEARTBEAT_SECONDS = 2
 SHUT_DOWN = "It was shut down."

@@ -14,7 +14,7 @@ _HEADINGS = ("pool", "core-hours", "GPU-hours", "busy", "peak memory", "queue wa
 class Usage:
     """What a cluster's jobs have cost and used. It prints as a table.
 
-    Get one from ``cluster.usage()``. docs/cost.md says how each figure is measured.
+    Get one from ``cluster.usage()``. The manual's page "What it costs" defines each figure.
 
     Parameters
     ----------

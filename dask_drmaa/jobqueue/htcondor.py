@@ -41,7 +41,7 @@ class HTCondorJob(Job):
 class HTCondorCluster(JobQueueCluster):
     """Run Dask workers in HTCondor jobs, with dask-jobqueue's keywords and the same request.
 
-    Defaults come from ``jobqueue.htcondor`` in Dask's configuration. docs/switching.md lists what
+    Defaults come from ``jobqueue.htcondor`` in Dask's configuration. The manual lists what
     differs from dask-jobqueue.
     """
 

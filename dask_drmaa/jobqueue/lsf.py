@@ -53,7 +53,7 @@ class LSFJob(Job):
 class LSFCluster(JobQueueCluster):
     """Run Dask workers in LSF jobs, with dask-jobqueue's keywords and the same request.
 
-    Defaults come from ``jobqueue.lsf`` in Dask's configuration. docs/switching.md lists what
+    Defaults come from ``jobqueue.lsf`` in Dask's configuration. The manual lists what
     differs from dask-jobqueue.
     """
 

@@ -38,7 +38,7 @@ class PBSJob(Job):
 class PBSCluster(JobQueueCluster):
     """Run Dask workers in PBS jobs, with dask-jobqueue's keywords and the same request.
 
-    Defaults come from ``jobqueue.pbs`` in Dask's configuration. docs/switching.md lists what
+    Defaults come from ``jobqueue.pbs`` in Dask's configuration. The manual lists what
     differs from dask-jobqueue.
     """
 

@@ -35,7 +35,7 @@ class SGECluster(JobQueueCluster):
 
     Unlike dask-jobqueue's class, this one also reserves the cores and the memory.
 
-    Defaults come from ``jobqueue.sge`` in Dask's configuration. docs/switching.md lists what
+    Defaults come from ``jobqueue.sge`` in Dask's configuration. The manual lists what
     differs from dask-jobqueue.
     """
 

@@ -38,7 +38,7 @@ class SLURMJob(Job):
 class SLURMCluster(JobQueueCluster):
     """Run Dask workers in Slurm jobs, with dask-jobqueue's keywords and the same request.
 
-    Defaults come from ``jobqueue.slurm`` in Dask's configuration. docs/switching.md lists what
+    Defaults come from ``jobqueue.slurm`` in Dask's configuration. The manual lists what
     differs from dask-jobqueue.
     """
 

@@ -14,7 +14,7 @@ from dask_drmaa.pool import Pool
 
 JOBQUEUE = [getattr(jobqueue, name) for name in jobqueue.__all__]
 EXPORTS = [*(getattr(dask_drmaa, name) for name in dask_drmaa.__all__), *JOBQUEUE, Pool, Usage]
-#: Members that serve Dask or the package itself. docs/options.md does not list them.
+#: Members that serve Dask or the package itself. The manual does not list them.
 INTERNAL = {"loop", "sync", "follow", "notice_stop", "job_cls", "worker_spec", "new_spec",
             "bounds_in_workers"}  # fmt: skip
 BOUNDS = [f"{end}_{unit}" for end in ("minimum", "maximum") for unit in ("jobs", "cores", "memory")]

@@ -1,19 +1,22 @@
-"""The manual's examples run, and its reference is complete."""
+"""The manual's examples run."""
 
 import pkgutil
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import dask.config
 import pytest
 import yaml
+from cells import wait_until
 from helpers import ROOT
 
 import dask_drmaa
 from dask_drmaa.config import defaults
 from dask_drmaa.jobqueue import SLURMCluster
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(language):
@@ -31,20 +34,38 @@ def outcome(driver):
     return driver.returncode, errors
 
 
-@pytest.mark.parametrize("block", [it for it in blocks("python") if "gpus=" not in it.values[0]])
+def block_with(language, text):
+    [block] = [it.values[0] for it in blocks(language) if text in it.values[0]]
+    return block
+
+
+PROGRAMS = [it for it in blocks("python") if 'backend="allocation"' not in it.values[0]]
+FOR_SLURM = [it for it in PROGRAMS if re.search("gpus=|nodes=", it.values[0])]
+
+
+@pytest.mark.parametrize("block", [it for it in PROGRAMS if it not in FOR_SLURM])
 def test_python_examples_run_without_noise(system, block):
     assert outcome(system.driver(block)) == (0, "")
 
 
 @pytest.mark.on("slurm")
-@pytest.mark.parametrize("block", [it for it in blocks("python") if "gpus=" in it.values[0]])
-def test_examples_with_gpus_run_without_noise(system, block):
+@pytest.mark.parametrize("block", FOR_SLURM)
+def test_examples_with_gpus_or_nodes_run_without_noise(system, block):
     assert outcome(system.driver(block)) == (0, "")
 
 
+@pytest.mark.on("slurm")
+def test_the_batch_script_runs_its_program_in_the_allocation(system, monkeypatch):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    Path("analysis.py").write_text(block_with("python", 'backend="allocation"'))
+    Path("batch.sh").write_text(block_with("sh", "#SBATCH"))
+    subprocess.run(["sbatch", "--output=output", "batch.sh"], check=True)
+    wait_until(lambda: not system.queue(), 120)
+    assert Path("output").read_text() == "4950\n"
+
+
 def test_the_settings_for_dask_labextension_make_a_working_cluster(system):
-    [block] = [it.values[0] for it in blocks("yaml") if "labextension:" in it.values[0]]
-    factory = yaml.safe_load(block)["labextension"]["factory"]
+    factory = yaml.safe_load(block_with("yaml", "labextension:"))["labextension"]["factory"]
     kind = pkgutil.resolve_name(f"{factory['module']}:{factory['class']}")
     cluster, _ = system.running(1, kind=kind, **factory["kwargs"])
     assert "h_rt=7200" in system.cell.describe(*cluster.workers)
@@ -79,7 +100,6 @@ def test_the_switched_script_runs_and_both_files_ask_for_the_same(system):
 
 
 def test_the_example_script_runs(system):
-    [script] = [each.values[0] for each in blocks("sh") if each.values[0].startswith("#!")]
-    Path("worker.sh").write_text(script)
+    Path("worker.sh").write_text(block_with("sh", "exec dask worker"))
     cluster, _ = system.running(1, script="worker.sh")
     assert cluster.observed == set(cluster.workers)
