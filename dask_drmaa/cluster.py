@@ -81,7 +81,7 @@ class DRMAACluster(BaseCluster):
         self.history = History()
         self.default_pool = Pool(DEFAULT_POOL, self, self.controller, self.history)
         self._pools = {DEFAULT_POOL: self.default_pool}
-        self._view = ClusterView(self, self.controller, self.history)
+        self._view = ClusterView(self, self.controller, self.history, is_handle=bool(request))
         self.controller.subscribe(self.history.record)
         self.controller.subscribe(_log_warning)
         super().__init__(self.controller, asynchronous, loop)
@@ -531,7 +531,7 @@ def _warn_of_other_cluster(controller: Controller, other: DRMAACluster) -> None:
     snapshot = other.controller.snapshot()
     if other.history.live:
         activity = f"still has {output.counted(len(other.history.live), 'job')}"
-    elif any(pool.adapts or pool.wanted for pool in snapshot.pools.values()):
+    elif any((pool.adapts or pool.wanted) and not pool.paused for pool in snapshot.pools.values()):
         activity = "is still open, and will submit jobs for any task that it gets"
     else:
         return

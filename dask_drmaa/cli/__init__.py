@@ -88,8 +88,9 @@ class _DefaultCommand(_Command):
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage("dask-drmaa", "[OPTIONS] (WORKERS | --maximum N | COMMAND)")
 
-    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         group.format_commands(ctx, formatter)
+        super().format_options(ctx, formatter)
 
 
 class _Group(click.Group):
@@ -158,7 +159,7 @@ def demo(timeout: str, **flags: Any) -> None:
 @options.timeout
 @options.foreground_cluster
 def run_doctor(timeout: str, **flags: Any) -> int:
-    """Check each step from libdrmaa to a working worker, with one real job."""
+    """Check that workers can run at this site, by following one real job."""
     from . import doctor
 
     return doctor.run(options.cluster_keywords(flags), timeout)

@@ -157,8 +157,9 @@ class Drain:
             )
             self._warn(situation, "If it ends first")
         elif not (is_expiring or has_peer or self._has_recipient()):
-            if self._has_waited_long() or (is_stuck and monotonic() > self._began + _UNDO_SECONDS):
-                condition = f"Unless you scale up within {PATIENCE_SECONDS} s of stopping it"
+            if self._has_waited_long() or monotonic() > self._began + _UNDO_SECONDS:
+                rescue = "you scale up" if is_stuck else "its tasks finish or you scale up"
+                condition = f"Unless {rescue} within {PATIENCE_SECONDS} s of stopping it"
                 self._warn("is stopping, and no worker can take over from it", condition)
             if self._has_waited_long():
                 await retirement.remove(self._scheduler, self._workers, _STIMULUS)
@@ -246,8 +247,9 @@ class Drain:
     def _warn(self, situation: str, condition: str) -> None:
         """Warn of the job's ``situation``, and of what is lost under the ``condition``."""
         results, tasks = len(self._store.at_risk(self._workers)), self._count_tasks()
+        counts = {"result": results, "running task": tasks}
+        loss = " and ".join(counted(n, noun) for noun, n in counts.items() if n) or "nothing"
         self._state.events.warn(
-            f"Job {self._job.job_id} {situation}. {condition}, {counted(results, 'result')} and "
-            f"{counted(tasks, 'running task')} will be lost.",
+            f"Job {self._job.job_id} {situation}. {condition}, {loss} will be lost.",
             topic=(self._job.job_id, situation),
         )

@@ -131,7 +131,8 @@ class Pause(NamedTuple):
 
 async def why_paused(retries: Retries, builder: JobBuilder) -> Pause:
     """Explain a pause in submission, with the request or the end of the last job's log."""
-    resume, job = "then call scale() or adapt() again.", retries.paused_by
+    resume = "then call scale() or adapt() again. To change a keyword, make a new cluster."
+    job = retries.paused_by
     streaks = retries.refusals, retries.failed_starts, retries.short_lives
     patience = max(streaks, key=lambda streak: streak.last).retry_seconds
     tried = [f"It was tried for {units.hms(patience)} (retry_timeout=)."] if patience else []

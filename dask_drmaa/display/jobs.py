@@ -13,7 +13,7 @@ from ..utils.output import aligned
 from . import html
 
 _HEADINGS = ("job", "pool", "state", "host", "queued for", "time left", "note")
-_HTML_HEADINGS = ("job", "pool", "state", "host", "since", "time limit", "note")
+_HTML_HEADINGS = ("job", "pool", "state", "host", "since", "ends by", "note")
 _ORDER = [State.DRAINING, State.STARTING, State.HELD, State.QUEUED, State.RUNNING, State.ENDED]
 #: The table has at most this many rows for each state, and as many again for failed jobs.
 _ROWS = 8
@@ -62,7 +62,8 @@ def group_alike(jobs: Iterable[JobRecord]) -> list[list[JobRecord]]:
 def _row(jobs: list[JobRecord], times: tuple[str, str]) -> tuple[str, ...]:
     job = jobs[0]
     label = _label([each.job_id for each in jobs], job.status)
-    return label, job.pool, str(job.state), job.host or "", *times, note(job.status)
+    state = "failed" if job.state is State.ENDED and job.status.failed else str(job.state)
+    return label, job.pool, state, job.host or "", *times, note(job.status)
 
 
 def _label(job_ids: Sequence[str], status: JobStatus) -> str:

@@ -12,8 +12,11 @@ from . import html
 _COLOURS = {"done": "#009e73", "failed": "#d55e00", "running": "#56b4e9"}
 
 
-def summary(counts: TaskCounts) -> str:
+def summary(counts: TaskCounts, is_closed: bool = False) -> str:
     """Return the counts, and any estimate of the time left, as one line."""
+    if is_closed:
+        dropped = f"{counts.unfinished:,} dropped at the close"
+        return f"Tasks: {counts.done:,} done, {counts.failed:,} failed, {dropped}."
     names = (*_COLOURS, "pending")
     text = f"Tasks: {', '.join(f'{getattr(counts, name):,} {name}' for name in names)}."
     if counts.unfinished and counts.seconds_left is not None:
@@ -21,19 +24,19 @@ def summary(counts: TaskCounts) -> str:
     return text
 
 
-def progress_bar(counts: TaskCounts) -> str:
+def progress_bar(counts: TaskCounts, is_closed: bool) -> str:
     """Return HTML with the summary and a bar, or nothing before the first task."""
     if not (total := counts.done + counts.failed + counts.unfinished):
         return ""
     parts = "".join(
         html.text("", "div", f"width: {n / total:.2%}; min-width: 2px; background: {colour}")
         for name, colour in _COLOURS.items()
-        if (n := getattr(counts, name))
+        if (n := getattr(counts, name)) and not (is_closed and name == "running")
     )
     style = "display: flex; height: 12px; background: rgba(128, 128, 128, 0.25)"
     values = f'aria-valuemax="{total}" aria-valuenow="{counts.done + counts.failed}"'
     bar = f'<div role="progressbar" {values} style="{style}">{parts}</div>'
-    return html.line(summary(counts), "margin-top: 8px") + bar
+    return html.line(summary(counts, is_closed), "margin-top: 8px") + bar
 
 
 def failure_list(failures: Sequence[Failure]) -> str:

@@ -105,7 +105,7 @@ class Usage:
     def _notes(self) -> Iterator[str]:
         if count := self.repeated_tasks:
             runs = "1 run of a task" if count == 1 else f"{count:,} runs of tasks"
-            yield f"Repeated: {runs}, {amount(self.repeated_core_hours)} core-hours"
+            yield f"Interrupted or repeated: {runs}, {amount(self.repeated_core_hours)} core-hours"
         if count := self.stored_results:
             size = units.short_size(self.stored_bytes) if self.stored_bytes >= units.MiB else ""
             yield f"In the store: {counted(count, 'result')}, {size or 'under 1 MiB'}"

@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 class ClusterView:
     """Renders one cluster. The cluster's display methods call it."""
 
-    def __init__(self, cluster: BaseCluster, control: Control, history: History) -> None:
+    def __init__(
+        self, cluster: BaseCluster, control: Control, history: History, is_handle: bool
+    ) -> None:
         self._cluster, self._control, self._history = cluster, control, history
+        self._is_handle = is_handle
         self._widget: Widget | None = None
 
     def text(self) -> str:
@@ -41,7 +44,11 @@ class ClusterView:
         """Return the sections of the overview, for a view that keeps itself up to date."""
         cluster = self._cluster
         kind, is_closed = type(cluster).__name__, cluster.status is Status.closed
-        return overview.sections(kind, cluster.name, self._control, self._history, is_closed)
+        sections = overview.sections(kind, cluster.name, self._control, self._history, is_closed)
+        if is_closed and self._is_handle:
+            title = overview.of_closed_handle(kind, cluster.name, self._control.snapshot())
+            return {**dict.fromkeys(sections, ""), "title": title}
+        return sections
 
     def html(self) -> str:
         """Return the overview as it is now."""
@@ -52,7 +59,7 @@ class ClusterView:
         if not self._widget and importlib.util.find_spec("ipywidgets"):
             from .widget import Widget
 
-            self._widget = Widget(self._cluster, self.sections)
+            self._widget = Widget(self._cluster, self.sections, self._is_handle)
         return self._widget and self._widget.box
 
     def refresh(self) -> None:

@@ -28,8 +28,10 @@ _PROPOSED_JOBS = 10
 class Widget:
     """A cluster's overview, with controls that show and change a pool's size."""
 
-    def __init__(self, cluster: Any, sections: Callable[[], Mapping[str, str]]) -> None:
-        self._render, self._controls = sections, _Controls(cluster, self.update)
+    def __init__(
+        self, cluster: Any, sections: Callable[[], Mapping[str, str]], is_handle: bool
+    ) -> None:
+        self._render, self._controls = sections, _Controls(cluster, self.update, is_handle)
         self._sections = {name: HTML(layout=Layout(margin="0")) for name in sections()}
         children = list(self._sections.values())
         children.insert(list(self._sections).index(_ABOVE_CONTROLS) + 1, self._controls.box)
@@ -50,9 +52,8 @@ class Widget:
 class _Controls:
     """The boxes and buttons that scale and close a cluster, and a line for their errors."""
 
-    def __init__(self, cluster: Any, redraw: Callable[[], None]) -> None:
-        self._cluster, self._redraw = cluster, redraw
-        self._is_handle = not hasattr(cluster, "scheduler") and cluster.status is Status.running
+    def __init__(self, cluster: Any, redraw: Callable[[], None], is_handle: bool) -> None:
+        self._cluster, self._redraw, self._is_handle = cluster, redraw, is_handle
         self._pool = Dropdown(description="Pool", **_field(150))
         self._workers = self._box("Workers", self._scale)
         self._minimum = self._box("Minimum", self._adapt)

@@ -84,7 +84,7 @@ class _ActiveWarning:
     event: WarningEvent
     condition: Condition | None
     quiet_seconds: float
-    #: The first review of this occasion.
+    #: The first review of this occasion at which the warning had its present text.
     raised_at: float
     #: The last review at which the condition held, or the first one after ``warn``.
     active_at: float = math.inf
@@ -134,7 +134,7 @@ class EventStream:
             quiet_seconds = 0 if condition else QUIET_SECONDS
         earlier = self._warnings.get(topic)
         number = earlier.number if earlier else next(self._numbers)
-        raised_at = earlier.raised_at if earlier else math.inf
+        raised_at = earlier.raised_at if earlier and earlier.event == event else math.inf
         self._warnings[topic] = _ActiveWarning(number, event, condition, quiet_seconds, raised_at)
         if len(self._warnings) > _TOPICS_KEPT:
             del self._warnings[next(iter(self._warnings))]

@@ -287,14 +287,13 @@ def _round_memory_up(size: float) -> str:
 def _advise_walltime(pool: PoolState, totals: Totals) -> str | None:
     """Return about twice the longest run, if that is less than half of the walltime.
 
-    A shorter job gets through the queue sooner. The longest run is known only when all jobs have
-    ended.
+    A shorter job gets through the queue sooner. The time that the work needs is known only when all
+    jobs have ended, and no task was interrupted.
     """
-    minutes = 10 * math.ceil(2 * totals.longest_run / 600)
-    all_ended = totals.endings.total() == totals.jobs
-    return (
-        f"{minutes}m" if all_ended and 2 * 60 * minutes < (pool.base.spec.walltime or 0) else None
-    )
+    spec = pool.base.spec
+    minutes = 10 * math.ceil(2 * max(totals.longest_run, spec.task_duration or 0) / 600)
+    is_known = totals.endings.total() == totals.jobs and not totals.repeated_tasks
+    return f"{minutes}m" if is_known and 2 * 60 * minutes < (spec.walltime or 0) else None
 
 
 def _advise_max_idle(pool: PoolState, totals: Totals) -> str | None:

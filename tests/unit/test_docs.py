@@ -86,6 +86,9 @@ def test_the_example_in_minutes_is_what_happens():
     assert f"{minutes([plan.drain_at for plan in plans])} If the successor is late" in page
     assert f"interrupted at minute {walltime.evacuation_time(jobs[0]) / 60:.0f}." in page
     assert f"up to {placement._seconds_while_fresh(jobs[0]) // 60:.0f} minutes is safe" in page
+    fresh = [Job(JobArray(walltime=3600 * hours), started_at=0) for hours in (1, 2, 12)]
+    short, usual, long = (int(placement._seconds_while_fresh(job) / 60) for job in fresh)
+    assert f"| {short} min | {usual} min | {long // 60} h {long % 60} min |" in page
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -233,6 +233,20 @@ def test_scale_zero_does_not_wait_for_ever_and_says_what_is_lost(system, warned,
     wait_until(lambda: "finished" not in {each.status for each in data})  # the warning was true
 
 
+@pytest.mark.on("gridengine")
+def test_scale_zero_warns_of_a_running_task_while_it_can_still_be_saved(system, warned):
+    cluster, client = system.running(1)
+    task, starts, open_gate = gated("gate")
+    future = client.submit(task, 1)
+    wait_until(starts)
+    cluster.scale(0)
+    wait_until(lambda: warned("within 30 s of stopping it, 1 running task will be lost"))
+    cluster.scale(1)
+    open_gate()
+    future.result(60)
+    assert len(starts()) == 1
+
+
 def test_a_computation_outlives_its_workers_walltime(system, tmp_path, warned):
     walltime = "40s" if system.name == "gridengine" else "1m"  # Slurm counts whole minutes
     cluster, client = system.running(2, walltime=walltime)

@@ -157,7 +157,7 @@ def test_a_costly_input_is_kept_until_what_was_made_from_it_is_safe(system, no_i
     assert len(large.result(60)) == 4 * MIB
     assert runs() == {"source": 1, "middle": 2, "large": 2}
     assert cluster.usage().repeated_tasks == 2
-    assert "Repeated: 2 runs of tasks" in repr(cluster.usage())
+    assert "Interrupted or repeated: 2 runs of tasks" in repr(cluster.usage())
 
     small = client.submit(len, large)
     wait(small)

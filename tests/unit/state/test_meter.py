@@ -55,6 +55,7 @@ def test_ended_jobs_are_counted_without_being_stored():
         ({"peak_memory": 15 * GIB}, {"memory": "32GiB"}),
         ({"worker_tasks": 2, "requests": {(Size(8), 16 * GIB), (Size(1), GIB)}}, {}),
         ({"jobs": 0}, {"walltime": "40m"}),
+        ({"jobs": 0, "repeated_tasks": 1}, {}),
         ({"task_seconds": 50}, {"max_idle": "5m"}),
     ],
 )
@@ -67,6 +68,12 @@ def test_advice_comes_only_where_the_request_was_far_off(seen, expected):
     )
     assert meter.advise(pool, totals) == expected
     options.parse({"processes": 2, "cores": 8, **expected})  # the advice must be valid keywords
+
+
+def test_the_advised_walltime_leaves_room_for_the_task_duration():
+    _, pool = state_with(walltime="12h", task_duration="90m")
+    totals = Totals(worker_tasks=1, longest_run=60, requests={(Size(1), None)})
+    assert meter.advise(pool, totals) == {"walltime": "180m"}
 
 
 def test_advice_lowers_job_cpu_and_job_mem_along_with_cores_and_memory():
