@@ -100,7 +100,7 @@ def from_exit_status(status: int, memory_limit: int = 0) -> Cause:
     killed = f"It was killed by {signal.Signals(number).name}"
     if number == signal.SIGKILL:
         limit = f" (its limit was {units.mebibytes(memory_limit)} MiB)" if memory_limit else ""
-        hint = f"often a sign that it ran out of memory{limit}. If so: {_MORE_MEMORY}"
+        hint = f"often a sign that it ran out of memory{limit}. {_MORE_MEMORY}"
         return Cause(Kind.SIGKILLED, f"{killed}, {hint}")
     if number == signal.SIGALRM:
         hint = "as happens when a task_timeout passes while a task holds the GIL."

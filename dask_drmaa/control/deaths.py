@@ -15,7 +15,7 @@ from ..backends.jobs import State
 from ..causes import Cause, Kind
 from ..config.job import JobSpec
 from ..dask_ext import internals, tasks
-from ..dask_ext.reports import DIED, SPILL_FAILED, UNREADABLE
+from ..dask_ext.reports import DIED, OUT_OF_MEMORY, SPILL_FAILED, UNREADABLE
 from ..dask_ext.scheduler import Scheduler, reschedule, run_soon
 from ..state.cluster import ClusterState
 from ..state.events import QUIET_SECONDS
@@ -27,7 +27,6 @@ from .liveness import find_job, host_of, job_of
 
 #: How long a dead worker's tasks are held back, for a nanny or the batch system to say why.
 _CAUSE_SECONDS = 15
-_OUT_OF_MEMORY = "worker-restart-memory"  # an event of Dask's own nanny
 _MODULE_ADVICE = (
     "Put the module in a directory that the nodes share and that is on sys.path before jobs are "
     "submitted, install it for their Python, or send it with client.upload_file()."
@@ -81,12 +80,14 @@ class Deaths(distributed.SchedulerPlugin):
         """Take a cause from an event of a worker, a nanny or the scheduler."""
         if topic == DIED:
             for death in self._find(lambda worker: worker.extra.get("token") == msg["token"]):
-                if msg["cause"]:
+                if msg.get("out_of_memory"):
+                    self._set_cause(death, _out_of_memory(death.worker))
+                elif msg["cause"]:
                     self._set_cause(death, Cause.from_event(msg["cause"]))
                 if "record" in msg:  # a worker's own report of its death has none
                     death.is_reported = True
                     death.record = msg["record"] and crash_record.Contents(*msg["record"])
-        elif topic == _OUT_OF_MEMORY:
+        elif topic == OUT_OF_MEMORY:
             for death in self._find(lambda worker: worker.address == msg["worker"]):
                 self._set_cause(death, _out_of_memory(death.worker))
         elif topic == SPILL_FAILED:

@@ -11,7 +11,7 @@ from distributed import Status
 
 from .. import causes
 from ..utils import crash_record, processes, signals
-from .reports import DIED
+from .reports import DIED, OUT_OF_MEMORY
 
 #: Starts of a first worker. A task that was waiting may kill it before it has answered its nanny.
 _TRIES = 5
@@ -27,7 +27,7 @@ class JobNanny(distributed.Nanny):
         self.env[processes.TOKEN] = processes.new_token()
         self.crash_record = crash_record.CrashRecord()
         self.env[crash_record.PATH] = self.crash_record.path
-        self._killing = False
+        self._killing = self._is_out_of_memory = False
         #: The exit status of the last worker that died, as a shell gives it.
         self.exit_status = 0
         # Dask tries only once to register, and would give up after its usual timeout.
@@ -54,6 +54,14 @@ class JobNanny(distributed.Nanny):
         finally:
             self._killing = False
 
+    def log_event(self, topic: str, msg: Any) -> None:
+        """Send an event, and note one about memory for the report of the worker's death.
+
+        Dask's event may arrive after that report, or have the address of the previous worker.
+        """
+        self._is_out_of_memory |= topic == OUT_OF_MEMORY
+        super().log_event(topic, msg)  # type: ignore[no-untyped-call]
+
     def _on_worker_exit_sync(self, exitcode: int) -> None:
         """End the worker's subprocesses. Report what it ran, and any unintended death's cause."""
         processes.end_subprocesses(token := self.env[processes.TOKEN])
@@ -68,7 +76,10 @@ class JobNanny(distributed.Nanny):
             print(f"{stacks}Worker {self.name} has ended with status {status}", file=sys.stderr)
         if self.status in _WATCHING:
             report = {"cause": cause and cause.to_event(), "record": record and tuple(record)}
-            self.log_event(DIED, {"token": token, **report})
+            self.log_event(
+                DIED, {"token": token, "out_of_memory": self._is_out_of_memory, **report}
+            )
+        self._is_out_of_memory = False
         super()._on_worker_exit_sync(exitcode)  # type: ignore[no-untyped-call]
 
     async def _on_worker_exit(self, exitcode: int) -> None:

@@ -15,6 +15,8 @@ CANCELLED_TASK_ENDED = "drmaa-cancelled-task-ended"
 #: A death is reported with the worker's token, since a nanny may not know its address.
 DIED = "drmaa-died"
 NEEDS_RESTART = "drmaa-needs-restart"
+#: Dask's own event, for a worker that its nanny ends because of its memory use.
+OUT_OF_MEMORY = "worker-restart-memory"
 PEAK = "drmaa-peak"
 #: A task has read ``time_left()`` and raised ``Reschedule``.
 RESCHEDULED = "drmaa-rescheduled"

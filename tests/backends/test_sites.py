@@ -157,7 +157,7 @@ def test_the_shown_script_books_the_same_job_when_submitted_by_hand(system):
     ("keywords", "warning"),
     [
         ({"cores": 3, "processes": 2}, "only 2 of its 3 cores"),
-        ({"log_directory": "$SCRATCH/logs"}, "a directory is named $SCRATCH"),
+        ({"log_directory": "$SCRATCH/logs"}, "a directory named $SCRATCH"),
         ({"store_directory": "$SCRATCH"}, "store_directory= does not expand variables"),
     ],
 )

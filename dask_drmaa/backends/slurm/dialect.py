@@ -35,12 +35,16 @@ class Srun(Launcher):
     # A site's defaults could otherwise end all nodes when one ends, or bind each to one core.
     prefix = "srun --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL --cpu-bind=none --mpi=none"
     # The srun of a task would take those options from these variables.
-    _inherited = "SLURM_CPU_BIND SLURM_MPI_TYPE SLURM_DISTRIBUTION SLURM_OVERLAP"
+    _inherited = (
+        "SLURM_CPU_BIND SLURM_MPI_TYPE SLURM_DISTRIBUTION SLURM_OVERLAP SLURM_GPUS_PER_NODE"
+    )
     _save = f'export DRMAA_RESTORE="$(declare -p {_inherited} 2>/dev/null)"'
     node_opening = (
         f'unset {_inherited} ${{!SLURM_CPU_BIND_*}}; eval "${{DRMAA_RESTORE-}}"',
         f'[ -z "${JOB_SIZE}" ] || unset {" ".join(f"SLURM_{name}" for name in JOB_SIZE_NAMES)}',
         f'eval "${JOB_SIZE}"',
+        # On Slurm 24.11, an srun with no count of tasks waits until no node has a step.
+        '[ -n "${SLURM_NTASKS-}${SLURM_NTASKS_PER_NODE-}" ] || export SLURM_NTASKS_PER_NODE=1',
         # In a heterogeneous job it runs in the first component, which may have less memory.
         '[ -z "${SLURM_HET_SIZE-}" ] || unset ${!SLURM_MEM_PER_*}',
     )

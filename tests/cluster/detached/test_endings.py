@@ -71,7 +71,7 @@ def test_after_the_keeper_has_died_too_the_next_list_cancels_by_tag(system):
     bystander.close()
     assert not key_files()
     assert run("list").stderr == ""
-    assert "have been cancelled" in run("status", "night").stderr
+    assert "now cancelled" in run("status", "night").stderr
     assert "runs in" in run("logs", "night").stdout
 
 
@@ -84,7 +84,7 @@ def test_any_other_use_of_the_name_cleans_up_too(system, way, warned, monkeypatc
             DRMAACluster.from_name("night")
     elif way == "stop":
         monkeypatch.delenv("SLURM_CONF")  # as in a shell that has not loaded the site's module
-        assert "have been cancelled" in run("stop", "night").stdout
+        assert "now cancelled" in run("stop", "night").stdout
         assert records.names() == []
     else:
         assert not system.cluster(name="night").jobs
@@ -98,7 +98,7 @@ def test_jobs_are_cancelled_even_if_the_record_is_damaged(system, damaged):
     kill_with_its_keeper(leave_running(system))
     for path in Path(".local").rglob(damaged):
         path.write_text("")
-    assert "have been cancelled" in run("stop", "night").stdout
+    assert "now cancelled" in run("stop", "night").stdout
     assert key_files() == ([] if damaged == "record.json" else [Path("key")])
 
 

@@ -50,7 +50,7 @@ def test_work_survives_the_process_that_started_the_cluster(system, number):
     cluster = attach(system)
     assert system.client(cluster).get_dataset("total").result() == 6
     assert set(cluster.workers) == set(system.queue())
-    assert "and adapts from" in cluster._repr_html_()
+    assert "Adapts from" in cluster._repr_html_()
     assert cluster.decisions
 
 
@@ -110,7 +110,7 @@ def test_the_latest_choice_of_size_holds_whichever_handle_made_it(system):
     wait_until(lambda: len(first.workers) == 3)
     adaptive.stop()
     second.close()
-    assert "and adapts from" in attach(system)._repr_html_()
+    assert "Adapts from" in attach(system)._repr_html_()
     first.adapt(minimum=3)
     attach(system).scale(1)
     wait_until(lambda: len(system.queue()) == 1)

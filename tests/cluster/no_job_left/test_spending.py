@@ -132,7 +132,7 @@ def test_an_idle_pool_keeps_its_actor_and_leaves_other_pools_asleep(system):
     cluster.wait_for_workers(3)
     actor = client.submit(Counter, actor=True, workers=[min(cluster.default_pool.workers)]).result()
     wait_until(lambda: len(system.queue()) == len(cluster.workers) == 1)
-    assert "idle until its next task" in cluster._repr_html_()
+    assert "Idle until its next task" in cluster._repr_html_()
     assert (actor.count, client.submit(abs, -1).result()) == (3, 1)
     wait_until(lambda: len(cluster.default_pool.workers) == 2)
     assert not special.workers

@@ -227,3 +227,11 @@ def test_a_scratch_directory_that_cannot_be_made_is_named(system):
         WorkerStartError, match=r"scratch directory /proc/no such .*local_directory="
     ):
         cluster.wait_for_workers(1, timeout=90)
+
+
+@pytest.mark.on("local")
+def test_out_of_memory_is_named_even_if_dasks_own_event_is_lost(system, one_try, monkeypatch):
+    monkeypatch.setattr("dask_drmaa.control.deaths.OUT_OF_MEMORY", "never sent")
+    _, client = system.running(1, memory="300MiB")
+    hungry = client.submit(lambda: [b"x" * 2**29, time.sleep(60)])
+    assert "It ran out of memory, at its limit of 300 MiB" in failure(hungry)

@@ -338,7 +338,7 @@ def test_please_wait_is_no_final_refusal_unless_one_follows(words, passes):
 def test_a_submit_command_may_not_hide_its_jobs(dialect, command, is_refused):
     speaker = DIALECTS[dialect](Site("", dialect))
     with (
-        pytest.raises(ValueError, match="cannot be used")
+        pytest.raises(ValueError, match=r"cannot (be used|have -spool)")
         if is_refused
         else contextlib.nullcontext()
     ):
