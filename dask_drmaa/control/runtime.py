@@ -344,7 +344,7 @@ class Runtime:
             lambda: any(job.departure and not job.terminated for job in state.jobs()),
             _EXIT_SECONDS + _GRACE_SECONDS,
         )
-        await asyncio.wait(self._cancel_tasks())
+        await self._end_tasks()
         return self.submitter.queued_arrays()
 
     def release_jobs(self) -> None:
@@ -387,7 +387,7 @@ class Runtime:
             state.stop_all(began + _GRACE_SECONDS, monotonic())
             await self._wait_while(self._poller.has_jobs, began + _CLOSE_SECONDS - monotonic())
         finally:
-            await asyncio.wait(self._cancel_tasks())
+            await self._end_tasks()
             left, unanswered = self._keeper.ledger, self.submitter.busy
             listed = await self._still_listed() if left.tag.job_names and not left.live else []
             swept = await self._keeper.close(began + _CLOSE_SECONDS - monotonic())
@@ -414,6 +414,14 @@ class Runtime:
         """Let the keeper go. It cancels any jobs that the close has not ended."""
         if self._keeper.release():
             self._state.end_all(monotonic())
+
+    async def _end_tasks(self) -> None:
+        """Cancel the loops and the drains, again and again until all have ended.
+
+        Before Python 3.12, ``asyncio.wait_for`` swallows a cancellation that meets its result.
+        """
+        while (await asyncio.wait(self._cancel_tasks(), timeout=0.1))[1]:
+            pass
 
     def _cancel_tasks(self) -> list[asyncio.Task[None]]:
         loops = (

@@ -1,5 +1,7 @@
 """However the driver ends, no job and no key stays behind."""
 
+import asyncio
+import contextlib
 import os
 import signal
 import textwrap
@@ -216,3 +218,20 @@ def test_a_job_that_starts_during_the_close_ends_even_if_its_cancellation_does_n
             wait_until(Path("cancelled").exists)
         closing.result(60)
     assert (system.queue(), warned("not confirmed")) == ({}, [])
+
+
+@pytest.mark.on("local")
+def test_close_returns_even_if_a_loop_misses_its_cancellation(system, monkeypatch):
+    missed = []
+
+    async def miss_one_cancellation(_):
+        if not missed:
+            missed.append(True)
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.Event().wait()
+
+    monkeypatch.setattr("dask_drmaa.control.poller.Poller.run", miss_one_cancellation)
+    cluster = system.cluster()
+    wait_until(lambda: missed)
+    cluster.close(timeout=60)
+    assert cluster.status.name == "closed"
