@@ -132,6 +132,11 @@ def suggestion(word: object, valid: Iterable[str]) -> str:
     return f"Choose from: {', '.join(sorted(by_lower.values()))}."
 
 
+def newer_format(path: object, version: object) -> ValueError:
+    """Return the error for a file that a later release has written."""
+    return ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
+
+
 def connection_advice(address: str) -> str:
     """Return what to try when workers cannot connect to the scheduler at ``address``."""
     return (

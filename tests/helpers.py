@@ -86,8 +86,8 @@ def command_line(process):
 
 
 def keeper_of(process=None):
-    """The one keeper among a process's children."""
-    [keeper] = keepers(process)
+    """The one keeper among a process's children. A scheduler in a job briefly has a second."""
+    [keeper] = wait_until(lambda: len(found := keepers(process)) == 1 and found)
     return keeper
 
 

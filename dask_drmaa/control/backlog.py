@@ -12,12 +12,13 @@ from distributed.scheduler import TaskPrefix, TaskState, WorkerState
 
 from ..config.job import Needs
 from ..dask_ext import tasks
-from ..dask_ext.scheduler import Scheduler
+from ..dask_ext.scheduler import Scheduler, is_working
 from ..state.adaptation import Demand
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..state.policy import JobLoad, Work
 from ..utils import annotations
+from .liveness import workers_of
 
 #: joblib runs this task to see whether a worker comes, unless its client has our overrides.
 _JOBLIB_PROBE = "joblib_probe_task"
@@ -43,7 +44,7 @@ def demand(
 def _load_of(
     scheduler: Scheduler, job: Job, pinned: set[str], storable: Mapping[WorkerState, float]
 ) -> JobLoad:
-    workers = [scheduler.workers[address] for address in job.addresses]
+    workers = workers_of(job, scheduler)
     # If a worker pauses with no data, adding more like it would not help.
     full = [worker for worker in workers if worker.nbytes and worker.status == Status.paused]
     return JobLoad(
@@ -65,7 +66,7 @@ def longest_task(scheduler: Scheduler) -> float:
 
 def load(scheduler: Scheduler, job: Job) -> tuple[int, ...]:
     """Return the job's number of actors, number of assigned tasks, and bytes of data."""
-    workers = [scheduler.workers[address] for address in job.addresses]
+    workers = workers_of(job, scheduler)
     loads = [(len(worker.actors), len(worker.processing), worker.nbytes) for worker in workers]
     return tuple(map(sum, zip((0, 0, 0), *loads, strict=True)))
 
@@ -96,8 +97,7 @@ def all_paused(scheduler: Scheduler) -> bool:
 
 def actors(scheduler: Scheduler, job: Job) -> list[str]:
     """Return the keys of the actors that live in the job."""
-    workers = [scheduler.workers[address] for address in job.addresses]
-    return sorted(str(task.key) for worker in workers for task in worker.actors)
+    return sorted(str(task.key) for worker in workers_of(job, scheduler) for task in worker.actors)
 
 
 def joblib_runs_locally(scheduler: Scheduler) -> bool:
@@ -154,7 +154,7 @@ class TaskCounter:
         await self._refresh()
         scheduler = self._scheduler
         needs = {needs for _, needs, _ in self._unrunnable}
-        if scheduler.queued and not any(it.processing for it in scheduler.workers.values()):
+        if scheduler.queued and not is_working(scheduler):
             needs.add(needs_of(scheduler.queued.peek()))
         awaited = {places for _, _, places in self._unrunnable if places}
         present = {*scheduler.workers, *scheduler.aliases, *scheduler.host_info} if awaited else ()
@@ -185,8 +185,7 @@ class TaskCounter:
 
 async def fail_unrunnable(scheduler: Scheduler, error: Exception, needs: Needs) -> None:
     """Raise ``error`` in whoever waits for a task with these needs that no worker can run."""
-    is_working = any(worker.processing for worker in scheduler.workers.values())
-    unrunnable = ("no-worker",) if is_working else ("no-worker", "queued")
+    unrunnable = ("no-worker",) if is_working(scheduler) else ("no-worker", "queued")
     await _fail(scheduler, error, lambda task: task.state in unrunnable and needs_of(task) == needs)
 
 

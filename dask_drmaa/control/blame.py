@@ -23,6 +23,7 @@ from ..dask_ext.scheduler import Scheduler, reschedule, run_soon
 from ..state import walltime
 from ..state.cluster import ClusterState
 from ..utils import annotations, units
+from ..utils.annotations import must_run_alone
 from ..utils.output import counted
 from .deaths import Death, Deaths
 from .liveness import host_of, spec_of
@@ -114,7 +115,7 @@ class Blame:
         if not (record := death.record):
             return self._suspects_without_record(assigned)
         unpickled = assigned.get(record.unpickling)
-        if unpickled and _must_run_alone(unpickled):  # it is unpickled on arrival all the same
+        if unpickled and must_run_alone(unpickled):  # it is unpickled on arrival all the same
             return [unpickled], True
         if run_ids := [*record.running, *([record.unpickling] if unpickled else [])]:
             return [assigned[it] for it in run_ids if it in assigned], len(run_ids) == 1
@@ -129,7 +130,7 @@ class Blame:
         started = [task for run_id, task in assigned.items() if self._start_of(task)[0] == run_id]
         if started:
             return started[-1:], True
-        suspects = [task for task in every if not _must_run_alone(task)] or every
+        suspects = [task for task in every if not must_run_alone(task)] or every
         return suspects, len(suspects) == 1
 
     def _start_of(self, task: TaskState) -> tuple[Any, float]:
@@ -149,7 +150,7 @@ class Blame:
         charges.total, charges.count = charges.total + 1, charges.count + 1
         # A task that must run alone can still run beside one that has seceded, or fetch inputs
         # beside others. Such deaths count only towards allowed-failures.
-        may_fail = is_alone or _must_run_alone(task)
+        may_fail = is_alone or must_run_alone(task)
         is_last_try = may_fail and charges.count > self._scheduler.allowed_failures
         needs_memory = kind in _LACK_OF_MEMORY and (is_alone or is_last_try)
         if needs_memory and self._requirements.grow(task, death.worker, death.spec):
@@ -169,7 +170,7 @@ class Blame:
         """Try a task that has raised MemoryError again, first alone and then in larger jobs."""
         if not (spec := spec_of(worker, self._state)):
             return False
-        if spec.max_memory and worker.nthreads > 1 and not _must_run_alone(task):
+        if spec.max_memory and worker.nthreads > 1 and not must_run_alone(task):
             tasks.annotate(task, annotations.ALONE, True)
             reschedule(self._scheduler, task.key, worker.address, _STIMULUS)
             return True
@@ -178,10 +179,6 @@ class Blame:
         text = f"The task {task.key!r} has raised MemoryError. {_memory_advice(spec)}"
         self._state.events.warn(text, topic=("MemoryError", task.prefix.name))
         return False
-
-
-def _must_run_alone(task: TaskState) -> bool:
-    return bool(tasks.annotation(task, annotations.ALONE))
 
 
 def _use_retry(task: TaskState) -> bool:

@@ -16,7 +16,7 @@ import distributed
 from distributed import SchedulerPlugin
 
 from ..dask_ext.client_overrides import SOURCES
-from ..dask_ext.scheduler import Scheduler, is_our_worker
+from ..dask_ext.scheduler import Scheduler, is_our_worker, is_working
 from ..dask_ext.worker_sources import IMPORTED, PIN
 from ..state.events import EventStream
 from ..utils.sources import DELETED, Sources, SourceWatcher
@@ -115,8 +115,7 @@ class CodeVersion(SchedulerPlugin):
 
     def _has_unfinished_tasks(self) -> bool:
         scheduler = self._scheduler
-        is_running = any(worker.processing for worker in scheduler.workers.values())
-        return bool(is_running or scheduler.queued or scheduler.unrunnable)
+        return bool(is_working(scheduler) or scheduler.queued or scheduler.unrunnable)
 
     def _has_tasks_or_results(self) -> bool:
         """Return whether there is a task or a result, other than failed or just arriving ones."""

@@ -22,6 +22,7 @@ from ..utils.output import counted
 from . import backlog
 from .handover import HandOver, Recipients
 from .interruptions import Interruptions
+from .liveness import workers_of
 from .placement import Placement
 
 #: How long an explicit stop waits for tasks and results that have nowhere to go.
@@ -54,7 +55,7 @@ class Drain:
 
     @property
     def _workers(self) -> list[WorkerState]:
-        return [self._scheduler.workers[address] for address in self._job.addresses]
+        return workers_of(self._job, self._scheduler)
 
     async def run(self) -> None:
         try:

@@ -17,6 +17,7 @@ from ..dask_ext import retirement
 from ..dask_ext.nanny import worker_is_stopped
 from ..dask_ext.retirement import stop_assigning
 from ..dask_ext.scheduler import NO_ANSWER, Scheduler, run_on
+from ..dask_ext.tasks import can_compute
 from ..state import workers
 from ..state.cluster import ClusterState
 from ..state.job_set import JobSet
@@ -175,7 +176,7 @@ def _irreplaceable(
                 or not scheduler.running.isdisjoint(task.who_has or ())
             ):
                 continue
-            if not task.run_spec or task.has_lost_dependencies or task.actor:
+            if not can_compute(task):
                 return False
             stack += task.dependencies - seen
             seen |= task.dependencies

@@ -17,7 +17,7 @@ from ..errors import BatchSystemError
 from ..state.cluster import ClusterState
 from ..state.jobs import Job
 from ..utils import annotations, units
-from .liveness import job_of
+from .liveness import job_of, workers_of
 
 #: Interruptions by a walltime after which work fails. The first may be bad luck, late in a job.
 TRIES = 3
@@ -82,7 +82,7 @@ class Interruptions(SchedulerPlugin):
 
         A task that has yet to start, or that only serves a shuffle, is not too long for the job.
         """
-        for worker in map(self._scheduler.workers.__getitem__, job.addresses):
+        for worker in workers_of(job, self._scheduler):
             # A task that holds the GIL stops the heartbeats that would say which tasks run.
             for task in worker.processing & (worker.executing.keys() or worker.processing):
                 has_inputs = all(worker in (it.who_has or ()) for it in task.dependencies)

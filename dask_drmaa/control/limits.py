@@ -21,7 +21,7 @@ from ..state.jobs import Job
 from ..utils import units
 from . import backlog
 from .backlog import needs_of
-from .liveness import job_of
+from .liveness import job_of, workers_of
 from .placement import Placement
 from .results import ResultStore
 
@@ -132,7 +132,7 @@ class Limits:
 
     async def wake_for_waiting_tasks(self) -> None:
         """Bring back the jobs of idle pools that could run the waiting tasks."""
-        if any(job_set.target < job_set.wanted for job_set in self._state.sets):
+        if any(job_set.is_capped for job_set in self._state.sets):
             self._state.wake_for(*{needs for needs, _ in await self._counter.work()})
 
     def shrink_idle_pools(self, now: float) -> None:
@@ -189,25 +189,24 @@ class Limits:
         """
         state, scheduler, store = self._state, self._scheduler, self._store
 
-        def workers_of(job: Job) -> list[WorkerState]:
-            return [scheduler.workers[address] for address in job.addresses]
+        def workers_in(jobs: Collection[Job]) -> list[WorkerState]:
+            return [worker for job in jobs for worker in workers_of(job, scheduler)]
 
         def terminate_all(saving: Collection[Job]) -> None:
             for job_set in state.sets:
                 job_set.terminate_all("max_core_hours", monotonic(), saving)
 
         terminate_all(saving=(connected := {job for job in state.jobs() if job.addresses}))
-        for worker in chain.from_iterable(map(workers_of, connected)):
+        for worker in workers_in(connected):
             retirement.stop_assigning(scheduler, worker)
         await backlog.fail_unfinished(scheduler, state.budget_error())
         if connected:
             await store.check()
-        at_risk = {job: store.at_risk(workers_of(job)) for job in connected}
+        at_risk = {job: store.at_risk(workers_of(job, scheduler)) for job in connected}
         store.save(chain.from_iterable(at_risk.values()))
         await asyncio.sleep(0)  # the store now refuses what it has no space for
         if state.over_budget:  # or the limit has been raised meanwhile, and the jobs drain
             saving = {job for job in connected if any(map(store.is_saving, at_risk[job]))}
             terminate_all(saving)
             # Removed workers exit, so the jobs end even if the batch system does not answer.
-            done = chain.from_iterable(map(workers_of, connected - saving))
-            await retirement.remove(scheduler, list(done), _STIMULUS)
+            await retirement.remove(scheduler, workers_in(connected - saving), _STIMULUS)

@@ -41,6 +41,11 @@ def spec_of(worker: WorkerState, state: ClusterState) -> JobSpec | None:
     return found[0].spec if found else None
 
 
+def workers_of(job: Job, scheduler: Scheduler) -> list[WorkerState]:
+    """Return a job's connected workers."""
+    return [scheduler.workers[address] for address in job.addresses]
+
+
 def host_of(worker: WorkerState) -> str:
     """Return the batch system's name for a worker's host."""
     return str(worker.extra.get("job_host", worker.host))

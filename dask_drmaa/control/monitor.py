@@ -226,7 +226,7 @@ class Monitor:
             return
         if self._builder.address.startswith(SCHEME):  # our comm backend brings the overrides
             return
-        if any(job_set.target < job_set.wanted for job_set in self._state.sets):
+        if any(job_set.is_capped for job_set in self._state.sets):
             self._warn_while_found(
                 "A client seems to wait for workers, but the cluster was idle and has given up "
                 "its jobs. Any task brings them back: call client.submit(abs, 0).result() first."

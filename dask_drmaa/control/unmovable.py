@@ -30,7 +30,7 @@ class UnmovableResults(SchedulerPlugin):
             if self._requirements.move_to_gpu(waiting, worker, msg["error"]):
                 continue
             is_stored = is_only_in_store(scheduler, result)
-            if is_stored and result.run_spec and not result.has_lost_dependencies:
+            if is_stored and tasks.can_compute(result):
                 self._store.compute_again(result)
             # A result of a leaving worker is computed again when that has gone.
             elif is_stored or not scheduler.running.isdisjoint(result.who_has or ()):

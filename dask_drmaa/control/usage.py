@@ -1,7 +1,6 @@
 """A cluster's usage as plain data, and its copy in the log directory."""
 
 import contextlib
-import json
 from collections import Counter
 from pathlib import Path
 from time import monotonic
@@ -11,7 +10,7 @@ from ..backends.jobs import Reason
 from ..state import meter
 from ..state.cluster import ClusterState
 from ..state.pool import DEFAULT_POOL
-from ..utils import atomic, permissions
+from ..utils import report_files
 
 _FILE, _FORMAT = "usage.json", 1
 
@@ -32,17 +31,12 @@ def save(directory: Path, usage: dict[str, Any]) -> None:
     """Write usage.json. A cluster that has cost nothing leaves no file."""
     with contextlib.suppress(OSError):  # a directory that has gone or is full must stop no job
         if usage["core_hours"]:
-            text = json.dumps({"format": _FORMAT, **usage}, indent=2) + "\n"
-            atomic.write(directory / _FILE, text.encode(), permissions.mode_of_files_in(directory))
+            report_files.write(directory / _FILE, _FORMAT, usage)
 
 
 def read(directory: str) -> dict[str, Any] | None:
     """Return the usage that is saved in a cluster's log directory, if it can be read."""
-    with contextlib.suppress(OSError, ValueError):
-        saved: dict[str, Any] = json.loads(Path(directory, _FILE).read_bytes())
-        if saved.pop("format", None) == _FORMAT:
-            return saved
-    return None
+    return report_files.read(Path(directory, _FILE), _FORMAT)
 
 
 def latest(directory: str, known: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from distributed import Security
 from distributed.comm.addressing import parse_host_port
 
+from ..errors import newer_format
 from ..utils import atomic, permissions
 from . import credentials
 from .credentials import Keys
@@ -43,7 +44,7 @@ def read(path: str | os.PathLike[str]) -> tuple[str, Keys]:
         ) from None
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ValueError(f"{path} is not a dask_drmaa connection file.") from None
-    raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
+    raise newer_format(path, version)
 
 
 # The file that the user names

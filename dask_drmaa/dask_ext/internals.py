@@ -37,7 +37,7 @@ MEMBERS = {
         update_data update_graph valid_workers worker_objective worker_send
     """,
     "Worker": "execute gather_dep handle_stream plugin_add start_http_server",
-    "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill",
+    "Nanny": "_on_worker_exit _on_worker_exit_sync close_gracefully instantiate kill log_event",
     "Client": """
         _close _ensure_connected _gather _get_dataset _handle_cancelled_keys _handle_event
         _instances _publish_dataset _reconnect _scatter _send_to_scheduler _send_to_scheduler_safe

@@ -20,7 +20,7 @@ from distributed import SchedulerPlugin
 from distributed.scheduler import ClientState, TaskState
 
 from ..errors import BatchSystemError
-from .removal import RemovingScheduler, clients_accept_cause
+from .removal import RemovingScheduler
 
 #: The pseudo-client that wants the tasks of ``fire_and_forget`` until they end.
 FIRE_AND_FORGET = "fire-and-forget"
@@ -220,9 +220,7 @@ class OwingScheduler(RemovingScheduler):
         self._last_fired[client] = max(self._last_fired[client], confirmed)
         self.client_desires_keys([key for key in keys if key in self.tasks], client)
         text = "The task was lost when the scheduler moved to another job. Submit it again."
-        cause = {"reason": "scheduler moved", "msg": text} if clients_accept_cause() else {}
-        lost = [key for key in keys if key not in self.tasks]
-        self.client_send(client, {"op": "cancelled-keys", "keys": lost, **cause})
+        self._cancel_unknown(client, keys, "scheduler moved", text)
 
     async def _wait_until_safe(self) -> None:
         for plugin in self._owed_plugins():

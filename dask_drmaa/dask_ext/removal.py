@@ -96,10 +96,14 @@ class RemovingScheduler(StoreScheduler):
         self, cancelled: dict[str, list[Any]], explain: Callable[[], Awaitable[str]]
     ) -> None:
         message = await explain()
-        cause = {"reason": "lost scattered data", "msg": message} if clients_accept_cause() else {}
         for client, keys in cancelled.items():
-            lost = [key for key in keys if key not in self.tasks]  # others were scattered again
-            self.client_send(client, {"op": "cancelled-keys", "keys": lost, **cause})
+            self._cancel_unknown(client, keys, "lost scattered data", message)
+
+    def _cancel_unknown(self, client: str, keys: Iterable[Any], reason: str, message: str) -> None:
+        """Cancel a client's futures for those of these keys that the scheduler does not have."""
+        cause = {"reason": reason, "msg": message} if clients_accept_cause() else {}
+        lost = [key for key in keys if key not in self.tasks]
+        self.client_send(client, {"op": "cancelled-keys", "keys": lost, **cause})
 
     def send_all(self, client_msgs: dict[str, Any], worker_msgs: dict[str, Any]) -> None:
         """Hold back cancellations for ``_explaining_cancellations``."""

@@ -13,6 +13,7 @@ from distributed.scheduler import TaskState
 
 from ..errors import BatchSystemError
 from .scheduler import Scheduler
+from .tasks import can_compute
 
 _STIMULUS = "drmaa-resume"
 #: The attributes of a task that carry over. Worker restrictions do not, as those workers are gone.
@@ -23,11 +24,6 @@ _SHUFFLE_ANNOTATION = "shuffle_original_restrictions"
 
 #: A task's ``run_spec`` and attributes, by name.
 Definition = dict[str, Any]
-
-
-def can_compute(task: TaskState) -> bool:
-    """Return whether a task could run again. Scattered data cannot, and an actor has a state."""
-    return bool(task.run_spec) and not (task.has_lost_dependencies or task.actor)
 
 
 def definition(task: TaskState) -> Definition:

@@ -256,6 +256,11 @@ def replica_lock(scheduler: Scheduler, holder: str) -> Any:
     return scheduler._replica_lock(holder)
 
 
+def is_working(scheduler: Scheduler) -> bool:
+    """Return whether any worker has a task."""
+    return any(worker.processing for worker in scheduler.workers.values())
+
+
 def nannies_are_registering(scheduler: Scheduler) -> bool:
     return bool(scheduler._starting_nannies)
 

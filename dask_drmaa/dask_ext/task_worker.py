@@ -17,6 +17,7 @@ from distributed.worker_state_machine import (
 
 from .. import causes
 from ..utils import annotations, cuda, signals
+from ..utils.annotations import must_run_alone
 from . import internals
 from .pickled_tasks import PickledTask
 from .reports import RESCHEDULED, SIGNALLED, UNREADABLE, describe, die
@@ -62,7 +63,7 @@ class TaskWorker(distributed.Worker):
             self.log_event(SIGNALLED, {"key": key})
             return hand_back()
         # Any task that has used the GPU may have broken it. A run alone shows which one did.
-        if has_failed and await self._has_broken_gpu(key) and not _must_run_alone(task):
+        if has_failed and await self._has_broken_gpu(key) and not must_run_alone(task):
             return hand_back()
         if isinstance(event, ExecuteSuccessEvent):
             self.drmaa_store.task_finished(key, event.stop - event.start)
@@ -81,7 +82,7 @@ class TaskWorker(distributed.Worker):
         time_left = self.drmaa_runs.job_deadline - monotonic()
         if needed and needed > time_left and self.state.executed_count:
             return False
-        if _must_run_alone(task):  # the scheduler notes the start, and has our results stored first
+        if must_run_alone(task):  # the scheduler notes the start, and has our results stored first
             with contextlib.suppress(OSError):
                 await self.scheduler.drmaa_starts_alone(key=task.key, results=len(self.data))
         return _has_inputs(self, task.key)
@@ -139,17 +140,13 @@ class _State(worker_state_machine.WorkerState):
     __slots__ = ()
 
     def _next_ready_task(self) -> worker_state_machine.TaskState | None:
-        if len(self.executing) == 1 and any(map(_must_run_alone, self.executing)):
+        if len(self.executing) == 1 and any(map(must_run_alone, self.executing)):
             return None
         task = super()._next_ready_task()
-        if task and self.executing and _must_run_alone(task):
+        if task and self.executing and must_run_alone(task):
             (self.constrained if task.state == "constrained" else self.ready).add(task)
             return None
         return task
-
-
-def _must_run_alone(task: worker_state_machine.TaskState) -> bool:
-    return annotations.ALONE in (task.annotations or ())
 
 
 def _accept(worker: TaskWorker, compute: Any, **task: Any) -> None:

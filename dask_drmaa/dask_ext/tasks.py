@@ -2,7 +2,7 @@
 
 import pickle
 import reprlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import distributed
@@ -27,6 +27,16 @@ def seconds(prefix: TaskPrefix) -> float:
     """Return the average duration of such tasks, or until one ends, the longest run so far."""
     seen = prefix.duration_average >= 0
     return float(prefix.duration_average if seen else max(0, prefix.max_exec_time))
+
+
+def run_seconds(steps: Iterable[Mapping[str, Any]]) -> float:
+    """Return how long one run of a task has computed, from the ``startstops`` of its report."""
+    return float(sum(step["stop"] - step["start"] for step in steps if step["action"] == "compute"))
+
+
+def can_compute(task: TaskState) -> bool:
+    """Return whether a task could run again. Scattered data cannot, and an actor has a state."""
+    return bool(task.run_spec) and not (task.has_lost_dependencies or task.actor)
 
 
 def describe_call(task: TaskState) -> tuple[str, str]:

@@ -7,8 +7,9 @@ from distributed.scheduler import TaskState
 
 from ..control.interface import TaskCounts
 from ..control.results import ResultStore
-from ..dask_ext import owed, saved_tasks
+from ..dask_ext import owed
 from ..dask_ext.scheduler import Scheduler
+from ..dask_ext.tasks import can_compute
 from ..errors import BatchSystemError
 
 #: The pseudo-client that keeps scattered data for as long as owed work may need it again.
@@ -63,7 +64,7 @@ class OwedResults:
 
         Dask would drop it as soon as its tasks have run, when their results may not be on disk.
         """
-        if task.state != "memory" or saved_tasks.can_compute(task) or not self._store.is_on:
+        if task.state != "memory" or can_compute(task) or not self._store.is_on:
             return
         if task not in owed.wanted_by(self._scheduler, KEPT_INPUTS):
             self._irreplaceable.add(task)

@@ -12,6 +12,7 @@ from ..config import defaults, places
 from ..config.options import ClusterOptions, JobOptions
 from ..control.controller import Controller
 from ..control.interface import DEFAULT_POOL, AdaptiveSettings
+from ..errors import newer_format
 from ..utils import atomic, modules, permissions
 from . import saved
 from .records import PLAN_FILE, RELEASE, Record
@@ -101,7 +102,7 @@ def resumed(record: Record) -> Plan:
             f"from {path}: {error!r}. To drop its work, run: dask-drmaa stop {record.name}"
         ) from None
     if version != _KEYWORDS_FORMAT:
-        raise ValueError(f"{path} has format {version!r}, which needs a newer dask_drmaa.")
+        raise newer_format(path, version)
     options = ClusterOptions(**content["options"], token=record.token)
     job = JobOptions(**content["job"])
     if options.backend == "allocation":  # the cluster goes on in the job that this process is in

@@ -231,8 +231,8 @@ class HandleServer:
         if with_new_code:
             if unfinished := runtime.outcomes.counts().unfinished:
                 raise ValueError(
-                    f"The code cannot be changed while {counted(unfinished, 'task')} still have "
-                    "to run, since the workers must restart. Try again when they are done."
+                    f"The cluster has {counted(unfinished, 'unfinished task')}, and new code "
+                    "would restart its workers. Try again when no task is left."
                 )
             await runtime.store.save_soon(owed.published_tasks(scheduler))
             runtime.code.take_up_edits()

@@ -23,6 +23,7 @@ from ..dask_ext import owed, saved_tasks
 from ..dask_ext.owed import FIRE_AND_FORGET, OwedPlugin
 from ..dask_ext.saved_tasks import Definition
 from ..dask_ext.scheduler import user_clients
+from ..dask_ext.tasks import run_seconds
 from ..errors import BatchSystemError
 from ..store import journal, watchdog
 from ..store.journal import Tables
@@ -165,8 +166,7 @@ class Recorder(OwedPlugin):
                 and (task in self._graph_of or self._unvisited)
                 and owed.is_owed(task)
             ):
-                seconds = sum(it["stop"] - it["start"] for it in details.get("startstops", ()))
-                self._results.note_finished(task, seconds)
+                self._results.note_finished(task, run_seconds(details.get("startstops", ())))
         elif finish == "forgotten":
             for table in _TABLE_OF.values():
                 if key in self._keys_in[table]:

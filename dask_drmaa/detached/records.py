@@ -304,7 +304,7 @@ def _load(path: Path) -> Record:
     except (AttributeError, KeyError, TypeError, ValueError):
         raise _damaged(name, path) from None
     if isinstance(version, int) and version > FORMAT:
-        raise ValueError(f"{path} has format {version}, which needs a newer dask_drmaa.")
+        raise errors.newer_format(path, version)
     raise _damaged(name, path)
 
 

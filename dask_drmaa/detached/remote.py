@@ -213,7 +213,8 @@ class RemoteController:
 
     def _refuse_calls(self) -> None:
         self._closed = self._closed or (
-            f"This handle is closed. For a new one: DRMAACluster.from_name({self.name!r})"
+            f"This handle is closed. For a new one: DRMAACluster.from_name({self.name!r}). "
+            f"Closing a handle ends no job. To end the cluster: dask-drmaa stop {self.name}"
         )
 
     def shutdown(self) -> None:

@@ -5,7 +5,6 @@ store and the cluster's keywords. When that is deleted, a last report takes its 
 """
 
 import contextlib
-import json
 import os
 import shutil
 import time
@@ -15,7 +14,7 @@ from typing import Any
 from ..backends.keeper import ledger
 from ..store import journal
 from ..store.journal import Contents, Tables
-from ..utils import atomic, permissions
+from ..utils import atomic, report_files
 from ..utils.output import counted
 from . import records
 from .records import Record
@@ -138,7 +137,7 @@ def report(record: Record) -> dict[str, Any] | None:
         return None
     if journal_path(record).exists():
         return _report_from(record, read(record))
-    return _read_report(Path(record.log_directory, _REPORT_FILE))
+    return report_files.read(Path(record.log_directory, _REPORT_FILE), _REPORT_FORMAT)
 
 
 def _report_from(record: Record, contents: Contents) -> dict[str, Any]:
@@ -171,15 +170,7 @@ def describe(report: dict[str, Any]) -> str:
 
 def last_report(name: str) -> dict[str, Any] | None:
     """Return the report of the last cluster with this name that has been stopped."""
-    return _read_report(records.root() / _LAST_REPORTS / records.checked(name))
-
-
-def _read_report(path: Path) -> dict[str, Any] | None:
-    with contextlib.suppress(OSError, ValueError):
-        saved: dict[str, Any] = json.loads(path.read_bytes())
-        if saved.pop("format", None) == _REPORT_FORMAT:
-            return saved
-    return None
+    return report_files.read(records.root() / _LAST_REPORTS / records.checked(name), _REPORT_FORMAT)
 
 
 # Deleting
@@ -221,12 +212,7 @@ def _write_report(record: Record, report: dict[str, Any]) -> None:
     if not (any(report["tasks"].values()) or report["results"]):
         return
     path = Path(record.log_directory, _REPORT_FILE)
-    content = {"format": _REPORT_FORMAT, "time": time.strftime("%F %X"), **report}
-    atomic.write(
-        path,
-        json.dumps(content, indent=2).encode() + b"\n",
-        permissions.mode_of_files_in(path.parent),
-    )
+    report_files.write(path, _REPORT_FORMAT, {"time": time.strftime("%F %X"), **report})
     link = records.root() / _LAST_REPORTS / record.name
     link.parent.mkdir(0o700, exist_ok=True)
     link.unlink(missing_ok=True)

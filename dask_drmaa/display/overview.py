@@ -30,7 +30,7 @@ def sections(
     snapshot, jobs = control.snapshot(), JobTable(history.jobs())
     usage = Usage(control.usage(fresh=False))
     contents = {
-        "title": _title(kind, name, snapshot, "Closed" if is_closed else ""),
+        "title": _title(kind, name, snapshot, is_closed),
         "staleness": "" if is_closed else _staleness(snapshot.time),
         "warnings": _warnings(snapshot.warnings),
         "tasks": tasks.progress_bar(snapshot.tasks, is_closed),
@@ -41,21 +41,8 @@ def sections(
         "jobs": _jobs(jobs, usage.jobs) if jobs else "",
         "usage": _usage(usage, snapshot.max_core_hours, is_closed) if usage.jobs else "",
     }
-    return {key: it and _indented(it) for key, it in contents.items()}
-
-
-def of_closed_handle(kind: str, name: str, snapshot: Snapshot) -> str:
-    """Return all that a closed handle can say, since it no longer hears from its cluster."""
-    note = (
-        "This handle is closed. Unless you called shutdown(), the cluster and its jobs run on. "
-        f"To end them, run: dask-drmaa stop {name}"
-    )
-    return _indented(_title(kind, name, snapshot, "Detached") + html.line(note))
-
-
-def _indented(content: str) -> str:
     style = f"margin-left: {html.INDENT}; max-width: 900px; line-height: 1.5"
-    return f'<div style="{style}">{content}</div>'
+    return {key: it and f'<div style="{style}">{it}</div>' for key, it in contents.items()}
 
 
 def as_static(parts: Mapping[str, str], time: float) -> str:
@@ -65,7 +52,7 @@ def as_static(parts: Mapping[str, str], time: float) -> str:
     return "".join({**parts, "staleness": parts["staleness"] and note}.values())
 
 
-def _title(kind: str, name: str, snapshot: Snapshot, state: str) -> str:
+def _title(kind: str, name: str, snapshot: Snapshot, is_closed: bool) -> str:
     icon = (
         f"float: left; margin-left: -{html.INDENT}; width: 24px; height: 24px; "
         "background: #e1e1e1; border: 3px solid #9d9d9d; border-radius: 5px"
@@ -75,7 +62,7 @@ def _title(kind: str, name: str, snapshot: Snapshot, state: str) -> str:
         [
             f'<div style="{icon}"></div>',
             html.text(kind, style="font-size: 130%; font-weight: bold"),
-            html.text(state, style=badge) if state else "",
+            html.text("Closed", style=badge) if is_closed else "",
             html.line(
                 f"{name}, on {snapshot.site.system}" if snapshot.site.system else name,
                 f"color: {html.GREY}",

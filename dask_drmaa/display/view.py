@@ -45,9 +45,8 @@ class ClusterView:
         cluster = self._cluster
         kind, is_closed = type(cluster).__name__, cluster.status is Status.closed
         sections = overview.sections(kind, cluster.name, self._control, self._history, is_closed)
-        if is_closed and self._is_handle:
-            title = overview.of_closed_handle(kind, cluster.name, self._control.snapshot())
-            return {**dict.fromkeys(sections, ""), "title": title}
+        if is_closed and self._is_handle:  # it knows only why it has closed, which is a warning
+            sections.update(dict.fromkeys(sections.keys() - {"title", "warnings"}, ""))
         return sections
 
     def html(self) -> str:

@@ -114,9 +114,7 @@ class PeakMemory(WorkerPlugin):
         while True:
             began = time.thread_time()
             self._report_kernel_peak()
-            with contextlib.suppress(ChildProcessError):
-                # This raises if there is no child, which saves a search through all processes.
-                os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if signals.has_child():
                 self._report(*_usage_with_children())
             time.sleep(max(0.5, 100 * (time.thread_time() - began)))
 

@@ -95,6 +95,11 @@ class JobSet:
         """The number of active jobs to have: as many as are wanted, but no more than the cap."""
         return int(min(self._wanted, self.cap))
 
+    @property
+    def is_capped(self) -> bool:
+        """Whether the set has fewer jobs than are wanted because its pool is idle."""
+        return self.cap < self._wanted
+
     def can_run(self, needs: Needs) -> bool:
         """Return whether the set's jobs have the resources and the walltime for such a task."""
         duration = dict(needs).get(annotations.DURATION, 0)
@@ -371,7 +376,7 @@ class JobSet:
         newest_first = self.active_jobs()[::-1]
         if (surplus := len(newest_first) - self.target) > 0:
             cheapest = sorted(newest_first, key=lambda job: cost_of_losing(job, load))[:surplus]
-            if idle := self.cap < self.wanted:
+            if idle := self.is_capped:
                 for job in cheapest:
                     job.detail = "idle"
             departure = Departure(

@@ -107,7 +107,7 @@ class PoolState:
         unsubmitted = sum(job_set.missing() * job_set.spec.workers for job_set in ordinary)
         paused = any(job_set.is_paused() for job_set in self.sets)
         wanted = sum(job_set.wanted * job_set.spec.workers for job_set in ordinary)
-        idle = any(job_set.target < job_set.wanted for job_set in self.sets)
+        idle = any(job_set.is_capped for job_set in self.sets)
         spec, settings = self.base.spec, self.settings
         return PoolStatus(spec, wanted, unsubmitted, paused, self.adapts, settings, idle)
 

@@ -42,6 +42,7 @@ from typing import Any, NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from ..errors import newer_format
 from ..utils import permissions
 from .records import Progress
 
@@ -80,7 +81,7 @@ def read(path: Path) -> Contents:
     """Read a journal. Raise ``ValueError`` if it has a newer format."""
     data = path.read_bytes()
     if (found := re.match(rb"dask_drmaa journal, format (\d+)\n", data)) and int(found[1]) > FORMAT:
-        raise ValueError(f"{path} has format {int(found[1])}, which needs a newer dask_drmaa.")
+        raise newer_format(path, int(found[1]))
     return _decode(data)
 
 

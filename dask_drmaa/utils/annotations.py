@@ -1,5 +1,7 @@
 """The annotations of tasks that we act on, and the Dask resources that workers have implicitly."""
 
+from typing import Any
+
 # Users give these to ``dask.annotate``. The scheduler turns their values into seconds.
 TIMEOUT = "task_timeout"
 DURATION = "task_duration"
@@ -18,3 +20,8 @@ LOG = "drmaa-log"
 MEMORY = "memory"
 #: A resource that each worker with a GPU has. Tasks ask for none of it, so it limits no threads.
 ANY_GPU = "drmaa-gpu"
+
+
+def must_run_alone(task: Any) -> bool:
+    """Return whether a task, as the scheduler or a worker has it, is annotated with ``ALONE``."""
+    return ALONE in (task.annotations or ())

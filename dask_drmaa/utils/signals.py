@@ -106,12 +106,15 @@ class ProgramWatch:
 
     def may_be_hit(self, count_at_start: int) -> bool:
         """Return whether a subprocess is there now, or has ended during a task and only lately."""
-        if self.count_ended() > max(count_at_start, self._counts[0]):
-            return True
-        with contextlib.suppress(ChildProcessError):  # raised if there is no child
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            return True
-        return False
+        return self.count_ended() > max(count_at_start, self._counts[0]) or has_child()
+
+
+def has_child() -> bool:
+    """Return whether this process has a subprocess, without a search through all processes."""
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return True
+    return False
 
 
 def _restore_defaults() -> None:

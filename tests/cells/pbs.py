@@ -33,7 +33,9 @@ class PBS(Cell):
             "PBS_START_SERVER=1\nPBS_START_SCHED=1\nPBS_START_COMM=1\nPBS_START_MOM=1\n"
         )
         self.run(INSTALLATION / "libexec/pbs_habitat")
+        (self.home / "tmp").mkdir()  # other cells' jobs have the same ids
         with open(self.home / "mom_priv/config", "a") as config:
+            config.write(f"$tmpdir {self.home}/tmp\n")
             config.write("$usecp *:/ /\n$min_check_poll 1\n$max_check_poll 2\n")
         for name in ("comm", "mom", "sched"):
             self.spawn(name, INSTALLATION / f"sbin/pbs_{name}", "-N")

@@ -14,7 +14,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ...dask_ext import shuffles
 from ...dask_ext.retirement import drop_copies
-from ...dask_ext.scheduler import Scheduler
+from ...dask_ext.scheduler import Scheduler, is_working
 from ...state.cluster import ClusterState
 from ...utils.periodic import PeriodicTask
 from ..deaths import spill_failure
@@ -159,7 +159,7 @@ class ResultStore:
                 elif can_write and task not in catalog.unstorable:
                     writable[worker] += task.get_nbytes()
                     needed += saver.size(task)
-        if (needed > room or is_any_too_large) and not any(it.processing for it in workers):
+        if (needed > room or is_any_too_large) and not is_working(self._scheduler):
             catalog.warn_full()
         share = 1 if needed <= room else room / needed
         return {worker: stored[worker] + share * writable[worker] for worker in workers}

@@ -17,6 +17,7 @@ from distributed.scheduler import TaskState
 from ...dask_ext import transfers
 from ...dask_ext.scheduler import Scheduler
 from ...dask_ext.store_scheduler import is_only_in_store
+from ...dask_ext.tasks import can_compute
 from ...errors import BatchSystemError
 from ...store import records, watchdog
 from ...store.records import DamagedError, Location, Reader
@@ -135,6 +136,6 @@ class Loader:
         return self._locations.get(task) == location
 
     def _cost(self, task: TaskState) -> float:
-        if not task.run_spec or task.has_lost_dependencies:
+        if not can_compute(task):
             return math.inf
         return max(watchdog.STALL_SECONDS, self._catalog.costs.get(task, 0))

@@ -23,6 +23,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from ...dask_ext import shuffles, store_worker
 from ...dask_ext.scheduler import Scheduler, is_our_worker
+from ...dask_ext.tasks import run_seconds
 from ...store import watchdog
 from ...store.records import Location, Outcome
 from ...utils.backoff import Backoff
@@ -189,7 +190,7 @@ class Saver(SchedulerPlugin):
         The cost is the task's own time, and its share of the cost of each input that is not stored.
         """
         costs = self._catalog.costs
-        cost = sum(step["stop"] - step["start"] for step in steps if step["action"] == "compute")
+        cost = run_seconds(steps)
         for source in task.dependencies:
             if not self._catalog.has_record(source):
                 cost += costs.get(source, 0) / len(source.dependents)

@@ -87,7 +87,7 @@ def test_the_controls_show_the_real_settings_and_close_the_cluster(system):
     assert view.boxes() == ["2", "0", "2"]
     view["Detach" if system.detached else "Close"].click()
     assert all(each.disabled for each in view.controls().values())
-    assert ("the cluster and its jobs run on" if system.detached else ">Closed<") in view
+    assert ("Closing a handle ends no job" if system.detached else ">Closed<") in view
     assert repr(cluster).endswith("closed)")
     assert bool(system.queue()) == bool(system.detached)
 

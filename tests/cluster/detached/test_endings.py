@@ -119,7 +119,7 @@ def test_jobs_are_cancelled_with_the_schedulers_job(system):
     leave_running(system)
     system.cell.cancel(records.read("night").job_id)
     wait_until(lambda: not system.cell.queue(), 30)
-    assert "was cancelled" in run("list").stderr
+    wait_until(lambda: "was cancelled" in run("list").stderr)  # its job may still be exiting
     assert not key_files()
     assert not list(Path().glob("dask-logs/*/*private"))
 
