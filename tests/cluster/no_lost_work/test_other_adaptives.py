@@ -146,7 +146,7 @@ def test_a_scale_from_a_callback_is_the_users(system, warned, no_store):
     data = client.scatter(7)
     cluster.loop.add_callback(cluster.scale, 0)
     wait_until(lambda: not cluster.workers and data.status != "finished")
-    assert warned("1 result and")
+    assert warned("1 result will be lost")
 
 
 def test_an_adaptive_that_was_made_by_hand_ends_when_it_is_dropped(system):
