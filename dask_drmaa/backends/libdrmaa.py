@@ -1,36 +1,27 @@
-"""Find and load libdrmaa, and hold a session through it.
+"""Submit, poll and cancel jobs through a libdrmaa session.
 
 DRMAA can ask about only one job at a time, and cannot search the queue. So where the batch
 system's commands are at hand they do those two things, and the library does the rest.
 """
 
 import contextlib
-import ctypes
 import functools
-import glob
-import importlib
 import itertools
 import os
 import re
 import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..errors import (
-    BatchSystemError,
-    LibraryLoadError,
-    LibraryNotFoundError,
-    SubmissionError,
-    UnreachableError,
-)
+from ..errors import BatchSystemError, SubmissionError, UnreachableError
 from . import registry
 from .commands import check_output
 from .jobs import VANISHED, PollResult, Reason, Report, State, unknown_state
+from .libdrmaa_loader import load
 from .requests import ClusterTag, Site, Submission
 from .session import CommandSession, Session
 from .system import Library
@@ -39,8 +30,6 @@ from .system import Library
 _ONE_BY_ONE = 5
 #: Polls are this far apart when nothing happens. Such a poll asks about only one job.
 _QUIET_SECONDS = 10
-#: Starts a line of the keeper's output that names a library, which may be about to crash it.
-LOADING = "Loading "
 _STATES = {"queued_active": State.QUEUED, "running": State.RUNNING}
 
 
@@ -337,73 +326,3 @@ def _ending(info: Any) -> Report:
     if float(info.resourceUsage.get("start_time", 0)):
         return Report(State.ENDED, reason=Reason.KILLED, ran=ran)
     return Report(State.ENDED, detail="the batch system could not start it")
-
-
-_NAMES = ("libdrmaa.so", "libdrmaa.so.1", "libdrmaa.so.1.0")
-_DIRECTORIES = ("/usr/lib64", "/usr/local/lib")
-
-
-def _libraries() -> list[Library]:
-    """Return the quirks of each known library, in the order in which they are looked for."""
-    systems = sorted(registry.loaded_systems(), key=lambda system: system.name)
-    return [system.library for system in systems if system.library]
-
-
-def _directories() -> list[str]:
-    return [pattern for library in _libraries() for pattern in library.directories]
-
-
-def candidates() -> Iterator[str]:
-    """Yield paths, and names for the loader to search for, with the user's own choices first."""
-    if named := os.environ.get("DRMAA_LIBRARY_PATH"):
-        yield named
-        return
-    yield from _NAMES
-    for pattern in (*_directories(), *_DIRECTORIES):
-        first, _, rest = pattern.partition("/")
-        root = os.environ.get(first[1:]) if first.startswith("$") else "/"
-        if root:
-            yield from sorted(glob.glob(os.path.join(glob.escape(root), rest, "libdrmaa.so*")))
-
-
-def load() -> Any:
-    """Import the ``drmaa`` package, bound to the first library that loads."""
-    faults = []
-    for path in candidates():
-        print(f"{LOADING}{path}", file=sys.stderr, flush=True)
-        try:
-            if not hasattr(ctypes.CDLL(path), "drmaa_init"):
-                raise OSError("it has no drmaa_init")
-        except OSError as error:
-            if not str(error).startswith(f"{path}: cannot open") or os.path.exists(path):
-                faults.append(f"{path} will not load: {error}")
-            continue
-        return _bind(path)
-    if faults:
-        raise LibraryLoadError(
-            f"{faults[0]}. If the batch system was upgraded, the library must be rebuilt for it. "
-            "To use another, point DRMAA_LIBRARY_PATH at it."
-        )
-    named = os.environ.get("DRMAA_LIBRARY_PATH")
-    roots = ", ".join(sorted(set(re.findall(r"\$\w+", " ".join(_directories())))))
-    raise LibraryNotFoundError(
-        f"libdrmaa was not found at DRMAA_LIBRARY_PATH={named}. Correct the path, or unset it."
-        if named
-        else f"libdrmaa was not found on the loader path, under {roots} or in the system's "
-        "directories. Load your site's module for it, or point DRMAA_LIBRARY_PATH at the file."
-    )
-
-
-def _bind(path: str) -> Any:
-    """Import the ``drmaa`` package so that it uses the library at ``path``."""
-    for library in _libraries():
-        library.before_loading(path)
-    was_set = "DRMAA_LIBRARY_PATH" in os.environ
-    os.environ["DRMAA_LIBRARY_PATH"] = path
-    try:
-        return importlib.import_module("drmaa")
-    except (AttributeError, ImportError, OSError) as error:
-        raise LibraryLoadError(f"The drmaa package will not load {path}: {error}") from None
-    finally:
-        if not was_set:  # jobs could inherit the variable
-            del os.environ["DRMAA_LIBRARY_PATH"]

@@ -29,7 +29,7 @@ from ...errors import BatchSystemError, LibraryLoadError, LibraryNotFoundError, 
 from ...utils.backoff import Backoff
 from .. import registry
 from ..commands import CommandTimeoutError
-from ..libdrmaa import LOADING
+from ..libdrmaa_loader import LOADING
 from ..requests import Site, Submission
 from ..system import JOB_SIZE
 from .ledger import Ledger
